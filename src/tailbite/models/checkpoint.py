@@ -11,11 +11,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.models import hub
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 _SHARDS = "model-*-of-*.safetensors"
-_SIDE_FILES = ("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*")
+_SIDE_FILES = (
+    *("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*"),
+    "additional_chat_templates/*.jinja",
+)
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -50,29 +54,19 @@ def find_model(model: str | os.PathLike[str]) -> Path:
 
 
 def _download(name: str) -> Path:
-    import huggingface_hub.utils
-
-    repo, _, revision = name.partition("@")
-
-    class Silent(huggingface_hub.utils.tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})
-
-    def fetch(patterns: list[str], bar: Any = None) -> Path:
-        try:
-            return Path(
-                huggingface_hub.snapshot_download(
-                    repo, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=bar
-                )
-            )
-        except Exception as error:  # the hub's errors, its HTTP client's and the disk's share no base class
-            raise InputError(f"'{name}' is not a folder, and the hub did not give it: {first_line(error)}") from error
-
     # The index comes first: it tells the weights from the second copy of them that some repositories hold.
-    folder = fetch(list(_SIDE_FILES), Silent)
+    # The hub's * also matches a slash. README.md keeps it from warning that no file matched.
+    nested = [f"*/{pattern}" for pattern in _SIDE_FILES if not pattern.endswith(".jinja")]
+    folder = hub.fetch(name, [*_SIDE_FILES, "README.md"], nested, quiet=True)
+    if not (folder / "config.json").is_file():
+        mend = hub.branch_advice(name) or "pick a branch with owner/name@revision, or another repository"
+        raise InputError(
+            f"{name} has no config.json. Publishers of EXL3 usually keep each bit rate on a branch, and only a README "
+            f"on the main one; {mend}"
+        )
     indexed = _indexed_files(folder)
-    if (folder / "config.json").is_file() and not all((folder / file).is_file() for file in indexed or [WEIGHTS]):
-        fetch(indexed or [WEIGHTS, _SHARDS])
+    if not all((folder / file).is_file() for file in indexed or [WEIGHTS]):
+        hub.fetch(name, indexed or [WEIGHTS, _SHARDS], ["*/*"])
     return folder
 
 
@@ -211,7 +205,10 @@ class Checkpoint:
             raise InputError(f"{file} is not valid: {first_line(error)}") from error
 
     def side_files(self) -> list[Path]:
-        """What a converted model inherits unchanged: tokenizer, chat template, generation settings and licence."""
+        """What a converted model inherits unchanged: tokenizer, chat templates, generation settings and licence.
+
+        Named templates lie in a folder of their own, so a file's place is its path relative to `folder`.
+        """
         own = {"config.json", "quantization_config.json"}
         found = {file for pattern in _SIDE_FILES for file in self.folder.glob(pattern) if file.is_file()}
         return sorted(file for file in found if file.name not in own and not file.name.endswith(".index.json"))
