@@ -1,44 +1,34 @@
-"""Finding a model's files and reading them, one tensor at a time. Nothing in a checkpoint is unpickled or run."""
+"""Finding a model's files: its configuration, its tensors and its tokenizer."""
 
-import json
+import copy
 import os
-from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
+from tailbite.errors import InputError, TailbiteError
+from tailbite.models import foreign, hub
+from tailbite.models.config_limits import check_limits
+from tailbite.models.configuration import build_config
+from tailbite.models.files import (
+    INDEX,
+    SHARDS,
+    WEIGHTS,
+    TensorFiles,
+    first_line,
+    indexed_files,
+    read_json,
+    weight_files,
+)
+from tailbite.models.rope_settings import settle_rope
 
-from tailbite.errors import InputError, UnsupportedError
-from tailbite.models import hub
+__all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
 
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_SHARDS = "model-*-of-*.safetensors"
 _SIDE_FILES = (
     *("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*"),
     "additional_chat_templates/*.jinja",
 )
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-
-
-def first_line(error: BaseException) -> str:
-    """Another library's message, cut to fit into one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def find_model(model: str | os.PathLike[str]) -> Path:
@@ -47,8 +37,9 @@ def find_model(model: str | os.PathLike[str]) -> Path:
     if name and path.is_dir():
         return path
     if path.is_file():
-        raise InputError(f"{name} is a file; give the folder that holds the model's config.json")
-    if not isinstance(model, str) or path.is_absolute() or name.startswith(".") or name.count("/") != 1:
+        raise foreign.file_for_folder(path)
+    repo = name.partition("@")[0]
+    if not isinstance(model, str) or path.is_absolute() or name.startswith(".") or repo.count("/") != 1:
         raise InputError(f"no model at '{name}': give an existing folder or a hub id such as owner/name")
     return _download(name)
 
@@ -59,98 +50,44 @@ def _download(name: str) -> Path:
     nested = [f"*/{pattern}" for pattern in _SIDE_FILES if not pattern.endswith(".jinja")]
     folder = hub.fetch(name, [*_SIDE_FILES, "README.md"], nested, quiet=True)
     if not (folder / "config.json").is_file():
-        mend = hub.branch_advice(name) or "pick a branch with owner/name@revision, or another repository"
-        raise InputError(
-            f"{name} has no config.json. Publishers of EXL3 usually keep each bit rate on a branch, and only a README "
-            f"on the main one; {mend}"
-        )
-    indexed = _indexed_files(folder)
+        if instead := foreign.other_weights(folder):
+            raise InputError(f"{name} has no config.json. {instead}")
+        mend = hub.branch_advice(name) or "pick one with owner/name@revision. A repository of GGUF files is not read"
+        raise InputError(f"{name} has no config.json. {foreign.BRANCHES}; {mend}")
+    foreign.refuse_method(folder, read_json(folder / "config.json"))  # before gigabytes are fetched in vain
+    indexed = indexed_files(folder)
     if not all((folder / file).is_file() for file in indexed or [WEIGHTS]):
-        hub.fetch(name, indexed or [WEIGHTS, _SHARDS], ["*/*"])
+        hub.fetch(name, ["config.json", *(indexed or [WEIGHTS, SHARDS])], ["*/*"])
     return folder
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} cannot be read as JSON ({first_line(error)}); restore it") from error
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object; restore it")
-    return content
-
-
-def _indexed_files(folder: Path) -> list[str]:
-    if not (folder / INDEX).is_file():
-        return []
-    weight_map = _read_json(folder / INDEX).get("weight_map")
-    files = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not files or not all(isinstance(file, str) and Path(file).name == file for file in files):
-        raise InputError(f"{folder / INDEX} must have a weight_map from tensors to files in its own folder")
-    return sorted(set(files))
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files of a model. As in transformers, a single file wins over an index."""
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    files = [folder / file for file in _indexed_files(folder)] or sorted(folder.glob(_SHARDS))
-    if not files:
-        raise InputError(f"{folder} has no {WEIGHTS} and no shards of it; only safetensors weights are read")
-    return files
-
-
-class TensorFiles(Mapping[str, torch.Tensor]):
-    """Tensors by name, over any number of safetensors files. Each look-up reads a new CPU tensor from disk.
-
-    Opening checks every header against its file's length. `meta` holds all shapes and dtypes as meta tensors.
-    """
-
-    def __init__(self, files: list[Path]) -> None:
-        self.files = files
-        self.meta: dict[str, torch.Tensor] = {}
-        self._handles: dict[str, Any] = {}
-        for file in files:
-            if not file.is_file():
-                raise InputError(f"{file} is missing; download or convert the model again")
-            try:
-                # Not mapped: pages of a mapping stay resident, and a converter reads more than it may hold.
-                handle = safe_open(file, framework="pt", backend="pread")
-            except (SafetensorError, OSError) as error:
-                raise InputError(
-                    f"{file} is truncated or damaged ({first_line(error)}); download or convert the model again"
-                ) from error
-            for name in handle.offset_keys():
-                header = handle.get_slice(name)
-                if name in self.meta:
-                    raise InputError(f"tensor {name} is in two files of {file.parent}; remove the stale one")
-                if header.get_dtype() not in _DTYPES:
-                    raise UnsupportedError(f"tensor {name} in {file} has type {header.get_dtype()}, which is not read")
-                self.meta[name] = torch.empty(header.get_shape(), dtype=_DTYPES[header.get_dtype()], device="meta")
-                self._handles[name] = handle
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._handles[name].get_tensor(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.meta
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.meta)
-
-    def __len__(self) -> int:
-        return len(self.meta)
+def _end_tokens(file: Path, settings: dict[str, Any]) -> list[int]:
+    stop = settings.get("eos_token_id")
+    tokens = [] if stop is None else stop if isinstance(stop, list) else [stop]
+    if any(type(token) is not int or abs(token) >= 2**31 for token in tokens):
+        raise InputError(f"eos_token_id in {file} must be a token's number or a list of them, not {stop!r:.60}")
+    return [token for token in tokens if token >= 0]  # -1 stands for none
 
 
 class Checkpoint:
-    """A model on disk, given by folder or hub id: its configuration, its tensors and its side files."""
+    """A model on disk, given by folder or hub id: its configuration, its tensors and its side files.
+
+    `raw_config` is config.json, within its limits and with its rotary settings given once.
+    """
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.folder = find_model(model)
-        if not (self.folder / "config.json").is_file():
-            raise InputError(f"{os.fspath(model)} has no config.json, so it is not a finished model")
-        self.raw_config = _read_json(self.folder / "config.json")
-        self.tensors = TensorFiles(weight_files(self.folder))
+        file = self.folder / "config.json"
+        if not file.is_file():
+            raise foreign.without_config(self.folder)
+        settings = read_json(file)
+        check_limits(file, settings)
+        self.raw_config = settle_rope(file, settings)
+        try:
+            self.tensors = TensorFiles(weight_files(self.folder))
+        except TailbiteError:
+            foreign.refuse_method(self.folder, settings)  # other methods have other files and types
+            raise
 
     @property
     def quantization(self) -> dict[str, Any]:
@@ -167,26 +104,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> Any:
         """transformers' configuration, for a model that transformers itself can run as a causal language model."""
-        from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
-
-        kind = self.raw_config.get("model_type")
-        if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-            raise UnsupportedError(
-                f"transformers does not know the architecture {kind!r} of {self.folder}, and a checkpoint's own code "
-                "is never run; try a newer transformers"
-            )
-        if CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-            raise UnsupportedError(f"the architecture {kind!r} of {self.folder} is not a causal language model")
-        try:
-            config = CONFIG_MAPPING[kind].from_pretrained(self.folder)
-        except Exception as error:  # configurations validate their fields with errors of many kinds
-            raise InputError(f"{self.folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from error
-        blocks = getattr(config.get_text_config(), "num_hidden_layers", 0)
-        if blocks > len(self.tensors):  # building that many, even without weights, could take any time and memory
-            raise InputError(f"{self.folder / 'config.json'} has {blocks} blocks, more than the model has tensors")
-        config._attn_implementation = None  # config.json could name a kernel to fetch from the hub and run
-        config.return_dict = config.get_text_config().return_dict = True  # models read their decoders' results by name
-        return config
+        return build_config(self.folder / "config.json", self.raw_config, len(self.tensors))
 
     def generation_config(self) -> Any:
         """transformers' generation settings, or None if the model has no file of them."""
@@ -195,14 +113,20 @@ class Checkpoint:
         file = self.folder / "generation_config.json"
         if not file.is_file():
             return None
-        settings = _read_json(file)
-        stop = settings.get("eos_token_id")
-        if stop is not None and any(type(token) is not int for token in (stop if isinstance(stop, list) else [stop])):
-            raise InputError(f"eos_token_id in {file} must be a token's number or a list of them, not {stop!r}")
+        settings = read_json(file)
+        _end_tokens(file, settings)
         try:
             return GenerationConfig.from_dict(settings)
-        except (ValueError, TypeError) as error:
+        except Exception as error:  # its checks trip over a field of the wrong type with errors of many kinds
             raise InputError(f"{file} is not valid: {first_line(error)}") from error
+
+    def end_tokens(self) -> list[int]:
+        """Every token that generation_config.json, config.json or its text_config names as the end of an answer."""
+        generation, file = self.folder / "generation_config.json", self.folder / "config.json"
+        tokens = _end_tokens(generation, read_json(generation)) if generation.is_file() else []
+        for settings in (self.raw_config, self.raw_config.get("text_config")):
+            tokens += _end_tokens(file, settings) if isinstance(settings, dict) else []
+        return list(dict.fromkeys(tokens))
 
     def side_files(self) -> list[Path]:
         """What a converted model inherits unchanged: tokenizer, chat templates, generation settings and licence.
@@ -215,11 +139,32 @@ class Checkpoint:
 
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer
+        from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
-        # Without these transformers makes up a tokenizer with an empty vocabulary.
-        if not any((self.folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        # Without one of these transformers makes up a tokenizer with an empty vocabulary.
+        file = next((self.folder / name for name in _VOCABULARIES if (self.folder / name).is_file()), None)
+        if file is None:
             raise InputError(f"{self.folder} has no tokenizer.json; copy the tokenizer's files from the source model")
+        config = copy.copy(self.config)  # or transformers would read config.json again, unchecked
+        config.name_or_path = self.folder
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
+            foreign.refuse_stand_in(file)
+            if file.suffix == ".model" and not (is_sentencepiece_available() and is_protobuf_available()):
+                raise InputError(
+                    f"{self.folder} has a SentencePiece tokenizer.model and no tokenizer.json; to read it, run "
+                    "`pip install sentencepiece protobuf`"
+                ) from error
             raise InputError(f"the tokenizer in {self.folder} cannot be read: {first_line(error)}") from error
+        tokenizer.chat_template = tokenizer.chat_template or self._processor_template()
+        return tokenizer
+
+    def _processor_template(self) -> str | None:
+        """Multimodal models may keep their template in a file that transformers reads only for their processor."""
+        file = self.folder / "chat_template.json"
+        if not file.is_file():
+            return None
+        if not isinstance(template := read_json(file).get("chat_template"), str):
+            raise InputError(f"{file} must hold the template as a string under 'chat_template'; restore it")
+        return template

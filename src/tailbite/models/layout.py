@@ -1,6 +1,5 @@
 """Matching an EXL3 checkpoint to a transformers model: every weight is accounted for before any is read."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,17 +8,17 @@ import torch
 from torch import nn
 
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.models.checkpoint import TensorFiles
+from tailbite.models import exllamav3_habits
 from tailbite.models.experts import activation_of, expert_paths
+from tailbite.models.files import TensorFiles
 from tailbite.models.naming import EXPERT_PROJECTIONS, linear_parts, stored_names
 from tailbite.models.split_linear import JoinedLinear, SummedLinear
+from tailbite.models.unused import MEND, dropped, no_place
 from tailbite.trellis.experts import TrellisExperts, check_sizes
 from tailbite.trellis.linear import TrellisLinear
 from tailbite.trellis.rotation import BLOCK, padded
 from tailbite.trellis.tensors import read_layer
 
-_MEND = "the checkpoint is damaged or its config.json belongs to another model"
-_BLOCK = re.compile(r".*?\.\d+\.")  # the start of a name, up to its block's number
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
@@ -51,9 +50,9 @@ class StoredLayer:
 
     def read(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
         if f"{self.key}.trellis" not in tensors and f"{self.key}.weight" not in tensors:
-            raise InputError(f"tensor {self.key}.trellis (or .weight) is missing; {_MEND}")
+            raise InputError(f"tensor {self.key}.trellis (or .weight) is missing; {MEND}")
         if self.has_bias != (f"{self.key}.bias" in tensors):
-            raise InputError(f"tensor {self.key}.bias is {'missing' if self.has_bias else 'not expected'}; {_MEND}")
+            raise InputError(f"tensor {self.key}.bias is {'missing' if self.has_bias else 'not expected'}; {MEND}")
         return self._packed(tensors) if f"{self.key}.trellis" in tensors else self._dense(tensors, dtype)
 
     def _packed(self, tensors: Mapping[str, torch.Tensor]) -> TrellisLinear:
@@ -75,21 +74,24 @@ def _check(name: str, stored: torch.Tensor, wanted: torch.Tensor, *, may_be_padd
         for size, true in zip(stored.shape, wanted.shape, strict=True)
     )
     if not fits:
-        raise InputError(f"tensor {name} has shape {tuple(stored.shape)}, not {tuple(wanted.shape)}; {_MEND}")
+        raise InputError(f"tensor {name} has shape {tuple(stored.shape)}, not {tuple(wanted.shape)}; {MEND}")
     if stored.dtype != wanted.dtype and not (stored.dtype in _FLOATS and wanted.is_floating_point()):
-        raise InputError(f"tensor {name} has type {stored.dtype}, not {wanted.dtype}; {_MEND}")
+        raise InputError(f"tensor {name} has type {stored.dtype}, not {wanted.dtype}; {MEND}")
 
 
 class Layout:
     """Where each weight of `model`, which is on the meta device, lies in `files`.
 
-    Making one checks all names, shapes and types, and unties the model's head if the checkpoint has its own.
+    Making one checks all names, shapes and types, unties the model's head if the checkpoint has its own, and gives the
+    model the checkpoint's window.
     """
 
     def __init__(self, model: Any, files: TensorFiles) -> None:
         names = stored_names(model, files)
         self.meta, self.tensors = _Renamed(files.meta, names), _Renamed(files, names)
         self._refuse_unbuilt()
+        self.expert_divisor = exllamav3_habits.expert_divisor(model.config)
+        exllamav3_habits.adopt_window(model)
         self.tied = self._settle_ties(model)
         self.linears = {
             path: self._stored_layers(model, path)
@@ -110,7 +112,8 @@ class Layout:
         }
         for name, wanted in self.others.items():
             if name not in self.meta:
-                raise InputError(f"tensor {name} is missing; {_MEND}")
+                exllamav3_habits.refuse_left_out(model.config, name)
+                raise InputError(f"tensor {name} is missing; {MEND}")
             _check(name, self.meta[name], wanted)
         for path in self.replaced:
             self.module(path, torch.float16, meta=True)
@@ -125,6 +128,9 @@ class Layout:
         layers = self.replaced[path]
         parts: list[Any] = [layer.read(self.meta if meta else self.tensors, dtype) for layer in layers]
         if activation := self._activations.get(path):
+            if self.expert_divisor != 1 and not meta:
+                for down in parts[2::3]:  # undone after the product of gate and up, which it keeps within fp16
+                    down.svh = down.svh * self.expert_divisor
             return TrellisExperts.of([parts[i : i + 3] for i in range(0, len(parts), 3)], activation=activation)
         if path in self._summed:
             return SummedLinear(parts, [layer.inputs for layer in layers], layers[0].outputs)
@@ -197,26 +203,23 @@ class Layout:
         return [StoredLayer(keys[j], widths[j], whole.outputs, biased[j]) for j in range(count)]
 
     def _refuse_unused(self, model: Any) -> None:
-        """A quantized layer, or a block's weight, with no place in the model means that it computes something else."""
         used = {layer.key for layers in self.replaced.values() for layer in layers}
-        optional = model._keys_to_ignore_on_load_unexpected or ()
         own = model.state_dict().keys()
-        blocks = {block[0] for name in own if (block := _BLOCK.match(name))}
-        for name in self.meta:
-            key, _, suffix = name.rpartition(".")
-            if key in used or name in own or any(re.search(pattern, name) for pattern in optional):
-                continue
-            if suffix == "weight" and (block := _BLOCK.match(name)) and block[0] in blocks:
-                raise InputError(f"tensor {name} has no place in {type(model).__name__}; {_MEND}")
-            if suffix == "trellis":
-                if key.endswith("lm_head") and not model.can_generate():
-                    raise UnsupportedError(
-                        f"EXL3 is read as a causal language model, not as {type(model).__name__}; "
-                        "use AutoModelForCausalLM, and take its .model"
-                    )
-                if ".experts." in key and not self.experts:
-                    raise UnsupportedError(
-                        f"{key} is an expert, but {type(model).__name__} has no experts that are plain gated MLPs "
-                        "with SiLU or tanh-GELU and no bias, the only kind that is read"
-                    )
-                raise InputError(f"tensor {name} has no linear layer in {type(model).__name__}; {_MEND}")
+        unused = dropped(model, [name for name in self.meta if name.rpartition(".")[0] not in used and name not in own])
+        packed = [name for name in unused if name.endswith(".trellis")]
+        # A family with other experts comes first, since its other names may differ too.
+        if name := min(packed, key=lambda name: (".experts." not in name, "lm_head" not in name), default=None):
+            key = name.removesuffix(".trellis")
+            if key.endswith("lm_head") and not model.can_generate():
+                raise UnsupportedError(
+                    f"EXL3 is read as a causal language model, not as {type(model).__name__}; "
+                    "use AutoModelForCausalLM, and take its .model"
+                )
+            if ".experts." in key and not self.experts:
+                raise UnsupportedError(
+                    f"{key} is an expert, but {type(model).__name__} has no experts that are plain gated MLPs "
+                    "with SiLU or tanh-GELU and no bias, the only kind that is supported yet"
+                )
+            raise InputError(f"tensor {name} has no linear layer in {type(model).__name__}; {MEND}")
+        if unused:
+            raise no_place(model, unused[0])

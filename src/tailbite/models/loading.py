@@ -8,12 +8,16 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from tailbite.errors import CapacityError, InputError, UnsupportedError
-from tailbite.models.checkpoint import Checkpoint, first_line
+from tailbite.models import foreign
+from tailbite.models.checkpoint import Checkpoint
+from tailbite.models.files import first_line
 from tailbite.models.layout import Layout
 from tailbite.models.naming import stored_names
 from tailbite.models.placement import Device, DeviceMap, Placement, block_paths, enclosing, place, requested
+from tailbite.models.plain_layout import check_plain
 from tailbite.models.quantizer import mark_quantized
 from tailbite.models.skeleton import empty_model
+from tailbite.models.unused import MEND
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -45,9 +49,8 @@ def load(
 
 
 def check_format(checkpoint: Checkpoint) -> None:
-    if checkpoint.quantization and not checkpoint.is_exl3:
-        method = checkpoint.quantization.get("quant_method", "an unknown method")
-        raise UnsupportedError(f"{checkpoint.folder} is quantized with {method}; only EXL3 and plain weights are read")
+    if not checkpoint.is_exl3:
+        foreign.refuse_quantized(checkpoint.folder, checkpoint.raw_config, checkpoint.tensors)
 
 
 def _default_dtype(config: Any, on_gpu: bool) -> torch.dtype:
@@ -82,7 +85,7 @@ def load_checkpoint(
     undivided = isinstance(request, list) and len(request) == 1
     sizes = {"": weight_bytes(checkpoint, dtype)} if undivided else _block_bytes(checkpoint, dtype)
     placement = place(what, sizes, request)
-    generation = checkpoint.generation_config()
+    generation, stop = checkpoint.generation_config(), checkpoint.end_tokens()
     try:
         model = _load_exl3(checkpoint, placement, dtype) if checkpoint.is_exl3 else _load_plain(checkpoint, dtype)
         placement.apply(model)
@@ -92,6 +95,8 @@ def load_checkpoint(
             "free its memory, or use a smaller model or fewer bits"
         ) from error
     model.generation_config = generation or model.generation_config
+    if stop:
+        model.generation_config.eos_token_id = stop if len(stop) > 1 else stop[0]
     return model.eval().requires_grad_(False)
 
 
@@ -118,10 +123,7 @@ def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
 
 def _load_plain(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """Through transformers' loader, which knows each architecture's older layouts but fills gaps with noise."""
-    mend = f"{checkpoint.folder} is damaged or its config.json belongs to another model"
-    for name, tensor in checkpoint.tensors.meta.items():
-        if name.endswith(".weight") and tensor.dtype not in (*DTYPES, torch.float64):
-            raise InputError(f"tensor {name} has type {tensor.dtype}, not a float of 16 bits or more; {mend}")
+    check_plain(empty_model(checkpoint.config, dtype), checkpoint.tensors)
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
@@ -138,7 +140,7 @@ def _load_plain(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
         ) from error
     if report["mismatched_keys"]:
         name, stored, wanted = min(report["mismatched_keys"])
-        raise InputError(f"tensor {name} has shape {tuple(stored)}, not {tuple(wanted)}; {mend}")
+        raise InputError(f"tensor {name} has shape {tuple(stored)}, not {tuple(wanted)}; {MEND}")
     if report["missing_keys"]:
-        raise InputError(f"tensor {min(report['missing_keys'])} is missing; {mend}")
+        raise InputError(f"tensor {min(report['missing_keys'])} is missing; {MEND}")
     return model

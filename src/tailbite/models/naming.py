@@ -47,13 +47,20 @@ def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     """From the model's name of each tensor to the checkpoint's name, given the checkpoint's names.
 
     They differ where transformers has moved modules since the checkpoint was made (Gemma 3's `language_model.model`),
-    and for a checkpoint of the bare decoder, which lacks the prefix `model.`.
+    for a checkpoint of the bare decoder, which lacks the prefix `model.`, and where ExLlamaV3 has stored a bare matrix
+    `x_weight` as the layer `x.weight`.
     """
     renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
     own = {name for name, _ in model.named_children()}
     inner = {name for name, _ in model.base_model.named_children()} - own
+    bare = {
+        f"{name.removesuffix('_weight')}.weight": name
+        for name, _ in model.named_parameters()
+        if name.endswith("_weight")
+    }
     result = {}
     for name in names:
         renamed = rename_source_key(name, renamings, [])[0]
-        result[f"{model.base_model_prefix}.{renamed}" if renamed.partition(".")[0] in inner else renamed] = name
+        renamed = f"{model.base_model_prefix}.{renamed}" if renamed.partition(".")[0] in inner else renamed
+        result[bare.get(renamed, renamed)] = name
     return result

@@ -10,6 +10,7 @@ import torch
 from tailbite.models.checkpoint import Checkpoint
 from tailbite.models.layout import Layout, StoredLayer
 from tailbite.models.loading import check_format
+from tailbite.models.plain_layout import check_plain
 from tailbite.models.skeleton import empty_model
 from tailbite.trellis.linear import TrellisLinear
 
@@ -53,7 +54,7 @@ class Summary:
 
 
 def summarize(checkpoint: Checkpoint) -> Summary:
-    """Checks an EXL3 checkpoint as loading does, without reading its weights."""
+    """Checks a checkpoint as loading does, without reading its weights."""
     check_format(checkpoint)
     model = empty_model(checkpoint.config, torch.float16)
     parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -64,6 +65,8 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         for path in layout.replaced:
             found = [_describe(layout, stored) for stored in layout.replaced[path]]
             (head if model.get_submodule(path) is model.get_output_embeddings() else layers).extend(found)
+    else:
+        check_plain(model, checkpoint.tensors)
     weights = sum(layer.weights for layer in layers)
     return Summary(
         folder=str(checkpoint.folder),

@@ -1,0 +1,85 @@
+"""From the settings of config.json to transformers' configuration."""
+
+import copy
+import logging
+from pathlib import Path
+from typing import Any
+
+from tailbite.errors import InputError, UnsupportedError
+
+# These could name a kernel to fetch from the hub and run, or other weights than those that were checked.
+_DROPPED = ("attn_implementation", "experts_implementation", "transformers_weights")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+def build_config(file: Path, settings: dict[str, Any], tensors: int) -> Any:
+    """The configuration of a causal language model that is stored in so many tensors."""
+    if settings.get("model_type") == "mistral" and "layer_types" in settings:
+        settings = settings | {"model_type": "ministral"}  # as AutoConfig does: Mistral's code has one type of layer
+    kind = _config_class(file.parent, settings.get("model_type"))
+    settings = _cleaned(file, kind, kind._decode_special_floats(copy.deepcopy(settings)))
+
+    def below_errors(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
+
+    log = logging.getLogger("transformers.configuration_utils")
+    log.addFilter(below_errors)  # it would print the whole configuration before it raises
+    try:
+        config = kind.from_dict(settings)
+        text = config.get_text_config()
+        config._attn_implementation = None
+        config.return_dict = text.return_dict = True  # models read their decoders' results by name
+        fault = _inconsistency(text, tensors)
+    except Exception as error:  # configurations validate their fields with errors of many kinds
+        raise InputError(f"{file} is not valid: {' '.join(str(error).split()):.400}; correct it") from error
+    finally:
+        log.removeFilter(below_errors)
+    if fault:
+        raise InputError(f"{file} has {fault}; correct it")
+    return config
+
+
+def _config_class(folder: Path, kind: object) -> Any:
+    from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        raise UnsupportedError(
+            f"transformers does not know the architecture {kind!r:.60} of {folder} (model_type in its config.json), "
+            "and a checkpoint's own code is never run; try a newer transformers"
+        )
+    if CONFIG_MAPPING[kind] in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return CONFIG_MAPPING[kind]
+    whole = kind.removesuffix("_text")
+    if whole in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or "text_config" in CONFIG_MAPPING[kind].sub_configs:
+        raise UnsupportedError(
+            f"the multimodal architecture {kind!r} of {folder} is not supported yet, even for text alone; use a model "
+            "of another family"
+        )
+    raise UnsupportedError(f"the architecture {kind!r} of {folder} is not a causal language model; use one that is")
+
+
+def _cleaned(file: Path, kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Every field becomes an attribute of the configuration, so none may take the place of a method."""
+    for key, value in settings.items():
+        if key.startswith("__") or callable(getattr(kind, key, None)) or key in ("sub_configs", "attribute_map"):
+            raise InputError(f"{key!r:.60} in {file} is not a setting; remove it")
+        if key.endswith("_config") and key != "quantization_config" and isinstance(value, dict):
+            settings[key] = _cleaned(file, kind, value)
+    return {key: value for key, value in settings.items() if key not in _DROPPED}
+
+
+def _inconsistency(text: Any, tensors: int) -> str | None:
+    """What transformers would accept in the language model's settings, and trip over when the model runs."""
+    blocks = getattr(text, "num_hidden_layers", 1)
+    if blocks < 1:
+        return f"a num_hidden_layers of {blocks}, which leaves the model no single list of decoder blocks"
+    if blocks > tensors:
+        return f"{blocks} blocks (num_hidden_layers), more than the model has tensors"
+    own = vars(text)  # a size that differs by layer raises when it is read as an attribute
+    if own.get("sliding_window") == 0 and "sliding_attention" in (own.get("layer_types") or ["sliding_attention"]):
+        return "a sliding_window of 0, where null means no window"
+    experts, chosen = next(filter(None, map(own.get, _EXPERT_COUNTS)), None), own.get("num_experts_per_tok")
+    if isinstance(experts, int) and isinstance(chosen, int) and not 0 < chosen <= experts:
+        return f"a num_experts_per_tok of {chosen}, which must be from 1 to the {experts} experts"
+    return None

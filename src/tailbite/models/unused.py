@@ -1,0 +1,43 @@
+"""Which stored tensors a model may leave unread. Without any other, it would compute something else."""
+
+import re
+from typing import Any
+
+from tailbite.errors import InputError
+
+MEND = "the checkpoint is damaged or its config.json belongs to another model"
+_BLOCK = re.compile(r".*?\.\d+\.")  # the start of a name, up to its block's number
+# Towers for images and sound, and layers that draft tokens ahead.
+_BESIDE = re.compile(r"vision|visual|image|video|audio|speech|projector|mtp|nextn|draft")
+_JOINS_DRAFT = re.compile(r"(enorm|hnorm|eh_proj)\.")  # in a draft layer that is numbered as one more block
+# Tables that older code stored, and scales for activations and caches in FP8.
+_DERIVED = re.compile(
+    r"(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|_extra_state"
+    r"|\.(input|activation|k|v|kv|q|prob|output)_scale(_ub)?)$"
+)
+
+
+def dropped(model: Any, unread: list[str]) -> list[str]:
+    """Of the names that `model` has no weight for, those of packed layers, of the decoder and of the head."""
+    if not unread:
+        return []
+    optional = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
+    computed = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    roots = {name for parent in (model, model.base_model) for name, _ in parent.named_children()} | {"language_model"}
+    blocks = {name: block[0] if (block := _BLOCK.match(name)) else name for name in unread}
+    drafts = {block for name, block in blocks.items() if _JOINS_DRAFT.match(name, len(block))}
+    drafts -= {f"{path}." for path, _ in model.named_modules()}
+    return [
+        name
+        for name, block in blocks.items()
+        if (name.partition(".")[0] in roots or name.endswith(".trellis")) and name not in computed
+        if not (block in drafts or _BESIDE.search(block) or _DERIVED.search(name))
+        if not any(pattern.search(name) for pattern in optional)
+    ]
+
+
+def no_place(model: Any, name: str) -> InputError:
+    return InputError(
+        f"tensor {name} has no place in the {type(model).__name__} that config.json describes; restore the config.json "
+        "that belongs to these weights"
+    )
