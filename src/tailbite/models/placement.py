@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from tailbite.errors import CapacityError, InputError, UnsupportedError
-from tailbite.runtime.device import free_bytes, resolve_device
+from tailbite.runtime.device import free_bytes, resolve_device, usable_gpus
 
 Device = str | int | torch.device
 DeviceMap = Device | Sequence[Device] | Mapping[str, Device]
@@ -111,9 +111,10 @@ def requested(device: Device | None, device_map: DeviceMap | None) -> list[torch
     if device is not None:
         raise InputError("give device or device_map, not both")
     if isinstance(device_map, Mapping):
-        return {"": resolve_device(None)} | {name: _resolved(place) for name, place in device_map.items()}
+        named = {name: _resolved(place) for name, place in device_map.items()}
+        return named if "" in named else {"": resolve_device(None)} | named
     if isinstance(device_map, str) and device_map.strip().lower() == "auto":
-        device_map = list(range(torch.cuda.device_count())) or ["cpu"]
+        device_map = usable_gpus() or ["cpu"]
     elif isinstance(device_map, str):
         device_map = device_map.split(",")
     devices = [_resolved(place) for place in (device_map if isinstance(device_map, Sequence) else [device_map])]

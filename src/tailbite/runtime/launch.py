@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from tailbite.runtime import toolchain
 from tailbite.runtime.nvrtc import Program, checked, compile_program
 
 Argument = torch.Tensor | int | float | bytes | None
@@ -48,37 +49,31 @@ def _pack(arguments: Sequence[Argument]) -> bytes:
 
 
 @functools.cache
-def _driver() -> Any:
-    from cuda.bindings import driver
-
-    return driver
-
-
-@functools.cache
 def _context(index: int) -> Any:
     """The context that torch uses on a card. Launching inside it works from any thread, whichever card is current."""
-    return checked(_driver().cuDevicePrimaryCtxRetain(checked(_driver().cuDeviceGet(index))))
+    return checked(toolchain.driver().cuDevicePrimaryCtxRetain(checked(toolchain.driver().cuDeviceGet(index))))
 
 
 @contextlib.contextmanager
 def current_context(device: torch.device) -> Iterator[None]:
     """For other calls of the driver that need the card's context."""
-    checked(_driver().cuCtxPushCurrent(_context(device.index)))
+    checked(toolchain.driver().cuCtxPushCurrent(_context(device.index)))
     try:
         yield
     finally:
-        _driver().cuCtxPopCurrent()
+        toolchain.driver().cuCtxPopCurrent()
 
 
 @functools.cache
 def _module(program: Program, device: torch.device) -> Any:
-    return checked(_driver().cuModuleLoadData(compile_program(program, torch.cuda.get_device_capability(device))))
+    cubin = compile_program(program, torch.cuda.get_device_capability(device))
+    return checked(toolchain.driver().cuModuleLoadData(cubin))
 
 
 @functools.cache
 def _loaded(kernel: Kernel, device: torch.device) -> tuple[Any, list[Any]]:
     """The kernel's function and its launch attributes."""
-    driver = _driver()
+    driver = toolchain.driver()
     function = checked(driver.cuModuleGetFunction(_module(kernel.program, device), kernel.name.encode()))
     shared_limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(function, shared_limit, kernel.shared_bytes))
@@ -92,7 +87,7 @@ def _loaded(kernel: Kernel, device: torch.device) -> tuple[Any, list[Any]]:
 
 
 def _launch(kernel: Kernel, device: torch.device, grid: tuple[int, ...], fields: bytes) -> None:
-    driver = _driver()
+    driver = toolchain.driver()
     checked(driver.cuCtxPushCurrent(_context(device.index)))
     try:
         function, attributes = _loaded(kernel, device)

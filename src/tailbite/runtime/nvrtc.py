@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tailbite.errors import UnsupportedError
+from tailbite.runtime import toolchain
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -52,16 +52,8 @@ def _headers(source: bytes) -> dict[bytes, bytes]:
     return found
 
 
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-    except ImportError:
-        raise UnsupportedError("GPU kernels need NVRTC's bindings: pip install cuda-bindings") from None
-    return nvrtc
-
-
 def _run_compiler(name: str, source: bytes, flags: list[str]) -> bytes:
-    nvrtc, headers = _nvrtc(), _headers(source)
+    nvrtc, headers = toolchain.nvrtc(), _headers(source)
     handle = checked(nvrtc.nvrtcCreateProgram(source, name.encode(), len(headers), [*headers.values()], [*headers]))
     try:
         if nvrtc.nvrtcCompileProgram(handle, len(flags), [flag.encode() for flag in flags])[0]:
@@ -80,7 +72,7 @@ def compile_program(program: Program, capability: tuple[int, int]) -> bytes:
     source = (PACKAGE / program.path).read_bytes()
     arch = f"sm_{capability[0]}{capability[1]}{'a' if capability == (9, 0) else ''}"
     flags = [f"-arch={arch}", "-std=c++17", "-default-device", *program.defines]
-    key = hashlib.sha256(repr((source, _headers(source), flags, checked(_nvrtc().nvrtcVersion()))).encode())
+    key = hashlib.sha256(repr((source, _headers(source), flags, checked(toolchain.nvrtc().nvrtcVersion()))).encode())
     file = cache_folder() / f"{Path(program.path).stem}-{key.hexdigest()[:32]}.bin"
     with contextlib.suppress(OSError):
         stored = file.read_bytes()  # a digest, then the cubin: the driver would crash on a damaged one

@@ -2,10 +2,10 @@
 
 import ctypes
 import functools
-import sys
 
 import torch
 
+from tailbite.runtime import driver
 from tailbite.runtime.launch import current_context
 
 AXES = 5
@@ -37,15 +37,10 @@ def _encode(
     aligned = -(-ctypes.addressof(buffer) // 128) * 128
     longs, ints = ctypes.c_uint64 * AXES, ctypes.c_uint32 * AXES
     with current_context(device):
-        status = _library().cuTensorMapEncodeTiled(
+        status = driver.library().cuTensorMapEncodeTiled(
             ctypes.c_void_p(aligned), UNSIGNED_TYPES[strides[0]], AXES, ctypes.c_void_p(address), longs(*sizes),
             longs(*strides[1:]), ints(*box), ints(*[1] * AXES), 0, SWIZZLE_128 if swizzled else 0, PROMOTION_128, 0,
         )  # fmt: skip
     if status:
         raise RuntimeError(f"CUDA refused a tensor map of {sizes} with strides {strides} (error {status})")
     return ctypes.string_at(aligned, 128)
-
-
-@functools.cache
-def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")

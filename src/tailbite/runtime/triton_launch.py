@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tailbite.runtime.device import Card
+from tailbite.runtime.toolchain import building_launcher
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -73,7 +74,7 @@ class Launch(NamedTuple):
     def load(self, device: torch.device, card: Card) -> None:
         """Does all that a first run would do, short of launching."""
         with torch.cuda.device(device):
-            self._binary(device, card, _bind(self.arguments)[0])[self.grid]
+            self._binary(device, card, _bind(self.arguments)[0])
 
     def compile(self, card: Card) -> Any:
         """Triton's compiled kernel, from its disk cache if it is there. Needs no GPU."""
@@ -109,7 +110,10 @@ class Launch(NamedTuple):
         binary = _binaries.get(key)
         if binary is None:
             real = replace(card, capability=torch.cuda.get_device_capability(device))  # see TAILBITE_CARD
-            binary = _binaries[key] = self.compile(real)
+            binary = self.compile(real)
+            with building_launcher():
+                binary[self.grid]  # loads it
+            _binaries[key] = binary
         return binary
 
 
