@@ -1,17 +1,15 @@
 """Attention of a few queries on a CPU, in one numba call that makes one pass over the pages as they are stored."""
 
 import math
-import zlib
 from array import array
 from functools import cache
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
 from tailbite.attention.problem import Problem, Request
-from tailbite.cache import codes, cpu_rows
+from tailbite.cache import cpu_rows
 from tailbite.cache.codes import GROUP
 from tailbite.cache.cpu_rows import (
     FLOATS,
@@ -78,8 +76,7 @@ def run(problem: Problem, requests: list[Request], out: Tensor, lse: Tensor | No
 
 @cache
 def _kernel() -> Kernel:
-    # The disk cache watches this package alone, and the kernel also holds the code of the page formats.
-    return Kernel(_attend, variant=zlib.crc32(b"".join(Path(m.__file__ or "").read_bytes() for m in (codes, cpu_rows))))
+    return Kernel(_attend)
 
 
 @emitter

@@ -5,14 +5,13 @@ kernel and takes pieces of work with `claim`, so a result never depends on how m
 """
 
 import ctypes
-import hashlib
 import inspect
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +19,11 @@ import numba
 import numpy as np
 import torch
 from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.errors import NumbaError
 from numba.extending import intrinsic
+
+from tailbite.runtime.fingerprint import fingerprint
 
 # A job begins with two counters for `claim`; the arguments of `Kernel.run` follow.
 PIECES, WORKERS, ARGUMENTS = 0, 1, 2
@@ -83,11 +86,17 @@ def _openmp_parallel() -> Any:
     return parallel
 
 
-@cache
-def _digest(folder: Path) -> str:
-    """A fingerprint of all that kernels in `folder` are built from. numba watches only a kernel's own file."""
-    sources = sorted([*folder.glob("*.py"), Path(__file__), Path(__file__).with_name("simd.py")])
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
+def _compile(function: Callable[[Any], None]) -> Any:
+    build = partial(numba.cfunc, types.void(types.CPointer(types.int64)), error_model="numpy")
+    with suppress(RuntimeError, OSError):  # There is no folder that the cache can be written to.
+        try:
+            return build(cache=True)(function)
+        except NumbaError:
+            raise
+        except Exception:  # A crash has left the cache's files damaged, and unpickling them may raise anything.
+            FunctionCache(function).flush()
+            return build(cache=True)(function)
+    return build()(function)
 
 
 class Kernel:
@@ -95,12 +104,8 @@ class Kernel:
 
     def __init__(self, function: Callable[[Any], None], variant: int = 0) -> None:
         # Variants that shared a name would share an index file, which concurrent processes can cross-link.
-        function.__qualname__ = f"{function.__name__}_{variant}_{_digest(Path(inspect.getfile(function)).parent)}"
-        signature = types.void(types.CPointer(types.int64))
-        try:
-            self._compiled = numba.cfunc(signature, cache=True, error_model="numpy")(function)
-        except (RuntimeError, OSError):  # There is no folder that the cache can be written to.
-            self._compiled = numba.cfunc(signature, error_model="numpy")(function)
+        function.__qualname__ = f"{function.__name__}_{variant}_{fingerprint(Path(inspect.getfile(function)))}"
+        self._compiled = _compile(function)
         self._address = self._compiled.address
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
 
