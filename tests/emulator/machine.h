@@ -42,7 +42,8 @@ struct Barrier {
   void sync() { wait(arrive()); }
 };
 
-struct Block { dim3 index; Barrier barrier; std::unique_ptr<u8[]> shared; Barrier named[16]; };
+enum Status { DONE, STUCK, WRONG_SIZE, TRAPPED };  // WRONG_SIZE: the arguments do not match the kernel's struct
+struct Block { dim3 index; Barrier barrier; std::unique_ptr<u8[]> shared; Barrier named[16]; Status status; int looks; };
 struct Warp { Barrier barrier{32}; alignas(16) u8 slots[2][32 * 32]; };
 using Copies = std::vector<std::pair<uint4*, uint4>>;
 using SmallCopies = std::vector<std::tuple<size_t, u32*, u32>>;  // words, each with the number of its group
@@ -67,6 +68,7 @@ static ucontext_t scheduler;
 #define blockIdx (block.index)
 
 static void yield() { swapcontext(&thread->context, &scheduler); }
+static void halt(Status status) { block.status = status, yield(); }
 
 // Every lane's `value`.
 template <typename T> const T* exchange(T value) {
@@ -77,8 +79,9 @@ template <typename T> const T* exchange(T value) {
 }
 
 static void (*entry)();
+extern "C" { bool backwards; }  // a test sets it to start the blocks in the order that no card has used
 
-static bool run_block(dim3 index, int size, int shared_bytes) {
+static Status run_block(dim3 index, int size, int shared_bytes) {
   constexpr int STACK = 32 << 10;
   static std::unique_ptr<u8[]> stacks(new u8[1024 * STACK]);
   std::vector<Thread> threads(size);
@@ -98,22 +101,25 @@ static bool run_block(dim3 index, int size, int shared_bytes) {
     for (size_t warp = 0; warp < warps.size(); warp++)
       for (i64 seen = -1; seen != progress;) {
         seen = progress;
-        for (thread = &threads[warp * 32]; thread != &threads[warp * 32] + 32; thread++)
+        for (thread = &threads[warp * 32]; thread != &threads[warp * 32] + 32; thread++) {
           if (!thread->done) swapcontext(&scheduler, &thread->context);
+          if (block.status) return block.status;
+        }
       }
   }
-  return std::all_of(threads.begin(), threads.end(), [](const Thread& t) { return t.done; });
+  return std::all_of(threads.begin(), threads.end(), [](const Thread& t) { return t.done; }) ? DONE : STUCK;
 }
 
-// 0 on success, 1 if the threads deadlock, 2 if the arguments have another size than the kernel's struct.
 template <typename Arguments> int run(void (*kernel)(Arguments), const void* fields, const int* shape) {
   const auto [x, y, z, size, shared_bytes, field_bytes] = *reinterpret_cast<const int(*)[6]>(shape);
-  if (field_bytes != sizeof(Arguments)) return 2;
+  if (field_bytes != sizeof(Arguments)) return WRONG_SIZE;
   static Arguments arguments;
   static void (*function)(Arguments);
   std::memcpy(&arguments, fields, sizeof arguments), function = kernel, entry = [] { function(arguments); };
   gridDim = {u32(x), u32(y), u32(z)};
-  for (u32 i = 0; i < x * y * z; i++)
-    if (!run_block({i % x, i / x % y, i / x / y}, size, shared_bytes)) return 1;
-  return 0;
+  for (u32 n = 0; n < x * y * z; n++) {
+    const u32 i = backwards ? x * y * z - 1 - n : n;
+    if (Status status = run_block({i % x, i / x % y, i / x / y}, size, shared_bytes)) return status;
+  }
+  return DONE;
 }

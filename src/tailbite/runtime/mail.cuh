@@ -5,8 +5,19 @@
 // have to match at least 64 bits of stamp, a signalling NaN that no arithmetic makes, to be taken for a letter.
 //
 // A block may wait only for blocks of lower index: they started before it, so they do not need its place to run.
+// CUDA does not promise that order, so every wait is bounded by a Patience.
 #pragma once
 #include "runtime/warp.cuh"
+
+// Counts a thread's looks in vain, and traps after some tens of seconds of them. It counts no time, which also passes
+// while the launch is held by a debugger or by another process's turn, and a sanitizer slows looks as it does the sender.
+struct Patience {
+  u32 looks = 1 << 26;
+  __device__ bool lasts() {
+    if (--looks == 0) trap();
+    return true;
+  }
+};
 
 // Four floats for each lane of a warp.
 struct Mailbox {

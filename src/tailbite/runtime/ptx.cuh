@@ -129,6 +129,9 @@ __device__ inline void store_coherent(uint4* to, uint4 v) {
                ::"l"(to), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w) : "memory");
 }
 
+// Ends the launch, which the host then sees as an error.
+__device__ inline void trap() { asm volatile("trap;"); }
+
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Two FP8 numbers (E4M3, rounded to nearest and saturated) in the low 16 bits. Needs sm_89; see runtime/fp8.cuh.

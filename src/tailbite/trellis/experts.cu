@@ -108,9 +108,10 @@ extern "C" __global__ void __launch_bounds__(ROUTE_THREADS, 6) route(const __gri
   }
   if (!collects) return;
   for (int at = ROUTE_THREADS - 1 - threadIdx.x; at < blockIdx.x * LETTERS; at += ROUTE_THREADS) {
+    Patience patience;
     uint4 letter;
     do letter = load_coherent(mail + at);
-    while (letter.y != Mailbox::STAMP || letter.w != Mailbox::STAMP);
+    while ((letter.y != Mailbox::STAMP || letter.w != Mailbox::STAMP) && patience.lasts());
     store_coherent(mail + at, uint4{0, 0, 0, 0});
     logits[2 * at] = __uint_as_float(letter.x), logits[2 * at + 1] = __uint_as_float(letter.z);
   }

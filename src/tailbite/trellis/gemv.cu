@@ -154,13 +154,14 @@ __device__ void end_pass(const Product& p, const Share& share, const Memory& mem
 #pragma unroll 1
   for (int other = 1; helps(other); other += AT_ONCE) {
     Mailbox::Letter letters[AT_ONCE];
+    Patience patience;
     bool waiting;
     do {
       waiting = false;
       UNROLL for (int i = 0; i < AT_ONCE; i++)
         if (helps(other + i)) letters[i] = mail[-(other + i) * ROWS].look();
       UNROLL for (int i = 0; i < AT_ONCE; i++) waiting |= helps(other + i) && !letters[i].arrived();
-    } while (waiting);
+    } while (waiting && patience.lasts());
     UNROLL for (int i = 0; i < AT_ONCE; i++)
       if (helps(other + i)) add(v, mail[-(other + i) * ROWS].take(letters[i]));
   }

@@ -117,8 +117,12 @@ template <int PENDING> void await_copies() {
 
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
-inline uint4 load_coherent(const uint4* from) { return *from; }
+inline uint4 load_coherent(const uint4* from) {
+  if (++block.looks == 1 << 30) halt(STUCK);
+  return *from;
+}
 inline void store_coherent(uint4* to, uint4 v) { *to = v; }
+inline void trap() { halt(TRAPPED); }
 inline void prefetch(const void*) {}
 
 inline float e4m3_value(u32 code) {
