@@ -60,6 +60,11 @@ def test_window_cap_and_sinks(backend, shape):
     check(q, kv, soft_cap=2.0, sinks=torch.randn(3).to(backend), **options)
 
 
+def test_alibi_from_the_row_inside_a_soft_cap(backend):
+    q, kv, options = paged_batch(backend, *MIXED, heads=1, group=3, size=32)
+    check(q, kv, alibi=alibi_slopes(3, backend), alibi_from_row=True, soft_cap=3.0, **options)
+
+
 @pytest.mark.parametrize(("bits", "shape"), [((16, 16), MIXED), ((6, 4), DECODE)], ids=["plain", "packed"])
 def test_rope_alibi_and_scales(backend, bits, shape):
     q, kv, options = paged_batch(backend, *shape, bits=bits, heads=1, group=3, size=96, page_size=1)

@@ -201,6 +201,46 @@ def test_windows_and_alibi_follow_flashinfers_definitions():
     close(lse, expected[0], 1e-5)
 
 
+def capped_alibi(case, causal, cap, sinks=None):
+    """Written out, apart from our reference: cap * tanh((q . k * scale + slope * (j - row)) / cap)."""
+    outs, lses = [], []
+    for q, k, v in zip(case.qs, case.ks, case.vs, strict=True):
+        k, v = (x.double().repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
+        distance = torch.arange(len(k)) - torch.arange(len(q))[:, None, None]
+        scores = torch.einsum("ihd,jhd->ihj", q.double(), k) / SIZE**0.5 + alibi_slopes(HEADS)[:, None] * distance
+        weights = (cap * torch.tanh(scores / cap)).exp() * ((distance <= len(k) - len(q)) | (not causal))
+        total = weights.sum(2) + (0 if sinks is None else sinks.cpu().exp())
+        outs.append(torch.einsum("ihj,jhd->ihd", weights, v) / total.clamp(min=1e-300)[..., None])
+        lses.append(total.log2())
+    return torch.cat(outs), torch.cat(lses)
+
+
+@pytest.mark.parametrize("cap", [3.0, 30.0])
+@pytest.mark.parametrize("causal", [False, True])
+def test_alibi_lies_inside_the_soft_cap_in_every_call(device, causal, cap):
+    def check(result, expected):
+        close(result[0].view(expected[0].shape), expected[0], 3e-3)
+        close(result[1].view(expected[1].shape), expected[1], 3e-3)
+
+    options, sinks = {"pos_encoding_mode": "ALIBI", "logits_soft_cap": cap}, torch.randn(HEADS, device=device)
+    case, paged, ragged = Case([*MIXED, (70, 300)], device), Paged(workspace(device)), Ragged(workspace(device))
+    paged.plan(case.qo_indptr, *case.table, HEADS, KV_HEADS, SIZE, PAGE, causal=causal, **options)
+    check(paged.run_return_lse(case.q, case.cache, sinks=sinks), capped_alibi(case, causal, cap, sinks))
+    ragged.plan(case.qo_indptr, case.kv_indptr, HEADS, KV_HEADS, SIZE)
+    check(ragged.forward_return_lse(case.q, case.k, case.v, causal=causal, **options), capped_alibi(case, causal, cap))
+    case = Case([(9, 50)], device)
+    result = flashinfer.single_prefill_with_kv_cache_return_lse(case.q, case.k, case.v, causal=causal, **options)
+    check(result, capped_alibi(case, causal, cap))
+
+    queries = 3 if causal else 1
+    case, decode = Case([(queries, keys) for keys in (700, 0, 3)], device), Decode(workspace(device))
+    decode.plan(*case.table, HEADS, KV_HEADS, SIZE, PAGE, q_len_per_req=queries, **options)
+    check(decode.run_return_lse(case.q, case.cache), capped_alibi(case, True, cap))
+    case = Case([(1, 50)], device)
+    result = flashinfer.single_decode_with_kv_cache(case.q[0], case.k, case.v, return_lse=True, **options)
+    check(result, capped_alibi(case, True, cap))
+
+
 def test_forward_overwrites_the_plan_for_later_runs_too():
     case, wrapper = Case(MIXED, "cpu"), Paged(workspace("cpu"))
     wrapper.plan(case.qo_indptr, *case.table, HEADS, KV_HEADS, SIZE, PAGE, causal=True, window_left=2, sm_scale=0.3)

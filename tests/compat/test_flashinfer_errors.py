@@ -131,6 +131,17 @@ def test_run_before_plan():
                 call(Q, *kv)
 
 
+@pytest.mark.parametrize(("planned", "rows"), [(1, 4), (2, 2), (2, 5)])
+def test_a_q_that_disagrees_with_q_len_per_req_names_it(planned, rows):
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(WORKSPACE)
+    wrapper.plan(ints(0, 2, 3), ints(5, 0, 3), ints(1, 4), 4, 2, 8, 4, q_len_per_req=planned)
+    for call in wrapper.run, wrapper.forward, wrapper.run_return_lse:
+        with refused(f"q has {rows} rows.*q_len_per_req={planned}"):
+            call(Q[:rows], CACHE)
+    with refused("q_len_per_req"):
+        wrapper.run(Q[:4].unflatten(0, (2, 2)), CACHE, q_len_per_req=planned)
+
+
 def test_options_that_are_not_built_raise_and_hints_do_not():
     with refused("jit_args", NotImplementedError):
         Paged(WORKSPACE, jit_args=["custom"])
@@ -138,8 +149,6 @@ def test_options_that_are_not_built_raise_and_hints_do_not():
         planned(prefix_len_ptr=ints(1, 1))
     with refused("o_data_type", NotImplementedError):
         planned(q_data_type=torch.float8_e4m3fn)
-    with refused("ALIBI with logits_soft_cap", NotImplementedError):
-        planned(pos_encoding_mode="ALIBI", logits_soft_cap=30.0)
     with refused("kv_cache_sf", NotImplementedError):
         planned().run(Q, CACHE, kv_cache_sf=(K, K))
     with refused("kv_cache_sf", NotImplementedError):

@@ -38,6 +38,7 @@ def attend(  # type: ignore[misc]
     sinks: Tensor | None = None,
     mask: Tensor | Mask | None = None,
     alibi: Tensor | None = None,
+    alibi_from_row: bool = False,
     rope: Rope | None = None,
     split: bool = True,
     out: Tensor | None = None,
@@ -55,6 +56,7 @@ def attend(  # type: ignore[misc]
     sinks: [heads] scores that join the softmax with no value.
     mask: bool [queries, keys] or a Mask; hides keys in addition to `causal` and `window`.
     alibi: [heads] slopes; adds slope * (key position - query position) before the soft cap.
+    alibi_from_row: the query's row in its request takes the place of its position there, as in FlashInfer.
     split: lets a GPU divide a request's keys among processors. Without, its bits do not depend on the other requests.
     out, lse: buffers to fill. The LSE is a natural logarithm, fp32 [tokens, heads].
 
@@ -62,7 +64,8 @@ def attend(  # type: ignore[misc]
     """
     problem = describe(
         q, kv, query_starts=query_starts, causal=causal, window=window, scale=scale, q_scale=q_scale, k_scale=k_scale,
-        v_scale=v_scale, soft_cap=soft_cap, sinks=sinks, mask=mask, alibi=alibi, rope=rope, split=split,
+        v_scale=v_scale, soft_cap=soft_cap, sinks=sinks, mask=mask, alibi=alibi, alibi_from_row=alibi_from_row,
+        rope=rope, split=split,
     )  # fmt: skip
     out, shape = _output(problem, out), q.shape
     if lse is None:

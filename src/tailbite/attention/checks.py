@@ -34,6 +34,7 @@ def describe(
     sinks: Tensor | None = None,
     mask: Tensor | Mask | None = None,
     alibi: Tensor | None = None,
+    alibi_from_row: bool = False,
     rope: Rope | None = None,
     split: bool = True,
 ) -> Problem:
@@ -80,6 +81,7 @@ def describe(
         None if window is None else min(int(window), MAX_LENGTH), scale, tuple(score_scales),
         _scale("v_scale", v_scale, device), None if soft_cap is None else float(soft_cap),
         _per_head("sinks", sinks, q), mask, _per_head("alibi", alibi, q), rope, split,
+        alibi is not None and bool(alibi_from_row),
     )  # fmt: skip
 
 

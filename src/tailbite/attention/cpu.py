@@ -110,7 +110,8 @@ class _QueryBlock:
         problem, exact = self.problem, self.problem.exact
         by_head = scores.view(-1, len(self.rows), len(keys))
         if problem.alibi is not None:
-            by_head += problem.alibi.float()[:, None, None] * (keys - self.positions[:, None])
+            origins = torch.arange(self.rows.start, self.rows.stop) if problem.alibi_from_row else self.positions
+            by_head += problem.alibi.float()[:, None, None] * (keys - origins[:, None])
         if problem.soft_cap is not None:
             scores.div_(problem.soft_cap).tanh_().mul_(problem.soft_cap)
         if problem.mask is not None:

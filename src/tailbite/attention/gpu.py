@@ -80,6 +80,7 @@ class Settings:
     merge_rows: int
     causal: bool
     signed: bool  # the scale may be negative
+    alibi_from_row: bool
     mask_bits: int  # elements in a byte of the mask
     overlap: bool
     key_size: int
@@ -113,7 +114,8 @@ _NOT_MERGED: dict[str, Any] = dict.fromkeys([
 
 @cache
 def _for_merge(settings: Settings) -> Settings:
-    unread = "page_size block_pages causal signed mask_bits key_size key_block key_bits key_fp8 value_bits value_fp8"
+    unread = "page_size block_pages causal signed alibi_from_row mask_bits"
+    unread += " key_size key_block key_bits key_fp8 value_bits value_fp8"
     return replace(settings, **dict.fromkeys(unread.split(), 0))  # type: ignore[arg-type]
 
 
@@ -185,7 +187,8 @@ def plan(
     overlap = card.capability >= (9, 0) and not INTERPRETED
     settings = _settings(
         tiling, group, pages.page_size, problem.table is not None, problem.causal,
-        problem.scale < 0 or bool(problem.score_scales), 1 if mask is None or mask.data.dtype == torch.bool else 8,
+        problem.scale < 0 or bool(problem.score_scales), problem.alibi_from_row,
+        1 if mask is None or mask.data.dtype == torch.bool else 8,
         overlap, k.size, tile_size(k), k.bits, key_fp8, v.size, tile_size(v), v.bits, value_fp8,
     )  # fmt: skip
 

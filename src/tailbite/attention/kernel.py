@@ -43,7 +43,7 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
     mask_at = query.to(tl.int64) * length
     if a.mask_starts is not None:
         mask_at += tl.load(a.mask_starts + request).to(tl.int64) * C.mask_bits
-    rows = (position, q_head, mask_at)
+    rows = (position, q_head, mask_at, query)
 
     # Some row reads each of the keys start to stop - 1 from the pages, and all rows read clear_start to clear_stop - 1.
     start, clear_start, stop, clear_stop = a.first, a.first, length, length
@@ -271,12 +271,13 @@ def _bias(
     real: tl.tensor, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Applies ALiBi, the soft cap and the custom mask. Returns the scores and the factor that they still lack."""
-    position, q_head, mask_at = rows
+    position, q_head, mask_at, query = rows
     scores = products
     if a.alibi is not None or a.soft_cap is not None:
         scores, factor = products * factor[:, None] + shift[:, None], tl.full(factor.shape, 1, tl.float32)
     if a.alibi is not None:
-        scores += (tl.load(a.alibi + q_head).to(tl.float32) * LOG2_E)[:, None] * (key - position[:, None])
+        origin = query if C.alibi_from_row else position
+        scores += (tl.load(a.alibi + q_head).to(tl.float32) * LOG2_E)[:, None] * (key - origin[:, None])
     if a.soft_cap is not None:
         cap = a.soft_cap * LOG2_E
         scores = cap - 2 * cap / (1 + tl.exp2(tl.minimum(scores * (2 / a.soft_cap), 64.0)))  # cap * tanh(scores / cap)

@@ -49,6 +49,7 @@ class Problem:
     alibi: Tensor | None
     rope: Rope | None
     split: bool
+    alibi_from_row: bool
 
     @cached_property
     def each_request(self) -> list[Request]:

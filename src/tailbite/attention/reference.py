@@ -67,7 +67,8 @@ def _one_request(problem: Problem, request: Request) -> tuple[Tensor, Tensor]:
         q, k = apply_rope(q, positions, problem.rope), apply_rope(k, keys, problem.rope)
     scores = torch.einsum("ihgd,jhd->ihgj", q.unflatten(1, (k.shape[1], -1)), k).flatten(1, 2) * problem.host_scale()
     if problem.alibi is not None:
-        scores = scores + problem.alibi.double()[:, None] * (keys - positions[:, None, None])
+        origins = rows if problem.alibi_from_row else positions
+        scores = scores + problem.alibi.double()[:, None] * (keys - origins[:, None, None])
     if problem.soft_cap is not None:
         scores = problem.soft_cap * torch.tanh(scores / problem.soft_cap)
     scores = scores.masked_fill(~readers.T[:, None], -torch.inf)

@@ -11,7 +11,7 @@ from tailbite.attention import Mask, PagedKV, RaggedKV, Rope, alibi_slopes, atte
 from tailbite.attention.checks import KV
 from tailbite.cache.formats import FP8_TYPES
 from tailbite.compat.flashinfer._arguments import Result, Scale, choice, shown
-from tailbite.errors import InputError, UnsupportedError
+from tailbite.errors import InputError
 
 LOG2_E = math.log2(math.e)
 
@@ -47,9 +47,6 @@ class Variant:
                 theta=1e4 if rope_theta is None else float(rope_theta),
                 scale=1.0 if rope_scale is None else float(rope_scale),
             )
-        if self.alibi and self.soft_cap:
-            # Inside the cap, the difference between the two origins of the bias (see below) would change the output.
-            raise UnsupportedError("ALIBI with logits_soft_cap is not built here; tailbite.attend takes both")
 
     def attend(
         self, q: Tensor, kv: KV, out_type: torch.dtype, *, query_starts: Tensor | None = None, mask: Mask | None = None,
@@ -67,7 +64,10 @@ class Variant:
             out = q.new_empty(*q.shape[:2], _keys_and_values(kv)[1].shape[-1], dtype=out_type)
         choice("lse_base", lse_base, ("log2", "ln"))
         by_head = choice("lse_layout", lse_layout, ("NH", "HN")) == "HN"
-        late_sinks = sinks if self.alibi else None
+        # FlashInfer measures ALiBi from the query's row, not its position, which lifts all of a row's scores alike.
+        # Unless a cap bends them, that is added afterwards: in a long context it would cost the scores their precision.
+        late_lift = self.alibi and not self.soft_cap
+        late_sinks = sinks if late_lift else None
         if late_sinks is not None and (late_sinks.shape != q.shape[1:2] or late_sinks.device != q.device):
             raise InputError(f"sinks must be floats [{q.shape[1]}] on {q.device}, not {shown(late_sinks)}")
         if lse is not None or return_lse or late_sinks is not None:
@@ -82,15 +82,13 @@ class Variant:
         result = attend(
             q, kv, query_starts=query_starts, causal=self.causal and mask is None,
             window=self.window_left + 1 or None, scale=self.scale, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale,
-            soft_cap=self.soft_cap, sinks=None if self.alibi else sinks, mask=mask, alibi=slopes, rope=self.rope,
-            split=split, out=out, lse=by_row,
+            soft_cap=self.soft_cap, sinks=None if late_lift else sinks, mask=mask, alibi=slopes,
+            alibi_from_row=not late_lift, rope=self.rope, split=split, out=out, lse=by_row,
         )  # fmt: skip
 
         if lse is None or by_row is None:
             return result
-        if slopes is not None:
-            # FlashInfer measures the bias from the query's row, not its position: all of a row's scores are that much
-            # higher, which shows in the LSE and in the share of a sink.
+        if slopes is not None and late_lift:  # it shows in the LSE and in the share of a sink
             by_row += _earlier_keys(len(q), kv, query_starts) * slopes
             if late_sinks is not None:
                 result *= (by_row - late_sinks).sigmoid().masked_fill(by_row.isneginf(), 0)[..., None]

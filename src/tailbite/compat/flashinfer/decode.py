@@ -120,6 +120,13 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         refuse_unbuilt(**others)
         if q_len_per_req is not None and self._queries not in (None, q_len_per_req):
             raise InputError(f"q_len_per_req is {q_len_per_req}, but was planned as {self._queries}")
+        rows = self._plan().batch.rows
+        check_rank("q", q, "requests * q_len_per_req", "heads", "size")
+        if len(q) != rows:
+            raise InputError(
+                f"q has {len(q)} rows, but the plan has {len(self._plan().batch.lengths)} requests with q_len_per_req="
+                f"{self._queries}; pass {rows} rows, or plan with the q_len_per_req that q has"
+            )
         return self._run_paged(
             q, paged_kv_cache, window_left, q_scale=q_scale, k_scale=k_scale, v_scale=v_scale, sinks=sinks,
             out=out, lse=lse, return_lse=return_lse,
