@@ -9,6 +9,7 @@ from tailbite.errors import InputError, UnsupportedError
 
 # These could name a kernel to fetch from the hub and run, or other weights than those that were checked.
 _DROPPED = ("attn_implementation", "experts_implementation", "transformers_weights")
+_DROPPED += ("output_attentions", "output_hidden_states", "output_router_logits")  # left over from training
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -26,6 +27,8 @@ def build_config(file: Path, settings: dict[str, Any], tensors: int) -> Any:
     log.addFilter(below_errors)  # it would print the whole configuration before it raises
     try:
         config = kind.from_dict(settings)
+        if config.model_type == "ministral" and config.head_dim is None:  # which only Mistral's class works out
+            config.head_dim = config.hidden_size // config.num_attention_heads
         text = config.get_text_config()
         config._attn_implementation = None
         config.return_dict = text.return_dict = True  # models read their decoders' results by name

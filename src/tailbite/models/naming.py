@@ -58,9 +58,12 @@ def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
         for name, _ in model.named_parameters()
         if name.endswith("_weight")
     }
+    modules = {path for path, _ in model.named_modules()}
     result = {}
     for name in names:
         renamed = rename_source_key(name, renamings, [])[0]
+        if renamed != name and name.rpartition(".")[0] in modules and renamed.rpartition(".")[0] not in modules:
+            renamed = name  # it was the model's name already, and a pattern for an older one matched it too
         renamed = f"{model.base_model_prefix}.{renamed}" if renamed.partition(".")[0] in inner else renamed
         result[bare.get(renamed, renamed)] = name
     return result
