@@ -9,10 +9,8 @@ import pytest
 import torch
 from exl3_checkpoints import edit_config, edit_tensors, write_exl3
 from tiny_models import tiny_tokenizer
-from transformers.utils import logging
 
 import tailbite
-from tailbite.cli import main
 from tailbite.cli.output import plain
 from tailbite.models import conversation
 from tailbite.models.cache_core import CacheCore
@@ -28,19 +26,6 @@ def original(tmp_path_factory):
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    verbosity = logging.get_verbosity()
-    yield run
-    logging.set_verbosity(verbosity)
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ from tiny_models import VOCABULARY, tiny_model, tiny_tokenizer
 from transformers import DynamicCache
 
 import tailbite
-from tailbite.models.conversation import Conversation, Detokenizer
+from tailbite.models.conversation import Conversation
 from tailbite.models.sampling import Sampler
+from tailbite.models.text import Detokenizer
 
 PROMPT = torch.randint(3, VOCABULARY, (2, 60), generator=torch.Generator().manual_seed(0))
 
@@ -72,8 +73,10 @@ def test_a_second_call_skips_what_the_cache_holds(model):
     first = run(model, PROMPT, cache=cache, max_new_tokens=3)
     second = run(model, torch.cat([PROMPT, first], 1), cache=cache, max_new_tokens=5)
     assert torch.equal(torch.cat([first, second], 1), run(model, PROMPT))
+    foreign = DynamicCache(config=model.config)
+    model(PROMPT, past_key_values=foreign)  # whose tokens are not known
     with pytest.raises(tailbite.InputError, match="already holds"):
-        tailbite.generate(model, PROMPT, cache=cache)
+        tailbite.generate(model, PROMPT, cache=foreign)
 
 
 def test_rows_end_apart_and_the_loop_with_the_last(model):

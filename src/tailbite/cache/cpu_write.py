@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tailbite.cache.codes import LARGEST
 from tailbite.cache.cpu_rows import (
+    HALF,
     STORE_FIELDS,
     VIEW_FIELDS,
     address,
@@ -103,6 +105,17 @@ def _put(job: Any, place: int, side: int, token: int, head: int, floats: int) ->
 
 
 @subroutine
+def _saturated(job: Any, side: int, floats: int) -> int:
+    """The head as its exact copy takes it. An fp32 model's copies are fp16, in which an overflow would become NaN."""
+    if job[COPY] != HALF or job[KEYS] == HALF:
+        return floats
+    x, bounded = pointer(floats, np.float32), pointer(floats + ROW, np.float32)
+    for i in range(job[KEY_SIZE + side]):
+        bounded[i] = LARGEST if x[i] > LARGEST else -LARGEST if x[i] < -LARGEST else x[i]
+    return floats + ROW
+
+
+@subroutine
 def _centre(job: Any, side: int, token: int, head: int, floats: int) -> None:
     request, size = index_at(job[REQUESTS], job[REQUESTS + 1], token), job[KEY_SIZE + side]
     if 0 <= request < job[REQUEST_COUNT]:
@@ -134,7 +147,7 @@ def _write(job: Any) -> None:
                     _turn(job, integer(KEY_NORM), floats)
                     store_numbers(job[rows], floats, size, floats + ROW)
                     load_numbers(job[rows], floats + ROW, size, floats)
-                _put(job, integer(COPY), side, token, head, floats)
+                _put(job, integer(COPY), side, token, head, _saturated(job, side, floats))
                 if job[KEY_MEAN]:
                     _centre(job, side, token, head, floats)
                 _put(job, integer(PAGES), side, token, head, floats)

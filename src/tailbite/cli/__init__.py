@@ -5,11 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
 
-import torch
 import typer
-from huggingface_hub import constants
-from huggingface_hub.utils import enable_progress_bars
-from transformers.utils import logging
 
 from tailbite import __version__
 from tailbite.cli.bench import bench
@@ -18,18 +14,22 @@ from tailbite.cli.generate import chat, generate
 from tailbite.cli.inspect import inspect
 from tailbite.cli.output import note, say
 from tailbite.cli.quantize import quantize
+from tailbite.cli.start import INTERRUPTED, started
 from tailbite.errors import TailbiteError
-from tailbite.models.checkpoint import first_line
 
 _USE_LESS = "use fewer tokens, fewer bits or a smaller model"
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-app.command()(quantize)
-app.command()(generate)
-app.command()(chat)
-app.command("eval")(evaluate)
-app.command()(inspect)
-app.command()(bench)
+_COMMANDS = {
+    "quantize": quantize,
+    "generate": generate,
+    "chat": chat,
+    "eval": evaluate,
+    "inspect": inspect,
+    "bench": bench,
+}
+for _name, _command in _COMMANDS.items():
+    app.command(_name)(started(_command))  # type: ignore[arg-type]
 
 
 @app.callback(invoke_without_command=True)
@@ -51,22 +51,20 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Whatever the user can mend ends in one line on standard error. Any other exception is a bug, and shows as one."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model writes characters that the terminal's encoding may lack
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    if sys.stderr.isatty() and not constants.HF_HUB_DISABLE_PROGRESS_BARS:
-        enable_progress_bars()  # downloads keep theirs
     try:
         status = typer.main.get_command(app).main(arguments, prog_name="tailbite", standalone_mode=False)
-    except typer.Abort:
-        status = 130
+    except (typer.Abort, KeyboardInterrupt) as error:
+        if isinstance(error.__cause__, EOFError):  # typer takes any for the end of a dialogue, but we hold none
+            raise error.__cause__ from None
+        status = INTERRUPTED
     except typer.TyperException as error:
         _fail(f"{getattr(error, 'format_message', error.__str__)()} (see --help)", 2)
     except TailbiteError as error:
         _fail(str(error))
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        _fail(f"out of memory ({first_line(error).split('. ')[0]}); {_USE_LESS}")
-    except RuntimeError as error:
-        if "DefaultCPUAllocator" not in str(error):  # torch has no class for running out of main memory
+    except (MemoryError, RuntimeError) as error:
+        if type(error).__name__ == "OutOfMemoryError":  # torch's, which may not be imported
+            _fail(f"out of memory ({str(error).split('. ')[0]}); {_USE_LESS}")
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):  # torch has no class for this
             raise
         _fail(f"out of main memory; {_USE_LESS}")
     except OSError as error:

@@ -3,13 +3,11 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-import torch
 import typer
 
 from tailbite.cli.options import AsJson, Device
 from tailbite.cli.output import note, say, say_json
 from tailbite.errors import InputError
-from tailbite.runtime.device import card, resolve_device
 
 if TYPE_CHECKING:
     from tailbite.bench.results import Result
@@ -32,10 +30,13 @@ def _line(result: "Result", share: float | None) -> str:
 
 def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, device: Device = None) -> None:
     """Check and time the kernels, beside this device's ceiling, torch and the peers."""
+    import torch
+
     from tailbite.bench import SUITES
     from tailbite.bench.generate import generate
     from tailbite.bench.shapes import shape_config
     from tailbite.bench.timing import ceilings
+    from tailbite.runtime.device import card, resolve_device
 
     names = list(dict.fromkeys(name.lower() for name in suites or (["generate"] if shape else SUITES)))
     if unknown := [name for name in names if name not in SUITES]:

@@ -5,13 +5,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
-from tailbite.cache.formats import parse_bits
 from tailbite.cli.options import AsJson, CacheBits, Device, Model
 from tailbite.cli.output import say_json, say_table, size
-from tailbite.runtime.device import resolve_device
 
 
 def evaluate(
@@ -26,7 +22,12 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Measure how far a model is from its original."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from tailbite.cache.formats import parse_bits
     from tailbite.evaluate.job import Evaluation
+    from tailbite.runtime.device import resolve_device
 
     bits = None if cache_bits is None else parse_bits(cache_bits)
     job = Evaluation(model, reference, text, rows=rows, length=length, last=last, device=resolve_device(device))

@@ -2,25 +2,23 @@
 
 import contextlib
 import importlib
+import io
 import signal
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
-import psutil
-import torch
 import typer
 
-from tailbite.cache.formats import parse_bits
 from tailbite.cli.options import CacheBits, Device, DeviceMap, Model
 from tailbite.cli.output import note, say, size
 from tailbite.errors import CapacityError, InputError
-from tailbite.models.checkpoint import Checkpoint
-from tailbite.models.placement import requested
-from tailbite.models.sampling import Sampler
 
 if TYPE_CHECKING:
     from tailbite.models.conversation import Conversation
+    from tailbite.models.sampling import Sampler
+
+_MOST_CHARACTERS = 1 << 23
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 CacheTokens = Annotated[int | None, typer.Option(min=1, help="Fix the paged cache at this size. Default: it grows.")]
@@ -33,7 +31,7 @@ Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to answer or continue.")],
+    prompt: Annotated[str, typer.Option(metavar="TEXT", help="What to answer or continue; - reads standard input.")],
     system: System = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")
@@ -49,9 +47,11 @@ def generate(
     device_map: DeviceMap = None,
 ) -> None:
     """Answer one prompt."""
-    from tailbite.models.conversation import encode_chat, encode_text
     from tailbite.models.generation import count_steps
+    from tailbite.models.sampling import Sampler
+    from tailbite.models.text import encode_chat, encode_text
 
+    prompt = _standard_input() if prompt == "-" else prompt
     if not prompt.strip():
         raise InputError("--prompt is empty; give the text to answer")
     if raw and system is not None:
@@ -82,7 +82,8 @@ def chat(
     device_map: DeviceMap = None,
 ) -> None:
     """Talk with a model, one line a message."""
-    from tailbite.models.conversation import encode_chat
+    from tailbite.models.sampling import Sampler
+    from tailbite.models.text import encode_chat
 
     setup = _Setup(model, device, device_map, cache_bits, cache_tokens, Sampler(temperature, top_k, top_p, seed))
     messages = _opening(system)
@@ -115,8 +116,12 @@ class _Setup:
 
     def __init__(
         self, model: str, device: str | None, device_map: str | None, bits: str | None, tokens: int | None,
-        sampler: Sampler,
+        sampler: "Sampler",
     ) -> None:  # fmt: skip
+        from tailbite.cache.formats import parse_bits
+        from tailbite.models.checkpoint import Checkpoint
+        from tailbite.models.placement import requested
+
         self.bits = None if bits is None and tokens is None else parse_bits(16 if bits is None else bits)
         self.tokens, self.sampler = tokens, sampler
         self.device, self.device_map = device, device_map
@@ -155,6 +160,20 @@ def _say_until_ctrl_c(pieces: Iterator[str]) -> None:
         signal.signal(signal.SIGINT, usual)
 
 
+def _standard_input() -> str:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        text = sys.stdin.read(_MOST_CHARACTERS + 1)
+    except UnicodeDecodeError as error:
+        raise InputError("standard input is not valid text; send UTF-8") from error
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(
+            f"standard input has more than {_MOST_CHARACTERS} characters, which no model's context holds; shorten it"
+        )
+    return text
+
+
 def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
@@ -181,6 +200,9 @@ def _ask() -> str | None:
 
 
 def _close_answer(conversation: "Conversation") -> None:
+    import psutil
+    import torch
+
     answer, model = conversation.answer, conversation.model
     say()
     parts = [f"{answer.prompt_tokens} prompt tokens in {answer.seconds[0]:.2f} s"] if answer.seconds else []

@@ -5,13 +5,13 @@ from dataclasses import asdict
 
 from tailbite.cli.options import AsJson, Device, Model
 from tailbite.cli.output import say, say_json, say_table, size
-from tailbite.models.checkpoint import Checkpoint
-from tailbite.runtime.device import resolve_device
 
 
 def inspect(model: Model, as_json: AsJson = False, device: Device = None) -> None:
     """Show a checkpoint's sizes and bit rates, without loading it."""
+    from tailbite.models.checkpoint import Checkpoint
     from tailbite.models.summary import summarize
+    from tailbite.runtime.device import resolve_device
 
     if device is not None:
         resolve_device(device)

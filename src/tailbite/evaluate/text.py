@@ -6,15 +6,20 @@ from typing import Any
 import torch
 
 from tailbite.errors import InputError
+from tailbite.models.text import opening_tokens
 
 _MARGIN = 256  # tokens: more than a cut in the text can change before it
 
 
 def read_rows(file: Path, tokenizer: Any, rows: int, length: int) -> torch.Tensor:
-    """The first rows x length tokens of the UTF-8 text, as if it were tokenized whole, without special tokens."""
+    """The first rows x length tokens of the UTF-8 text, as if it were tokenized whole.
+
+    Each row starts with the tokenizer's BOS if it adds one, since many models are lost without.
+    """
     if rows < 1 or length < 2:
         raise InputError(f"at least 1 row of 2 tokens is needed, not {rows} of {length}")
-    wanted, text = rows * length, ""
+    opening = torch.tensor(opening_tokens(tokenizer)[: length - 1], dtype=torch.int64)
+    wanted, text = rows * (length - len(opening)), ""
     tokens: list[int] = []
     try:
         with file.open(encoding="utf-8-sig") as stream:
@@ -33,4 +38,4 @@ def read_rows(file: Path, tokenizer: Any, rows: int, length: int) -> torch.Tenso
             f"{file} has {len(tokens)} tokens, but {rows} rows of {length} need {wanted}; "
             "give a longer text, or lower --rows or --length"
         )
-    return torch.tensor(tokens[:wanted]).view(rows, length)
+    return torch.cat([opening.expand(rows, -1), torch.tensor(tokens[:wanted]).view(rows, -1)], 1)

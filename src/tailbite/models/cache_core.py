@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tailbite.attention.checks import MAX_LENGTH
 from tailbite.cache import Bits, Rotary
+from tailbite.cache.codes import LARGEST
 from tailbite.cache.formats import parse_bits
 from tailbite.errors import CapacityError, InputError, UnsupportedError
 from tailbite.models.cache_layer import LayerFacts
@@ -47,7 +48,7 @@ class CacheCore:
             raise InputError(f"max_tokens must be a whole number from 1, or None, not {max_tokens!r}")
         ring = Ring.keeping(exact_tokens)
         self.max_tokens, self._ring = max_tokens, None if self.bits == (16, 16) else ring
-        self._memory = CacheMemory(layers, self.bits)
+        self._memory = CacheMemory(layers, self.bits, centred=ring is not None and ring.centres)
         self.layers = self._memory.layers
         self._layout = 0
         self._step: _Step | None = None
@@ -100,7 +101,7 @@ class CacheCore:
         """Make room for so many more tokens in each sequence, so that short steps up to there keep their `layout`."""
         self._check_batch(len(self._sequences) if batch is None else batch)
         self._step = None
-        ends = (self.lengths + min(tokens, MAX_LENGTH)).clip(max=self.max_tokens)
+        ends = (self.lengths + min(tokens, MAX_LENGTH)).clip(max=self.max_tokens or MAX_LENGTH)
         self._memory.reserve(self.lengths, ends)
         for table in self._memory.tables:
             table.widen(int(ends.max()))
@@ -154,9 +155,16 @@ class CacheCore:
                 f"layer {layer} looks past the sliding_window of {table.window} in its model's configuration; "
                 "correct the configuration"
             )
+        (key_scale, value_scale), given = store.scales, q.dtype
+        if key_scale != 1:
+            k, options = k * key_scale, {**options, "k_scale": 1 / key_scale}
+        v = v if value_scale == 1 else v * value_scale
+        if given == torch.float32 and q.is_cuda:  # the GPU kernels take 16-bit inputs
+            q, k, v = (x.clamp(-LARGEST, LARGEST).half() for x in (q, k, v))
         if store.pages is None or (store.exact is None and self._ring is not None):
             store.allocate(k, v, len(table.pool), len(self._sequences), self._ring)
-        return store.attend(self._indices[store.facts.device], self._ring, q, k, v, rotary, out, options)
+        out = store.attend(self._indices[store.facts.device], self._ring, q, k, v, rotary, out, options).to(given)
+        return out if value_scale == 1 else out.div_(value_scale)
 
     def commit(self) -> None:
         step, self._step = self._step, None

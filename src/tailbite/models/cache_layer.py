@@ -1,6 +1,6 @@
 """One layer of a cache: its pages, the ring of exact tokens and the statistics of each sequence."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from tailbite.cache.formats import parse_bits
 from tailbite.models.cache_step import Indices, Sample
 from tailbite.models.centring import estimate, gain
 from tailbite.models.exact_tokens import Ring
+from tailbite.models.magnitudes import Magnitudes
 from tailbite.models.page_table import PAGE_SIZE
 
 
@@ -26,6 +27,7 @@ class LayerFacts:
     device: torch.device
     window: int | None = None
     steadiness: Tensor | None = None  # see centring.steadiness; None without RoPE
+    magnitudes: Magnitudes = field(default_factory=Magnitudes)
 
 
 @cache
@@ -46,8 +48,9 @@ class CacheLayer:
     """All is allocated outside inference mode, or `model.generate` could not write it after `tailbite.generate`."""
 
     def __init__(self, facts: LayerFacts, bits: Bits, table: int) -> None:
-        self.facts, self.bits, self.table = facts, bits, table
         key_bits, value_bits = parse_bits(bits)
+        self.facts, self.bits, self.table = facts, (key_bits, value_bits), table
+        self.scales = facts.magnitudes.scales(self.bits)
         self._gains = gain(key_bits), gain(value_bits)
         self.page_bytes = _page_bytes(facts.heads, facts.size, (key_bits, value_bits), facts.dtype)
         self.pages: Pages | None = None
@@ -73,7 +76,8 @@ class CacheLayer:
         if ring.centres:
             key_mean, value_mean = (torch.zeros(batch, heads, size, device=k.device).float() for size in sizes)
             self.centring = Centring(key_mean, torch.ones_like(key_mean), value_mean, self._gains)
-        dtype = torch.float16 if k.dtype == torch.float32 else k.dtype
+        widened = self.bits[0] == 16 and self.facts.magnitudes.offset > 1  # fp16 would round such keys too coarsely
+        dtype = torch.float16 if k.dtype == torch.float32 and not widened else k.dtype
         self.exact = Pages(*(k.new_zeros(batch, ring.rows, heads, size, dtype=dtype) for size in sizes))
 
     def forget_sequences(self) -> None:

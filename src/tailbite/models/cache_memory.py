@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from tailbite.cache import Bits
+from tailbite.cache.formats import Width
 from tailbite.errors import CapacityError
 from tailbite.models.cache_layer import CacheLayer, LayerFacts
 from tailbite.models.cache_step import send
+from tailbite.models.magnitudes import layer_widths
 from tailbite.models.page_table import PAGE_SIZE, Moves, PageTable, pages_for
 from tailbite.runtime.device import free_bytes
 
@@ -24,10 +25,13 @@ def _rounded(pages: int) -> int:
 class CacheMemory:
     """Layers with the same window share a page table and a pool."""
 
-    def __init__(self, layers: Sequence[LayerFacts], bits: Bits) -> None:
+    def __init__(self, layers: Sequence[LayerFacts], bits: tuple[Width, Width], *, centred: bool) -> None:
         windows = list(dict.fromkeys(facts.window for facts in layers))
+        widths = layer_widths([facts.magnitudes for facts in layers], bits, centred=centred)
         self.tables = [PageTable(window) for window in windows]
-        self.layers = [CacheLayer(facts, bits, windows.index(facts.window)) for facts in layers]
+        self.layers = [
+            CacheLayer(facts, own, windows.index(facts.window)) for facts, own in zip(layers, widths, strict=True)
+        ]
         self.devices = list(dict.fromkeys(facts.device for facts in layers))
         self.moves = 0  # rises whenever pages change their address
         self._reserved = [0] * len(windows)

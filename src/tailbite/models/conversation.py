@@ -8,13 +8,10 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
-from tailbite.errors import InputError
-from tailbite.models.checkpoint import first_line
 from tailbite.models.generation import WARM_UP, default_cache, generate, model_stop_tokens
 from tailbite.models.kv_cache import KVCache
 from tailbite.models.sampling import Sampler
-
-Message = dict[str, str]
+from tailbite.models.text import Detokenizer, end_tokens
 
 
 @dataclass
@@ -34,50 +31,6 @@ class Answer:
         return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
 
 
-class Detokenizer:
-    """Turns tokens into text as they come, holding back the bytes of an unfinished character."""
-
-    def __init__(self, tokenizer: Any, before: list[int]) -> None:
-        self._tokenizer = tokenizer
-        self._window = before  # tokens already shown: whether the next starts with a space depends on them
-        self._shown = len(before)
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-    def _pending(self) -> str:
-        return self._decode(self._window)[len(self._decode(self._window[: self._shown])) :]
-
-    def push(self, token: int) -> str:
-        self._window = [*self._window, token]
-        text = self._pending()
-        return "" if not text or text.endswith("\ufffd") else self.flush()
-
-    def flush(self) -> str:
-        text = self._pending()
-        self._window = self._window[self._shown :]
-        self._shown = len(self._window)
-        return text
-
-
-def encode_chat(tokenizer: Any, messages: list[Message]) -> list[int]:
-    if not tokenizer.chat_template:
-        raise InputError("the model has no chat template; continue plain text with `tailbite generate --raw`")
-    try:
-        text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    except Exception as error:  # templates raise whatever their authors chose
-        raise InputError(f"the model's chat template refuses these messages: {first_line(error)}") from error
-    return encode_text(tokenizer, text, add_special_tokens=False)
-
-
-def encode_text(tokenizer: Any, text: str, *, add_special_tokens: bool = True) -> list[int]:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError("the prompt is not valid text; set the terminal's encoding to UTF-8") from error
-    return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
-
-
 class Conversation:
     """One sequence and its cache. Each prompt is the whole text; what it shares with the last is not computed again."""
 
@@ -86,7 +39,7 @@ class Conversation:
         self.cache: Any = default_cache(model) if cache is None else cache
         self.answer = Answer()
         self._known: list[int] = []  # the text so far, of which the cache holds a beginning
-        self._stop = {*model_stop_tokens(model), tokenizer.eos_token_id} - {None}
+        self._stop = {*model_stop_tokens(model), *end_tokens(tokenizer)}
 
     @property
     def cache_bytes(self) -> int:
@@ -106,7 +59,7 @@ class Conversation:
             stop_tokens=self._stop,
             **vars(self.sampler),
         )
-        detokenizer = Detokenizer(self.tokenizer, prompt[-4:])
+        detokenizer = Detokenizer(self.tokenizer, prompt)
         self._known, start = list(prompt), time.perf_counter()
         for step in self._guarded(steps):
             fed = step.tolist()

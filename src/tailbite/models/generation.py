@@ -1,13 +1,16 @@
 """The token loop."""
 
 import math
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import DynamicCache
 
 from tailbite.errors import CapacityError, InputError, UnsupportedError
+from tailbite.models import cached_text
 from tailbite.models.fused.decoder import FusedDecoder
 from tailbite.models.fused.recognition import wiring_of
 from tailbite.models.kv_cache import KVCache
@@ -40,8 +43,23 @@ def decoder_for(model: Any, cache: Any, steps: int) -> FusedDecoder | PlainDecod
 
 
 def model_stop_tokens(model: Any) -> list[int]:
-    stop = model.generation_config.eos_token_id
-    return [] if stop is None else [stop] if isinstance(stop, int) else list(stop)
+    """Checkpoints name their end tokens in any of these places."""
+    named = (
+        getattr(each, "eos_token_id", None)
+        for each in (model.generation_config, model.config, model.config.get_text_config())
+    )
+    return sorted(
+        {token for stop in named if stop is not None for token in ([stop] if isinstance(stop, int) else stop)}
+    )
+
+
+def _stop_tokens(given: Iterable[int]) -> list[int]:
+    try:
+        return [operator.index(token) for token in given]
+    except TypeError as error:
+        raise InputError(
+            f"stop_tokens must be a list of token ids, not {given!r:.80}; use convert_tokens_to_ids"
+        ) from error
 
 
 def generate(
@@ -60,20 +78,27 @@ def generate(
     """Yield the next token of every sequence, int64 [batch] on the device of `input_ids`, step by step.
 
     `input_ids` [batch, length] is the whole text so far, padded on the left as `attention_mask` says; the part that
-    `cache` already holds is skipped. With no cache, one that loses nothing is made. A temperature of 0 is greedy. A
+    `cache` already holds is skipped, and whatever else it holds is dropped. With no cache, one that loses nothing is made. A temperature of 0 is greedy. A
     sequence ends with one of `stop_tokens` (by default the model's), and gives padding from then on. The loop ends when
     all have ended, after `max_new_tokens`, or when the model's context is full.
     """
     sampler = Sampler(temperature, top_k, top_p, seed)
     cache = default_cache(model) if cache is None else cache
-    _check_prompt(model, input_ids, cache.get_seq_length())
+    _check_prompt(model, input_ids)
     mask = _padding_mask(attention_mask, input_ids)
+    if (cached := cache.get_seq_length()) >= input_ids.shape[1] and (
+        cached_text.held(cache, len(input_ids)) == cached_text.UNKNOWN
+    ).any():
+        raise InputError(
+            f"the cache already holds {cached} tokens and input_ids has {input_ids.shape[1]}; "
+            "pass the whole text so far, or reset the cache"
+        )
     steps = count_steps(model.config, getattr(cache, "max_tokens", None), _longest(input_ids, mask), max_new_tokens)
-    stop = model_stop_tokens(model) if stop_tokens is None else list(stop_tokens)
+    stop = model_stop_tokens(model) if stop_tokens is None else _stop_tokens(stop_tokens)
     return _loop(model, cache, input_ids, mask, steps, sampler, stop)
 
 
-def _check_prompt(model: Any, input_ids: torch.Tensor, cached: int) -> None:
+def _check_prompt(model: Any, input_ids: torch.Tensor) -> None:
     if not isinstance(input_ids, torch.Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
         raise InputError("input_ids must be a tensor of integers, as a tokenizer gives with return_tensors='pt'")
     if input_ids.dim() != 2 or not input_ids.numel():
@@ -81,11 +106,19 @@ def _check_prompt(model: Any, input_ids: torch.Tensor, cached: int) -> None:
     vocabulary = model.config.get_text_config().vocab_size
     if int(input_ids.min()) < 0 or int(input_ids.max()) >= vocabulary:
         raise InputError(f"input_ids has tokens outside the model's 0..{vocabulary - 1}; use the model's own tokenizer")
-    if cached >= input_ids.shape[1]:
-        raise InputError(
-            f"the cache already holds {cached} tokens and input_ids has {input_ids.shape[1]}; "
-            "pass the whole text so far, or reset the cache"
-        )
+
+
+def _rewind(model: Any, cache: Any, text: torch.Tensor, longest: int) -> None:
+    """Cut the cache back to what it shares with `text`, less a token, and note that the rest of `text` comes next."""
+    record, cached = cached_text.marked(text, model.config, longest), cache.get_seq_length()
+    shared = min(cached_text.shared_columns(cache, record), text.shape[1] - 1)
+    if isinstance(cache, KVCache) and shared and cache.core.can_truncate(shared):
+        cache.crop(shared - cached)
+    elif shared < cached:  # windowed and recurrent layers cannot go back
+        cache.reset()
+        if cache.get_seq_length():  # an older transformers only zeroes what its dynamic layers hold
+            cache.layers = DynamicCache(config=model.config).layers
+    cached_text.note(cache, record)
 
 
 def _padding_mask(mask: torch.Tensor | None, input_ids: torch.Tensor) -> torch.Tensor | None:
@@ -155,7 +188,7 @@ def _loop(
     """
     generator = sampler.generator(model.get_input_embeddings().weight.device)
     vocabulary, filler = model.config.get_text_config().vocab_size, model.generation_config.pad_token_id
-    longest, switch = _longest(input_ids, mask), rotary_switch(model.config) if isinstance(cache, KVCache) else None
+    longest, switch = _longest(input_ids, mask), rotary_switch(model.config)
     written: list[list[int]] = []
     ended: dict[int, int] = {}  # row -> what it gives from now on
     following = None
@@ -163,17 +196,18 @@ def _loop(
         with torch.inference_mode():  # not around the yield, where it would hold for the caller's code too
             if step and cache.get_seq_length() != input_ids.shape[1] + step - 1:
                 raise InputError("the cache was changed between two tokens; call generate again with the whole text")
-            if stale := bool(switch and 0 < cache.core.lengths.max(initial=0) <= switch < longest + step):
-                cache.reset()
-            if stale or not step:
-                decoder = decoder_for(model, cache, steps - step - 1)
+            if not step or longest + step - 1 == switch:
                 text = torch.cat([input_ids, input_ids.new_tensor(written).view(step, len(input_ids)).T], 1)
+                _rewind(model, cache, text, longest + step)
+                decoder = decoder_for(model, cache, steps - step - 1)
                 seen = None if mask is None else torch.nn.functional.pad(mask, (0, step), value=True)
                 fresh = text[:, cache.get_seq_length() :].to(decoder.device)
                 choice = _Choice(decoder.prefill(fresh, seen), sampler, generator)
             else:
                 choice = following or _Choice(decoder.step(choice.tokens), sampler, generator)
                 decoder.commit()
+                record = cached_text.marked(torch.tensor(written[-1])[:, None], model.config, longest + step)
+                cached_text.note(cache, np.concatenate([cached_text.held(cache, len(record))[:, :-1], record], 1))
             choice.send(ended)
             # The first token does not wait for the launches of a step that has not been captured yet.
             ahead = decoder.runs_ahead and 0 < step < steps - 1

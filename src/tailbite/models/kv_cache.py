@@ -7,10 +7,12 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from tailbite.cache import Bits
+from tailbite.cache.formats import parse_bits
 from tailbite.errors import UnsupportedError
+from tailbite.models import cached_text
 from tailbite.models.attention_hook import NewTokens, PagedOffset, install
 from tailbite.models.cache_core import CacheCore
-from tailbite.models.cache_facts import layer_facts, working_dtype
+from tailbite.models.cache_facts import layer_facts
 
 _DRAFT_TOKENS = 64  # an assistant starts with 20, and may go on to draft more
 
@@ -55,10 +57,12 @@ class KVCache(Cache):
     def __init__(
         self, model: Any, *, bits: Bits = 4, max_tokens: int | None = None, exact_tokens: int | None = None
     ) -> None:
-        self.core = CacheCore(layer_facts(model), bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)
+        facts = layer_facts(model, measured=parse_bits(bits) != (16, 16))
+        self.core = CacheCore(facts, bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)
         self.bits = self.core.bits
         super().__init__(layers=[_Layer(self.core) for _ in self.core.layers])
         install(model)
+        cached_text.watch(model)
 
     def __repr__(self) -> str:
         return f"KVCache(bits={self.bits}, lengths={self.core.lengths.tolist()}, nbytes={self.nbytes})"
@@ -94,7 +98,9 @@ class KVCache(Cache):
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.core.columns:
             indices = torch.as_tensor(indices)
-            self.core.select((indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices).tolist())
+            rows = (indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices).tolist()
+            self.core.select(rows)
+            cached_text.select(self, rows)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -123,11 +129,10 @@ class KVCache(Cache):
         out = self.core.attend(index, _rows(q), _rows(k), _rows(v), **options)
         if index == len(self.layers) - 1:
             self.core.commit()
-        return out.view(batch, new, *out.shape[1:]).to(q.dtype)
+        return out.view(batch, new, *out.shape[1:])
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
     """[batch, heads, new, size] -> [batch * new, heads, size]; a view, as models lay their projections out."""
     x = x.detach() if x.requires_grad else x
-    x = x.transpose(1, 2).flatten(0, 1)
-    return x if x.dtype == (dtype := working_dtype(x.dtype, x.device)) else x.to(dtype)
+    return x.transpose(1, 2).flatten(0, 1)

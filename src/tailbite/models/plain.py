@@ -16,7 +16,9 @@ CHUNK_ROWS = {"cuda": 4096, "cpu": 1024}
 
 def chunks(batch: int, length: int, device: torch.device) -> list[range]:
     """Cuts a prompt's columns into runs of about equal length."""
-    count = -(-length // max(CHUNK_ROWS[device.type] // batch, 1))
+    rows = CHUNK_ROWS[device.type]
+    # Each chunk costs a CPU some time for every sequence, so with ever narrower ones a batch would cost its square.
+    count = -(-length // max(rows // batch, rows // 16 if device.type == "cpu" else 1))
     return [range(length * i // count, length * (i + 1) // count) for i in range(count)]
 
 
@@ -59,20 +61,27 @@ class Forward:
         self.model = model
         self.cache = DynamicCache(config=model.config) if cache is None else cache
         self._fixed = {keyword: self.cache, "use_cache": True, "return_dict": True}
-        trims = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._last_only = {"logits_to_keep": 1} if trims else {}
+        parameters = inspect.signature(model.forward).parameters
+        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self._takes_positions = "position_ids" in parameters
 
     def all_logits(self, tokens: Tensor) -> Tensor:
         """tokens [batch, new] -> [batch, new, vocabulary]"""
-        return self.model(input_ids=tokens, **self._fixed).logits
+        return self.model(input_ids=tokens, **self._positions(tokens, None), **self._fixed).logits
 
     def last_logits(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         """tokens [batch, new], mask [batch, cached + new] -> [batch, vocabulary]"""
-        padding = {}
+        where = self._positions(tokens, mask)
+        return self.model(input_ids=tokens, **where, **self._fixed, **self._last_only).logits[:, -1]
+
+    def _positions(self, tokens: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
+        """Left to themselves, some models (Bamba) start every pass at position 0."""
         if mask is not None:
-            positions = (mask.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp_(min=0)
-            padding = {"attention_mask": mask, "position_ids": positions}
-        return self.model(input_ids=tokens, **padding, **self._fixed, **self._last_only).logits[:, -1]
+            return {"attention_mask": mask, "position_ids": (mask.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp_(min=0)}
+        if not self._takes_positions:
+            return {}
+        positions = torch.arange(tokens.shape[1], device=tokens.device) + self.cache.get_seq_length()
+        return {"position_ids": positions.expand_as(tokens)}
 
 
 class PlainDecoder:

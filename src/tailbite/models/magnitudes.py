@@ -1,0 +1,84 @@
+"""Keys and values that a few bits would serve badly, found from a layer's weights before it runs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tailbite.cache.codes import GROUP, LARGEST
+from tailbite.cache.formats import Width
+
+_HARMLESS_OFFSET = 10.0  # rounding so much with the rest of a group at most doubles the KL
+_MAGNIFYING = 4  # extra bits; a layer that needs so many magnifies the errors of the layers before it
+_HEADROOM = 32.0  # the largest number of a long text, over the root mean square of a head's answer to noise
+_FP8_LARGEST = 448.0
+
+
+class Magnitudes(NamedTuple):
+    """`offset` is the energy of a head's constant part over that of the rest of a group of channels, in the worst
+    head. `turned_offset` counts only what RoPE moves about, which centring cannot take off."""
+
+    offset: float = 0.0
+    turned_offset: float = 0.0
+    key_peak: float = 0.0
+    value_peak: float = 0.0
+
+    def scales(self, widths: tuple[Width, Width]) -> tuple[float, float]:
+        """Powers of two that bring keys and values into the range of their pages and of fp16 copies."""
+        limits = (_FP8_LARGEST if width == "fp8" else LARGEST for width in widths)
+        key, value = (
+            max(peak / limit, 1) for peak, limit in zip((self.key_peak, self.value_peak), limits, strict=True)
+        )
+        return 2.0 ** -math.ceil(math.log2(key)), 2.0 ** -math.ceil(math.log2(value))
+
+
+def _lacking(offset: float) -> int:
+    """A group's rounding error grows with its energy, and each bit takes three quarters of that error off."""
+    return math.ceil(math.log(max(offset / _HARMLESS_OFFSET, 1), 4))
+
+
+def _wider(width: Width, more: int) -> Width:
+    if not more or width == 16:
+        return width
+    return 16 if width == "fp8" or width + more > 8 else width + more
+
+
+def layer_widths(
+    layers: Sequence[Magnitudes], bits: tuple[Width, Width], *, centred: bool
+) -> list[tuple[Width, Width]]:
+    """`bits`, and more in each layer whose keys have an offset that stays in its pages.
+
+    Such a layer attends to few tokens, whose errors do not average out, so its values gain a bit for every three.
+    """
+    last = max((n for n, each in enumerate(layers) if _lacking(each.turned_offset) >= _MAGNIFYING), default=0)
+    lacking = [_lacking(each.turned_offset if centred else each.offset) for each in layers]
+    return [
+        (_wider(bits[0], max(more, n < last)), _wider(bits[1], max(more // 3, n < last)))
+        for n, more in enumerate(lacking)
+    ]
+
+
+def noise_like(weight: Tensor, width: int) -> Tensor:
+    """[2, width]: a row and its negative, so that the mean of a linear layer's answers is its constant part."""
+    row = torch.randn(width, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.stack([row, -row]).to(weight.device, weight.dtype)
+
+
+def measure(answers: Callable[[], tuple[Tensor, Tensor]], turning: Tensor | None) -> Magnitudes:
+    """`answers` gives the keys before RoPE and the values, each [2, heads, size], that a layer makes of `noise_like`.
+
+    `turning` [size] is RoPE's angle for each channel over the whole context.
+    """
+    with torch.no_grad():
+        keys, values = (each.to("cpu", torch.float64).nan_to_num(0, 0, 0) for each in answers())
+    offsets = keys.mean(0).square()
+    usual = (GROUP * (keys - keys.mean(0)).square().mean((0, 2))).clamp(min=1e-30)
+    moved = torch.zeros(()) if turning is None else (turning.cpu().square() / 3).clamp(max=1)
+    peaks = (
+        x.mean(0).abs().max() + _HEADROOM * (x - x.mean(0)).square().mean((0, 2)).max().sqrt() for x in (keys, values)
+    )
+    return Magnitudes(
+        float((offsets.sum(1) / usual).max()), float(((offsets * moved).sum(1) / usual).max()), *map(float, peaks)
+    )
