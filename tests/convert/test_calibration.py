@@ -9,7 +9,7 @@ import torch
 from tiny_models import VOCABULARY, tiny_model, tiny_tokenizer, write_tiny_model
 
 from tailbite.convert import calibration, job, quantize, sampling
-from tailbite.convert.calibration import read_passages, rows_from_passages
+from tailbite.convert.calibration import Passages, rows_from_passages
 from tailbite.convert.openings import openings
 from tailbite.convert.source import Source
 from tailbite.errors import CapacityError, InputError, UnsupportedError
@@ -17,6 +17,10 @@ from tailbite.models.checkpoint import Checkpoint
 
 TEXTS = ["Première ligne\nsecond line", "another\u2028text"]
 LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]
+
+
+def read_passages(name):
+    return list(Passages(name))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +67,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes
 
 
 def text_of(file, tokenizer):
-    rows = rows_from_passages(read_passages(file), tokenizer, rows=1, length=999, vocabulary=VOCABULARY, seed=0)
+    rows = rows_from_passages(Passages(file), tokenizer, rows=1, length=999, vocabulary=VOCABULARY, seed=0)
     return tokenizer.decode(rows[0])
 
 
@@ -126,7 +130,11 @@ def hub(tmp_path, monkeypatch):
 def test_datasets_by_name(hub):
     assert read_passages("owner/set") == ["dataset owner/set None a/train-1.jsonl"]
     assert read_passages("owner/set@v2:b/") == ["dataset owner/set v2 b/valid.jsonl"]
-    for name, message in ("owner/set:c", "has no Parquet"), ("owner/absent", r"\(404\)"), ("data/a.txt", "no calib"):
+    for name, message in (
+        ("owner/set:c", "has no Parquet"),
+        ("owner/absent", "404 and more"),
+        ("data/a.txt", "no calib"),
+    ):
         with pytest.raises(InputError, match=message):
             read_passages(name)
 
@@ -142,7 +150,7 @@ def test_a_large_model_takes_a_public_dataset(hub, tmp_path, monkeypatch):
 def test_a_long_file_is_cut_without_loss_and_sampled_throughout(tmp_path):
     text = " ".join(letter * 7 for letter in "abcdefgh" for _ in range(4000))
     (tmp_path / "a.txt").write_text(text)
-    passages, tokenizer = read_passages(tmp_path / "a.txt"), tiny_tokenizer()
+    passages, tokenizer = Passages(tmp_path / "a.txt"), tiny_tokenizer()
     assert "".join(passages) == text
     rows = rows_from_passages(passages, tokenizer, rows=32, length=2048, vocabulary=VOCABULARY, seed=0)
     assert rows.shape == (32, 2048)
@@ -150,8 +158,9 @@ def test_a_long_file_is_cut_without_loss_and_sampled_throughout(tmp_path):
 
 
 @pytest.mark.parametrize(("tokens", "shape"), [(1, (1, 1)), (64, (1, 64)), (121, (2, 60)), (999, (4, 64))])
-def test_short_text_is_nearly_all_used(tokens, shape):
-    rows = rows_from_passages(["x" * tokens], tiny_tokenizer(), rows=4, length=64, vocabulary=VOCABULARY, seed=0)
+def test_short_text_is_nearly_all_used(tmp_path, tokens, shape):
+    (file := tmp_path / "a.txt").write_text("x" * tokens)
+    rows = rows_from_passages(Passages(file), tiny_tokenizer(), rows=4, length=64, vocabulary=VOCABULARY, seed=0)
     assert rows.shape == shape
 
 

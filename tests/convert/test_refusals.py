@@ -102,7 +102,9 @@ def test_models_that_cannot_be_converted(source, tmp_path, fields, message):
     assert_refused_early(source, tmp_path / "out", message)
 
 
-@pytest.mark.parametrize(("architecture", "message"), [("mamba", "does not call .*dt_proj"), ("bloom", "between")])
+@pytest.mark.parametrize(
+    ("architecture", "message"), [("mamba", "does not call .*dt_proj"), ("xlm", "between"), ("rwkv", "pass state")]
+)
 def test_models_that_cannot_be_driven(tmp_path, architecture, message):
     assert_refused_early(write_tiny_model(tmp_path / "source", architecture), tmp_path / "out", message)
 

@@ -93,8 +93,7 @@ def _forecast(job: Job) -> list[tuple[str, str]]:
         ("Disk", f"{size(needs.disk)} while it runs"),
         ("Time", f"about {_clock(estimate.seconds(plan, job.text, ranks))}"),
     ]
-    obstacle = source.exllamav3_obstacle()
-    return rows + ([("ExLlamaV3", f"will not run it: {obstacle}")] if obstacle else [])
+    return rows + [("Warning", remark) for remark in job.remarks]
 
 
 class _Meter:

@@ -1,12 +1,11 @@
 """Calibration rows from a user's file: plain text, or texts and conversations in JSON Lines or Parquet."""
 
 import gzip
-import json
 import os
 import random
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +13,66 @@ import torch
 
 from tailbite.convert.datasets import JSON_LINES, MAX_BYTES, find_file
 from tailbite.convert.openings import chat_text
+from tailbite.convert.records import FIELDS, ONE_A_LINE, Passage, parse_line, parse_record
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.models.checkpoint import first_line
+from tailbite.models.files import first_line
 
 _PASSAGE = 8192  # characters tokenized at a time: a large file is sampled, never tokenized whole
+_CHUNK = 2**20  # characters of plain text read at a time
+_LONGEST_LINE = 2**23  # characters of a record, which has to be parsed whole
 _PARQUET_BYTES = 2**27  # decoded, after which the rest of a file is left unread
-_FIELDS = ("messages", "conversations", "conversation", "text", "content")
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
-_FORMS = '{"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}'
-_ONE_A_LINE = f"give one whole record a line, not one list of them, each like {_FORMS}"
+_CHARACTERS_A_TOKEN = 8  # generous, so that one draw of passages is nearly always enough
 
 
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[dict[str, str]]
-    place: str  # for messages to the user
+class Passages:
+    """The text of a file or a dataset, cut into passages. Making one checks all of it, but none of it is held."""
+
+    def __init__(self, calibration: str | os.PathLike[str]) -> None:
+        self._path, self._count, self._characters = find_file(calibration), 0, 0
+        for passage in self:
+            self._count += 1
+            self._characters += _length(passage)
+        if not self._count:
+            raise InputError(f"the calibration file {self._path} holds no text; give one that does, or none")
+
+    def __iter__(self) -> Iterator[Passage]:
+        suffix = Path(self._path.name.lower().removesuffix(".gz")).suffix
+        if suffix not in (".parquet", *JSON_LINES):
+            yield from _cut(_stripped_text(self._path))
+            return
+        for document in (_parquet_documents if suffix == ".parquet" else _json_documents)(self._path):
+            yield from _cut([document.strip()]) if isinstance(document, str) else [document]
+
+    def shuffled(self, seed: int, characters: int) -> Iterator[Passage]:
+        """All passages in a random order. One reading of the file fetches about `characters`, and the next double."""
+        order, count = _permutation(self._count, seed), characters * self._count // self._characters + 16
+        while drawn := dict.fromkeys(islice(order, count)):
+            found = {index: passage for index, passage in enumerate(self) if index in drawn}
+            if len(found) < len(drawn):
+                raise InputError(f"the calibration file {self._path} changed while it was read; run the command again")
+            yield from (found[index] for index in drawn)
+            count *= 2
 
 
-Passage = str | Conversation
+def _length(passage: Passage) -> int:
+    return len(passage) if isinstance(passage, str) else sum(len(turn["content"]) + 1 for turn in passage.messages)
 
 
-def read_passages(calibration: str | os.PathLike[str]) -> list[Passage]:
-    """The text of a file or a dataset, cut into passages."""
-    path = find_file(calibration)
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix == ".parquet":
-        documents = _parquet_documents(path)
-    else:
-        documents = _json_documents(path) if suffix in JSON_LINES else iter([_read_text(path)])
-    passages: list[Passage] = []
-    for document in documents:
-        passages += _cut(document.strip()) if isinstance(document, str) else [document]
-    if not passages:
-        raise InputError(f"the calibration file {path} holds no text; give one that does, or none")
-    return passages
+def _permutation(count: int, seed: int) -> Iterator[int]:
+    """Fisher and Yates's shuffle, with memory only for what is drawn. Saved work depends on this very order."""
+    chance, moved = random.Random(seed), dict[int, int]()
+    for last in reversed(range(count)):
+        index = chance.randrange(last + 1)
+        yield moved.get(index, index)
+        moved[index] = moved.get(last, last)
 
 
 def rows_from_passages(
-    passages: list[Passage], tokenizer: Any, *, rows: int, length: int, vocabulary: int, seed: int
+    passages: Passages, tokenizer: Any, *, rows: int, length: int, vocabulary: int, seed: int
 ) -> torch.Tensor:
     """At most [rows, length] tokens of passages drawn from the whole file; fewer if it is short."""
     tokens: list[int] = []
-    for passage in random.Random(seed).sample(passages, len(passages)):
+    for passage in passages.shuffled(seed, _CHARACTERS_A_TOKEN * rows * length):
         tokens += _tokens(passage, tokenizer, length)
         if len(tokens) >= rows * length:
             break
@@ -85,31 +102,48 @@ def _tokens(passage: Passage, tokenizer: Any, length: int) -> list[int]:
     return tokenizer(text[: 16 * length], add_special_tokens=not tokenizer.chat_template, verbose=False)["input_ids"]
 
 
-def _read_text(path: Path) -> str:
+def _read(path: Path, *, by_line: bool = False) -> Iterator[str]:
+    """A file's text in chunks, or in lines, of which one that is too long is cut just beyond the limit."""
     try:
         with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as stream:
-            text = "" if (large := path.stat().st_size > MAX_BYTES) else stream.read(MAX_BYTES + 1)
+            size, done = path.stat().st_size, 0
+            while text := stream.readline(_LONGEST_LINE + 1) if by_line else stream.read(_CHUNK):
+                if max(size, done := done + len(text)) > MAX_BYTES:
+                    raise InputError(
+                        f"the calibration file {path} is larger than 1 GiB; a few megabytes of it are enough"
+                    )
+                if "\0" in text:
+                    raise InputError(f"the calibration file {path} is not UTF-8 text (it holds NUL bytes); save it so")
+                yield text
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"the calibration file {path} cannot be read: {first_line(error)}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"the calibration file {path} is not UTF-8 text; save it so") from error
-    if large or len(text) > MAX_BYTES:
-        raise InputError(f"the calibration file {path} is larger than 1 GiB; a few megabytes of it are enough")
-    if "\0" in text:
-        raise InputError(f"the calibration file {path} is not UTF-8 text (it holds NUL bytes); save it so")
-    return text
+
+
+def _stripped_text(path: Path) -> Iterator[str]:
+    """A file's text in chunks, without the blanks at its ends. A first reading finds those."""
+    start = stop = done = 0
+    for chunk in _read(path):
+        if not chunk.isspace():
+            start = start if stop else done + len(chunk) - len(chunk.lstrip())
+            stop = done + len(chunk.rstrip())
+        done += len(chunk)
+    done = 0
+    for chunk in _read(path):
+        yield chunk[max(start - done, 0) : max(stop - done, 0)]
+        done += len(chunk)
 
 
 def _json_documents(path: Path) -> Iterator[Passage]:
-    for number, line in enumerate(_read_text(path).split("\n"), 1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"line {number} of {path} is not JSON; {_ONE_A_LINE}") from error
-            if isinstance(record, list) and not any(type(x) is dict and _field(x, "role", "from") for x in record):
-                raise InputError(f"line {number} of {path} is a list, but not of messages; {_ONE_A_LINE}")
-            yield _document(record, f"line {number} of {path}")
+    for number, line in enumerate(_read(path, by_line=True), 1):
+        if len(line) > _LONGEST_LINE:
+            raise InputError(
+                f"line {number} of {path} has over {_LONGEST_LINE:,} characters; give long text in a .txt file, or "
+                f"{ONE_A_LINE}"
+            )
+        if not line.isspace():
+            yield parse_line(line, f"line {number} of {path}")
 
 
 def _parquet_documents(path: Path) -> Iterator[Passage]:
@@ -120,59 +154,31 @@ def _parquet_documents(path: Path) -> Iterator[Passage]:
         raise UnsupportedError(f"reading {path} needs pyarrow: pip install 'tailbite[parquet]'") from error
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            columns = [name for name in file.schema_arrow.names if name.strip().lower() in _FIELDS]
+            columns = [name for name in file.schema_arrow.names if name.strip().lower() in FIELDS]
             if not columns:
-                raise InputError(f"{path} has no column named {', '.join(_FIELDS)}; rename the one with the text")
+                raise InputError(f"{path} has no column named {', '.join(FIELDS)}; rename the one with the text")
             number = decoded = 0
             for batch in file.iter_batches(batch_size=256, columns=columns):
                 for record in batch.to_pylist():
                     number += 1
                     if any(value is not None for value in record.values()):
-                        yield _document(record, f"row {number} of {path}")
+                        yield parse_record(record, f"row {number} of {path}")
                 if (decoded := decoded + batch.nbytes) > _PARQUET_BYTES:
                     break
     except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
         raise InputError(f"the calibration file {path} cannot be read as Parquet: {first_line(error)}") from error
 
 
-def _document(record: Any, place: str) -> Passage:
-    if isinstance(record, dict):
-        record = _field(record, *_FIELDS)
-    if isinstance(record, str):
-        return _whole_characters(record)
-    if not isinstance(record, list) or not record:
-        raise InputError(f"{place} has no text; each must be like {_FORMS}")
-    return Conversation([_message(turn, place) for turn in record], place)
-
-
-def _message(turn: Any, place: str) -> dict[str, str]:
-    role, content = (_field(turn, "role", "from"), _field(turn, "content", "value")) if type(turn) is dict else (0, 0)
-    if isinstance(content, list):  # parts, of which some may be images
-        parts = (part.get("text") for part in content if isinstance(part, dict))
-        content = "".join(part for part in parts if isinstance(part, str))
-    elif content is None and turn.get("tool_calls"):
-        content = json.dumps(turn["tool_calls"], default=str)
-    if not isinstance(role, str) or not isinstance(content, str):
-        raise InputError(f"{place} has a message without a role or a content; each must be like {_FORMS}")
-    role = _whole_characters(role).strip().lower()
-    return {"role": _ROLES.get(role, role), "content": _whole_characters(content)}
-
-
-def _field(record: dict[str, Any], *names: str) -> Any:
-    fields = {key.strip().lower(): value for key, value in record.items()}
-    return next((fields[name] for name in names if fields.get(name) is not None), None)
-
-
-def _whole_characters(text: str) -> str:
-    return text.encode(errors="replace").decode()  # JSON can hold half a surrogate pair, which tokenizers refuse
-
-
-def _cut(document: str) -> Iterator[str]:
-    start = 0
-    while start < len(document):
-        stop = start + _PASSAGE
-        if stop < len(document):  # before a space, where tokens begin anyway
-            space = document.rfind(" ", start + _PASSAGE // 2, stop)
+def _cut(chunks: Iterable[str]) -> Iterator[str]:
+    """A document's passages, which do not depend on where its chunks end."""
+    text = ""
+    for chunk in chunks:
+        text, start = text + chunk, 0
+        while (stop := start + _PASSAGE) < len(text):
+            space = text.rfind(" ", start + _PASSAGE // 2, stop)  # before a space, where tokens begin anyway
             stop = space if space > 0 else stop
-        yield document[start:stop]
-        start = stop
+            yield text[start:stop]
+            start = stop
+        text = text[start:]
+    if text:
+        yield text

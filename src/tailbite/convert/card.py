@@ -8,13 +8,15 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, fields
+from pathlib import Path
 from statistics import fmean
 from xml.sax.saxutils import escape
 
 from tailbite import __version__
 from tailbite.convert.report import LayerReport, Report, by_kind, mean_bits
 
-TABLE, PLOT = "quantization_report.csv", "quantization_report.svg"
+CARD, TABLE, PLOT = "README.md", "quantization_report.csv", "quantization_report.svg"
+_SIGNATURE = "An EXL3 conversion by tailbite"
 _COLOURS = ("#0072b2", "#56b4e9", "#009e73", "#000000", "#e69f00", "#d55e00", "#cc79a7", "#999999")  # Okabe and Ito's
 _LEFT, _WIDTH, _HEIGHT = 70, 620, 200  # of a panel
 Series = dict[str, list[tuple[int, float]]]
@@ -31,8 +33,11 @@ def describe(report: Report, *, source: str, on_hub: bool, calibration: str, cod
     card = [
         "---", *front, "tags:", "- exl3", "- tailbite", "---", "",
         f"# {_code(source)} at {report.bits:.2f} bits a weight", "",
-        f"An EXL3 conversion by tailbite {__version__}. The original model's licence and terms apply.", "",
+        f"{_SIGNATURE} {__version__}. The original model's licence and terms apply.", "",
         "```sh", "tailbite chat MODEL  # this folder, or its id on the hub", "```", "",
+        "transformers reads it once tailbite is imported:", "",
+        "```python", "import tailbite", "from transformers import AutoModelForCausalLM", "",
+        'model = AutoModelForCausalLM.from_pretrained("MODEL")', "```", "",
         "| | |", "| --- | --- |",
         f"| Tensors | {report.size / 1e9:.3g} GB, from {report.source_size / 1e9:.3g} |",
         f"| Codebook | {codebook} |",
@@ -44,7 +49,12 @@ def describe(report: Report, *, source: str, on_hub: bool, calibration: str, cod
         "| Layer | Count | Bits | Mean error |", "| --- | --- | --- | --- |", *rows, "",
         f"![Bits and error of each kind of layer, by block]({PLOT})", "",
     ]  # fmt: skip
-    return {"README.md": "\n".join(card), TABLE: _table(report.layers), PLOT: _plot(report.layers)}
+    return {CARD: "\n".join(card), TABLE: _table(report.layers), PLOT: _plot(report.layers)}
+
+
+def is_card(file: Path) -> bool:
+    """Whether a README is one that `describe` wrote, and not the user's own."""
+    return file.is_file() and _SIGNATURE.encode() in file.read_bytes()
 
 
 def _code(text: str) -> str:

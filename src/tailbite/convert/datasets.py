@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tailbite.errors import InputError
-from tailbite.models.checkpoint import first_line
+from tailbite.models.hub import hub_refusal
 
 MAX_BYTES = 2**30
 # 40 MB of English web pages: C4 (Raffel et al., prepared by AllenAI; ODC-BY).
@@ -40,9 +40,8 @@ def _download(repo: str, revision: str | None, start: str) -> Path:
         if file:
             return Path(huggingface_hub.hf_hub_download(repo, file, repo_type="dataset", revision=revision))
     except Exception as error:  # the hub's errors, its HTTP client's and the disk's share no base class
-        raise InputError(
-            f"the hub did not give the calibration dataset {repo} ({first_line(error)}); give --calibration a file"
-        ) from error
+        refusal = hub_refusal(f"{repo}@{revision}" if revision else repo, error, repo_type="dataset")
+        raise InputError(f"{refusal}; or give --calibration a file") from error
     raise InputError(
         f"the dataset {repo} has no Parquet, JSON Lines or text file of at most 1 GiB{start and f' under {start}'}; "
         "give --calibration another one"

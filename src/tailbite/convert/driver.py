@@ -14,8 +14,8 @@ LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class _HeadReached(Exception):
-    """Ends a forward pass before the logits are computed."""
+class _Reached(Exception):
+    """Ends a forward pass that has shown all that was wanted of it."""
 
 
 class Driver:
@@ -30,8 +30,11 @@ class Driver:
         self._blocks = [source.model.get_submodule(path) for path in source.block_paths]
         self._head = source.model.get_submodule(source.head.path)
         self._arguments: dict[tuple[int, ...], Arguments] = {}  # by block, rows and tokens
+        self._aside = torch.zeros(())  # stands for whatever a block returns besides the hidden states
+        tokens = torch.zeros(1, 2, dtype=torch.int64)
         with source.loaded(source.outside_names()):
-            self._sample = self.embed(torch.zeros(1, 2, dtype=torch.int64))
+            self._results = self._count_results(tokens)
+            self._sample = self.embed(tokens)
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         """int64 [rows, tokens] -> the first block's input, [rows, tokens, width]."""
@@ -41,7 +44,7 @@ class Driver:
             first.append(hidden)
             if hidden is not first[0]:
                 raise self.source.unsupported("it computes between its blocks")
-            if any(isinstance(value, MutableMapping) for value in (*args, *kwargs.values())):
+            if any(isinstance(value, MutableMapping) or value is self._aside for value in (*args, *kwargs.values())):
                 raise self.source.unsupported("its blocks pass state to each other")
             self._arguments[index, *hidden.shape[:2]] = args, kwargs
             return hidden
@@ -51,7 +54,8 @@ class Driver:
 
     def block(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
         args, kwargs = self._arguments[index, *hidden.shape[:2]]
-        return self._blocks[index](hidden.to(self.source.device, non_blocking=True, copy=True), *args, **kwargs)
+        output = self._blocks[index](hidden.to(self.source.device, non_blocking=True, copy=True), *args, **kwargs)
+        return output if isinstance(output, torch.Tensor) else output[0]
 
     def backward(self, index: int, hidden: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Run a block again, and turn the gradient at its output into that at its input."""
@@ -118,9 +122,29 @@ class Driver:
             for module in modules:
                 module.borrowed_share = 0
 
+    def _count_results(self, tokens: torch.Tensor) -> int:
+        """The length of the tuple that a block returns, as Falcon's do; 0 if it returns the hidden states bare."""
+        counts = []
+
+        def stop(module: nn.Module, args: Any, output: Any) -> None:
+            counts.append(0 if isinstance(output, torch.Tensor) else len(output))
+            raise _Reached
+
+        source, hook = self.source, self._blocks[0].register_forward_hook(stop)
+        with hook, source.loaded(source.names(source.block_paths[0])), suppress(_Reached):
+            source.model(input_ids=tokens.to(source.device), use_cache=False)
+        if not counts:
+            raise source.unsupported("it does not call its first block")
+        return counts[0]
+
     @contextmanager
     def _hollow(self, stand_in: Callable[..., torch.Tensor]) -> Iterator[None]:
-        with replaced({block: partial(stand_in, index) for index, block in enumerate(self._blocks)}):
+        def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:
+            first = [kwargs.pop("hidden_states")] if "hidden_states" in kwargs else []
+            hidden = stand_in(index, *first, *args, **kwargs)
+            return (hidden, *[self._aside] * (self._results - 1)) if self._results else hidden
+
+        with replaced({block: partial(forward, index) for index, block in enumerate(self._blocks)}):
             yield
 
     def _to_head(self, tokens: torch.Tensor, stand_in: Callable[..., torch.Tensor]) -> torch.Tensor:
@@ -128,9 +152,9 @@ class Driver:
 
         def stop(inputs: torch.Tensor) -> None:
             reached.append(inputs)
-            raise _HeadReached
+            raise _Reached
 
-        with self._hollow(stand_in), replaced({self._head: stop}), suppress(_HeadReached):
+        with self._hollow(stand_in), replaced({self._head: stop}), suppress(_Reached):
             self.source.model(input_ids=tokens.to(self.source.device), use_cache=False)
         if not reached:
             raise self.source.unsupported("it does not call its head")

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import warnings
 import zlib
 from collections.abc import Callable
@@ -14,16 +13,17 @@ from typing import Any
 
 import torch
 
-from tailbite import __version__
 from tailbite.convert import card, estimate, shards
 from tailbite.convert.allocation import check_rates
-from tailbite.convert.calibration import read_passages, rows_from_passages
+from tailbite.convert.calibration import Passages, rows_from_passages
 from tailbite.convert.datasets import DEFAULT_DATASET, user_path
 from tailbite.convert.driver import Driver
 from tailbite.convert.effort import choose_effort
-from tailbite.convert.output import WORK, check_disk, check_output, nearest_folder, staged
+from tailbite.convert.inherited import inherited_files
+from tailbite.convert.output import WORK, Output, check_disk, nearest_folder
 from tailbite.convert.plan import Plan, parse_size
 from tailbite.convert.ranks import Ranks
+from tailbite.convert.remarks import remarks
 from tailbite.convert.report import Report
 from tailbite.convert.rounding import Ledger, round_model
 from tailbite.convert.sampling import pieces_at_once, write_rows
@@ -63,17 +63,21 @@ class Job:
         most = None if size is None else parse_size(size)
         if not isinstance(seed, int) or not 0 <= seed < 2**32:
             raise InputError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
-        self.ranks, self.folder, self._overwrite = Ranks(device), user_path(output), overwrite
-        level = choose_effort(effort, self.ranks.device)
+        self.ranks, self._output = Ranks(device), Output(user_path(output), overwrite=overwrite)
+        self.folder, level = self._output.folder, choose_effort(effort, self.ranks.device)
+        self._texts: dict[str, bytes | None] = dict.fromkeys((card.CARD, card.TABLE, card.PLOT))
         if self.ranks.leads:
-            check_output(self.folder, overwrite=overwrite)
-        passages = None if calibration is None else read_passages(calibration)
-        self._model, source = os.fspath(model), Source(Checkpoint(model), self.ranks.device)
+            self._output.check(self._texts)
+        passages = None if calibration is None else Passages(calibration)
+        self.calibration = None if calibration is None else _public_name(calibration)
+        self._name, self._on_hub = _public_name(model), not _is_local(model)
+        source = Source(Checkpoint(model), self.ranks.device)
+        self._inherited = inherited_files(source.checkpoint)
+        self._texts |= self._inherited
         plan = Plan(source, level, float(bits), float(head_bits), codebook, seed)
         self.plan = plan if most is None else plan.fitted(most)
         if calibration is None and source.count(source.text_names()) > LARGEST_WRITER:
-            passages = read_passages(calibration := DEFAULT_DATASET)
-        self.calibration = None if calibration is None else _public_name(calibration)
+            passages, self.calibration = Passages(DEFAULT_DATASET), DEFAULT_DATASET
 
         self._tokenizer, self._rows = source.checkpoint.tokenizer(), None
         length = min(level.length, getattr(source.config, "max_position_embeddings", None) or level.length)
@@ -85,23 +89,26 @@ class Job:
             (count, length), piece = self._rows.shape, 0
         self.text = estimate.Text(count, length, min(count, level.probed_rows * level.length // length), piece)
         self.needs = estimate.needs(self.plan, self.text, self.ranks.count)
+        self.remarks = remarks(self.plan, None if self._rows is None else self._rows.numel())
 
     def check_room(self) -> None:
-        """Refuse a folder that another job's work takes up, and too little memory or disk."""
-        if self.ranks.leads and not self._overwrite:
-            Work(self.folder / WORK).refuse_other(self._facts())
+        """Refuse a folder that other files or another job's work take up, and too little memory or disk."""
+        if self.ranks.leads:
+            self._output.check(self._texts)
+            if not self._output.overwrite:
+                self._output.work.refuse_other(self._facts())
         estimate.check_memory(self.plan, self.needs)
         if (text := self.text).piece:
             pieces_at_once(self.plan.source, -(-text.rows * text.length // text.piece), text.piece)
         if self.ranks.leads:
-            check_disk(self.folder, self.needs.disk - Work(self.folder / WORK).size)
+            check_disk(self.folder, self.needs.disk - self._output.work.size)
 
     def run(self, progress: Progress | None = None) -> Report:
         self.check_room()
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             stack.enter_context(self.ranks.together())
-            work = stack.enter_context(staged(self.folder, overwrite=self._overwrite)) if self.ranks.leads else None
+            work = stack.enter_context(self._output.staged(self._texts)) if self.ranks.leads else None
             try:
                 return self._stages(work, progress or (lambda *_: None))
             except torch.OutOfMemoryError as error:
@@ -143,7 +150,9 @@ class Job:
         )
         if work:
             writer.finish()
-            self._write_texts(plan, rows, report, work.model)
+            # Last, and on scales that every run writes anew, so that saved work never holds the division.
+            writer.write({name: writer.read(name) / plan.expert_divisor for name in plan.divided()})
+            self._write_texts(plan, rows, report, work.model, writer.files)
         return report
 
     def _facts(self) -> dict[str, Any]:
@@ -151,7 +160,6 @@ class Job:
         plan, source = self.plan, self.plan.source
         settings = json.dumps(source.checkpoint.raw_config, sort_keys=True).encode()
         return {
-            "tailbite version": __version__,
             "bits": plan.target_bits,
             "head bits": plan.head_bits,
             "codebook": plan.codebook,
@@ -165,16 +173,16 @@ class Job:
     def _check(self, work: Work | None, advance: Callable[[int, int], None]) -> Driver:
         """The checks that read the weights. They settle whether saved work belongs to this job."""
         plan, source, facts = self.plan, self.plan.source, self._facts()
-        facts["weights"] = f"crc {source.check_values(plan.halved(), advance)}"
-        if different := differences(self.ranks.share_json(facts), facts):
-            raise InputError(f"rank {self.ranks.rank} differs from rank 0 in {', '.join(different)}; give all one job")
         driver = Driver(source)
         with source.loaded(source.names(source.block_paths[0])):
             driver.groups(0)  # refuses what it cannot drive
+        facts["weights"] = f"crc {source.check_values(plan.halved(), advance)}"
+        if different := differences(self.ranks.share_json(facts), facts):
+            raise InputError(f"rank {self.ranks.rank} differs from rank 0 in {', '.join(different)}; give all one job")
         if work:
-            work.start(facts, overwrite=self._overwrite)
-            if obstacle := source.exllamav3_obstacle():
-                warnings.warn(f"tailbite will run this model, but ExLlamaV3 will not: {obstacle}", stacklevel=1)
+            work.start(facts, overwrite=self._output.overwrite)
+            for remark in self.remarks:
+                warnings.warn(remark, stacklevel=1)
         return driver
 
     def _calibration_rows(self, work: Work | None, advance: Callable[[int, int], None]) -> torch.Tensor:
@@ -213,17 +221,23 @@ class Job:
         costs = {key: cost for each in saved for key, cost in each.items()}
         return replace(plan, costs=costs) if plan.effort.weighs_rates else plan
 
-    def _write_texts(self, plan: Plan, rows: torch.Tensor, report: Report, folder: Path) -> None:
-        for file in plan.source.checkpoint.side_files():
-            shutil.copyfile(file, folder / file.name)
-        origin = {"source": _public_name(self._model), "calibration": self.calibration or "", "codebook": plan.codebook}
-        texts = card.describe(report, **origin, on_hub=not user_path(self._model).exists())
+    def _write_texts(self, plan: Plan, rows: torch.Tensor, report: Report, folder: Path, weights: set[Path]) -> None:
+        for file in [file for file in folder.rglob("*") if file.is_file() and file not in weights]:
+            file.unlink()  # an earlier run's, whose source may have had other files
+        origin = {"source": self._name, "calibration": self.calibration or "", "codebook": plan.codebook}
+        texts = card.describe(report, **origin, on_hub=self._on_hub)
         texts |= {name: json.dumps(content, indent=2) + "\n" for name, content in plan.files(rows).items()}
-        for name, text in texts.items():
-            (folder / name).write_text(text, encoding="utf-8", newline="\n")
+        for name, content in (self._inherited | {name: text.encode() for name, text in texts.items()}).items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
+
+
+def _is_local(place: str | os.PathLike[str]) -> bool:
+    return os.path.lexists(user_path(place))
 
 
 def _public_name(place: str | os.PathLike[str]) -> str:
     """A hub id, or a local path's last part: the output may be published, and the rest is private."""
-    path = user_path(place)
-    return Path(os.path.abspath(path)).name if path.exists() else os.fspath(place)  # noqa: PTH100, to keep a link's name
+    if not _is_local(place):
+        return os.fspath(place)
+    return Path(os.path.abspath(user_path(place))).name  # noqa: PTH100, to keep a link's name

@@ -5,7 +5,7 @@ import random
 from typing import Any
 
 from tailbite.errors import InputError
-from tailbite.models.checkpoint import first_line
+from tailbite.models.files import first_line
 
 _DAY = datetime.datetime(2025, 1, 1)
 _TOPICS = (

@@ -13,8 +13,12 @@ import torch
 from tailbite import __version__
 from tailbite.convert.allocation import UNQUANTIZED, allocate, allocate_by_cost
 from tailbite.convert.effort import Effort
+from tailbite.convert.inherited import public
 from tailbite.convert.source import Layer, Source
 from tailbite.errors import InputError
+from tailbite.models.exllamav3_habits import expert_divisor
+from tailbite.models.naming import EXPERT_PROJECTIONS
+from tailbite.models.quantizer import guarded
 from tailbite.trellis.codebooks import MULTIPLIER
 from tailbite.trellis.linear import MARKED_CODEBOOKS, TrellisLinear
 from tailbite.trellis.packing import allowed_rates
@@ -117,6 +121,16 @@ class Plan:
             + sum(f.stat().st_size for f in (*checkpoint.side_files(), checkpoint.folder / "config.json"))
         )
 
+    @property
+    def expert_divisor(self) -> int:
+        """What ExLlamaV3 takes the up projections of this family's routed experts to be divided by."""
+        return expert_divisor(self.source.config)
+
+    def divided(self) -> list[str]:
+        """The output's tensors that carry `expert_divisor`."""
+        ups = tuple(f".{names[1]}" for names in EXPERT_PROJECTIONS) if self.expert_divisor != 1 else ()
+        return [f"{layer.key}.svh" for layer in self.layers if layer.is_expert and layer.key.endswith(ups)]
+
     def layer_seed(self, layer: Layer) -> int:
         return zlib.crc32(layer.key.encode(), self.seed)  # by name, so that no layer depends on those before it
 
@@ -138,9 +152,11 @@ class Plan:
 
     def files(self, calibration: torch.Tensor) -> dict[str, dict[str, Any]]:
         """The contents of the JSON files, by name."""
+        # A loader takes experts for undivided if the version starts with our name, as in the files of older releases.
+        scales = "" if self.expert_divisor == 1 else "ExLlamaV3's expert scales, by "
         settings = {
             "quant_method": "exl3",
-            "version": f"tailbite {__version__}",
+            "version": f"{scales}tailbite {__version__}",
             "bits": round(self.bits, 2),
             "head_bits": _plain(self.head_bits),
             "calibration": {"rows": calibration.shape[0], "cols": calibration.shape[1]},
@@ -148,8 +164,8 @@ class Plan:
             "codebook": self.codebook,
         }
         if original := self.source.checkpoint.quantization:
-            settings["original_quantization_config"] = original
-        config = self.source.checkpoint.raw_config | {"quantization_config": settings}
+            settings["original_quantization_config"] = public(original)
+        config = guarded(public(self.source.checkpoint.raw_config)) | {"quantization_config": settings}
         # Always written: where the field is absent, some architectures take it to be true.
         config["tie_word_embeddings"] = self.head_bits == UNQUANTIZED and self.source.head_is_tied
         if isinstance(text := config.get("text_config"), dict):

@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from tailbite.errors import CapacityError
-from tailbite.models.checkpoint import first_line
+from tailbite.models.files import first_line
 from tailbite.runtime.device import resolve_device
 
 T = TypeVar("T")

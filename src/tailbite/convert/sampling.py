@@ -12,6 +12,7 @@ from tailbite.convert.calibration import check_tokens
 from tailbite.convert.openings import openings
 from tailbite.convert.source import Source
 from tailbite.errors import CapacityError, InputError
+from tailbite.models.files import first_line
 from tailbite.runtime.device import free_bytes
 
 # A model's own text lacks the rare tokens and odd turns of real text, so this share of the tokens is drawn blindly.
@@ -78,10 +79,19 @@ def write_rows(
 def _fill(source: Source, text: torch.Tensor, draws: torch.Tensor) -> Iterator[None]:
     """Sample the entries of `text` that are -1, each from its own uniform draw. Yields after each position."""
     # Newer releases of transformers have renamed both the argument and the result.
-    keyword = "cache" if "cache" in inspect.signature(source.model.forward).parameters else "past_key_values"
+    accepted = inspect.signature(source.model.forward).parameters
+    keyword = "cache" if "cache" in accepted else "past_key_values"
     cache, finite = None, torch.ones((), dtype=torch.bool, device=text.device)
     for position in range(1, text.shape[1]):
-        output = source.model(input_ids=text[:, position - 1, None], use_cache=True, **{keyword: cache})
+        last = text[:, position - 1, None]
+        # Some models, such as Bamba, do not count the cache's tokens, and would put every one at position 0.
+        place = {"position_ids": torch.full_like(last, position - 1)} if "position_ids" in accepted else {}
+        try:
+            output = source.model(input_ids=last, use_cache=True, **place, **{keyword: cache})
+        except torch.OutOfMemoryError:
+            raise
+        except (ValueError, RuntimeError) as error:
+            raise source.unsupported(f"it fails to write text ({first_line(error)}); try --calibration") from error
         if (cache := getattr(output, keyword, None)) is None:
             raise source.unsupported("it has no key-value cache to write text with; try --calibration")
         if position == 1:

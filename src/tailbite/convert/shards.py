@@ -1,6 +1,7 @@
 """Safetensors files written a tensor at a time. The safetensors library wants a whole shard in memory."""
 
 import json
+import os
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
@@ -10,7 +11,7 @@ import torch
 
 from tailbite.convert.stored import as_bytes
 from tailbite.convert.work import flush
-from tailbite.models.checkpoint import INDEX, WEIGHTS
+from tailbite.models.files import INDEX, WEIGHTS
 
 SHARD_BYTES = 8192 * 2**20
 _TYPES = {
@@ -52,6 +53,7 @@ class ShardWriter:
             }
             (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
         self._pending = set(self._places)
+        self.files = {file for file, _, _ in self._places.values()} | ({folder / INDEX} if len(shards) > 1 else set())
 
     def write(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in tensors.items():
@@ -79,6 +81,8 @@ class ShardWriter:
     def keep(self, checksums: Mapping[str, int]) -> bool:
         """Count tensors as written, if an earlier run left them all intact."""
         for name, expected in checksums.items():
+            if name not in self._places:  # an earlier release may have packed a layer that now stays as it is
+                return False
             file, offset, meta = self._places[name]
             if file.stat().st_size < offset + meta.nbytes or zlib.crc32(as_bytes(self.read(name))) != expected:
                 return False
@@ -100,4 +104,6 @@ class ShardWriter:
         file.touch()
         with file.open("r+b") as stream:
             stream.write(struct.pack("<Q", len(text)) + text)
+            if stream.seek(0, os.SEEK_END) > 8 + len(text) + end:  # an earlier run's layout was longer
+                stream.truncate(8 + len(text) + end)
         self._places |= {name: (file, 8 + len(text) + offset, tensors[name]) for name, offset in offsets.items()}

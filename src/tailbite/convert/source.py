@@ -25,6 +25,9 @@ from tailbite.trellis.rotation import BLOCK, padded
 _FP16_MAX = torch.finfo(torch.float16).max
 _LARGEST_WEIGHT = 1e7  # two fp16 scales reach beyond this, with room for the spread between channels
 _WIDEST_MLP = 55296  # ExLlamaV3 looks for wider ones in slices
+# ExLlamaV3 reads these only at 16 bits and unpadded: the delta rule's gates, and latent attention's expansion.
+_UNPACKED = ("in_proj_a", "in_proj_b", "in_proj_ba", "kv_b_proj")
+_UNPACKED_IN = {"laguna": ("g_proj",)}
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ class Source:
         linears = [self._linears(path) for path in self.block_paths]
         if not all(linears) or not isinstance(head, nn.Linear):
             raise self.unsupported("its blocks or its head are not made of linear layers")
+        if own := {type(self.model.get_submodule(path)) for paths in linears for path in paths} - {nn.Linear}:
+            raise self.unsupported(f"its layers are of the class {own.pop().__name__}, which cannot be loaded packed")
 
         self._meta = self.model.state_dict(keep_vars=True)
         self._below: dict[str, list[str]] = defaultdict(list)
@@ -74,9 +79,12 @@ class Source:
                 self._below[name[: cut.start()]].append(name)
         self._stored = StoredTensors(checkpoint, self.model, self._meta, stacks)
         self.extras = self._adopt_extras()
+        self.left_out = self._stored.unplaced()
         self._held: dict[str, list[torch.Tensor]] = {}
         self.blocks = [[layer for path in paths for layer in self._layers(path)] for paths in linears]
         self.head = self._layers(next(path for path, module in self.model.named_modules() if module is head))[0]
+        if name := self._stored.rearranged(self.text_names()):
+            raise self.unsupported(f"transformers rearranges {name} as it loads, which the converter does not")
         for module in self.model.modules():  # rotary tables and the like
             for name, buffer in module.named_buffers(recurse=False):
                 if not buffer.is_meta:
@@ -237,10 +245,12 @@ class Source:
         return stacks
 
     def _linears(self, root: str) -> list[str]:
-        """The paths of a block's layers that are to be quantized: all but routers, which sit beside the experts."""
+        """The paths of a block's layers that are to be quantized: not `_UNPACKED`, nor routers, beside the experts."""
         mixtures = {path.rpartition(".")[0] for path in self._experts}
         modules = self.model.get_submodule(root).named_modules(prefix=root)
-        return [path for path, m in modules if isinstance(m, nn.Linear) and path.rpartition(".")[0] not in mixtures]
+        linears = [path for path, m in modules if isinstance(m, nn.Linear) and path.rpartition(".")[0] not in mixtures]
+        unpacked = _UNPACKED + _UNPACKED_IN.get(self.config.model_type, ())
+        return [path for path in linears if path.rpartition(".")[2] not in unpacked]
 
     def _layers(self, path: str) -> list[Layer]:
         module: Any = self.model.get_submodule(path)

@@ -9,6 +9,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key
 
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.models.checkpoint import Checkpoint
@@ -19,6 +21,12 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first, both are multiplied with it
 _READ_AHEAD = 3
+# Of no use without the source's own kernels, or computed anew: FP8's scales for activations and caches, RoPE's table.
+_SPARE = re.compile(r"\.((input|activation|k|v|kv|q|prob|output)_scale(_ub)?|rotary_emb\.inv_freq)$")
+_STACKING = (
+    "MergeModulelist",
+    "Concatenate",
+)  # the steps of transformers' loader that change no value's place in a layer
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ class StoredTensors:
         self._block = checkpoint.quantization.get("weight_block_size")
         self._read_stack = lru_cache(2)(self._files.__getitem__)  # gate with up, and down
         self.names = stored_names(model, self._files)
+        self._steps = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightConverter)]
         tied = {id(wanted[name]): found for name, found in self.names.items() if name in wanted}
         self.places: dict[str, Place] = {}
         for name, meta in wanted.items():
@@ -67,15 +76,34 @@ class StoredTensors:
                 stack, shape, part = stacks[name]
                 found = self.names.get(stack)
             if found is None:
+                if name not in stacks:
+                    self._refuse_assembled(name, wanted)
                 raise InputError(f"tensor {name} is missing from {self._folder}; restore the source model")
             self.places[name] = self._place(found, part, shape, meta.is_floating_point())
 
     def unused(self) -> dict[str, str]:
         """The checkpoint's other tensors, by the names that they would have in the model."""
+        left = set(self.unplaced())
+        return {own: name for own, name in self.names.items() if name in left}
+
+    def unplaced(self) -> list[str]:
+        """The same by their stored names, with any that lost its place to another of the same meaning."""
         used = {name for place in self.places.values() for name in (place.name, place.scale)}
-        # FP8 checkpoints also hold scales for activations and caches.
-        spare = re.compile(r"\.(input|activation|k|v|kv|q|prob|output)_scale(_ub)?$")
-        return {own: name for own, name in self.names.items() if name not in used and not spare.search(name)}
+        return sorted(name for name in self._files if name not in used and not _SPARE.search(name))
+
+    def rearranged(self, names: Iterable[str]) -> str | None:
+        """Any of these tensors that is read here as it lies, though transformers transposes or reorders it."""
+        steps = [
+            step
+            for step in self._steps
+            # One that checks the dimensions leaves a tensor of the right shape alone.
+            if any(
+                type(op).__name__ not in _STACKING and not getattr(op, "check_dims", False) for op in step.operations
+            )
+        ]
+        read = {self.places[name].name for name in names} if steps else set()
+        found = (name for own, name in self.names.items() if name in read and rename_source_key(own, [], steps)[1])
+        return next(found, None)
 
     def adopt(self, own: str) -> None:
         """Make an unused tensor readable."""
@@ -115,6 +143,15 @@ class StoredTensors:
         with ThreadPoolExecutor(_READ_AHEAD) as pool:
             for name, (fetched, total) in ahead(pool, fetch, names, _READ_AHEAD):
                 yield name, self.decode(fetched, device), total
+
+    def _refuse_assembled(self, name: str, wanted: Mapping[str, torch.Tensor]) -> None:
+        """A tensor is not missing if transformers cuts or joins it from others as it loads."""
+        for own in self.names.keys() - wanted.keys():
+            target, pattern = rename_source_key(own, [], self._steps)
+            if pattern and target == name:
+                raise UnsupportedError(
+                    f"{self._folder} stores {name} fused with other tensors or in parts, which cannot be converted yet"
+                )
 
     def _place(self, name: str, part: tuple[int, int, int] | None, wanted: torch.Size, is_float: bool) -> Place:
         meta, where = self._files.meta[name], f"tensor {name} in {self._folder}"

@@ -13,7 +13,7 @@ import torch
 
 from tailbite.errors import InputError
 
-FORMAT = 1
+FORMAT = 1  # raised when saved pieces would be misread; the version number plays no part
 Piece = tuple[dict[str, torch.Tensor], Any]  # tensors, and whatever JSON can hold
 _FACTS = "facts"
 
@@ -27,7 +27,7 @@ class Work:
 
     @property
     def is_started(self) -> bool:
-        return self._job.is_file()
+        return self._job.is_file() or self.has_pieces
 
     @property
     def has_pieces(self) -> bool:
@@ -39,26 +39,36 @@ class Work:
 
     def refuse_other(self, job: Mapping[str, Any]) -> None:
         """Raise if what is saved does not belong to `job`, as far as that goes. Nothing is changed."""
-        if different := self._differences(job):
-            raise InputError(
-                f"{self.path.parent} holds an unfinished conversion that differs in {', '.join(different)}; "
-                "repeat its command to resume it, or give --overwrite to drop it"
-            )
+        if objection := self._objection(job):
+            raise InputError(f"{self.path.parent} holds an unfinished conversion {objection}")
 
-    def _differences(self, job: Mapping[str, Any]) -> list[str]:
+    def _objection(self, job: Mapping[str, Any]) -> str | None:
+        """Why what is saved cannot be resumed as `job`, and the mend."""
         try:
             saved = dict(json.loads(self._job.read_text(encoding="utf-8")))
-        except (OSError, ValueError, TypeError):
-            return [f"work folder format ({self._job.name} cannot be read)"] if self.has_pieces else []
-        if saved.get("format") != FORMAT:  # whose pieces may have any names
-            return [f"work folder format ({saved.get('format')}, not {FORMAT})"]
-        return differences(saved, job) if self.has_pieces else []
+        except (OSError, ValueError, TypeError, RecursionError):
+            saved = {}
+        if saved.get("format", FORMAT) != FORMAT:  # whose pieces may have any names
+            return (
+                f"in another work folder format ({saved['format']!r}, not {FORMAT}); finish it with the release of "
+                "tailbite that began it, or give --overwrite to drop it"
+            )
+        if not self.has_pieces:
+            return None
+        if not saved.keys() >= {"format", *job}:
+            return (
+                f"whose {self._job.name} is damaged, so that its options and work folder format are unknown; give "
+                "--overwrite to start again"
+            )
+        if different := ", ".join(differences(saved, job)):
+            return f"that differs in {different}; repeat its command to resume it, or give --overwrite to drop it"
+        return None
 
     def start(self, job: Mapping[str, Any], *, overwrite: bool) -> None:
         """Keep what is saved if it belongs to `job`. Another job's work is refused, or with `overwrite` dropped."""
         if not overwrite:
             self.refuse_other(job)
-        if self._differences(job) or not self.has_pieces:
+        if self._objection(job) or not self.has_pieces:
             shutil.rmtree(self.path, ignore_errors=True)
         self.model.mkdir(parents=True, exist_ok=True)
         write_whole(self._job, json.dumps({"format": FORMAT, **job}, indent=2).encode())

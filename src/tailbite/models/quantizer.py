@@ -1,19 +1,32 @@
 """EXL3 in transformers' `from_pretrained`."""
 
+import inspect
 import re
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from transformers.configuration_utils import PreTrainedConfig
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.models.checkpoint import TensorFiles
+from tailbite.models.files import TensorFiles
 
 METHOD = "exl3"
+# transformers passes over a quantization method that it does not know, and fills the packed layers with noise. But it
+# stops at this field, and quotes it, unless it names a safetensors file. ExLlamaV3 and vLLM do not read the field.
+_GUARD = "transformers_weights"
+_ADVICE = "these are EXL3 weights; install tailbite, and `import tailbite` before from_pretrained"
+
+
+def guarded(config: dict[str, Any]) -> dict[str, Any]:
+    """The contents of a config.json that `from_pretrained` refuses until `register` has been called."""
+    text = config.get("text_config")  # some multimodal checkpoints are loaded by this part alone
+    return config | {_GUARD: _ADVICE} | ({"text_config": guarded(text)} if isinstance(text, dict) else {})
 
 
 class Exl3Config(QuantizationConfigMixin):
@@ -45,6 +58,14 @@ class Exl3Quantizer(HfQuantizer):
         places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise UnsupportedError("EXL3 weights cannot be offloaded; give a device_map with GPUs only, or none")
+
+    def update_attn_implementation(self, config: Any) -> Any:
+        """The hook that sees the configuration before the weights are looked for. It lifts the guard."""
+        if getattr(config, _GUARD, None) == _ADVICE:
+            delattr(config, _GUARD)
+        return config
+
+    update_tp_plan = update_attn_implementation  # the hook in that place in transformers 5.17
 
     def _process_model_before_weight_loading(
         self, model: Any, *, checkpoint_files: list[str] | None = None, **kwargs: Any
@@ -98,3 +119,12 @@ def register() -> None:
     """Claim the name, also from ExLlamaV3 or from an earlier import, on which transformers' decorators would raise."""
     AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Exl3Config
     AUTO_QUANTIZER_MAPPING[METHOD] = Exl3Quantizer
+    stock = inspect.unwrap(PreTrainedConfig.to_diff_dict)
+
+    # save_pretrained drops the guard, and offers a quantizer no hook to put it back.
+    @wraps(stock)
+    def to_diff_dict(config: Any) -> dict[str, Any]:
+        fields = stock(config)
+        return guarded(fields) if isinstance(vars(config).get("quantization_config"), Exl3Config) else fields
+
+    PreTrainedConfig.to_diff_dict = to_diff_dict
