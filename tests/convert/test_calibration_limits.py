@@ -36,10 +36,10 @@ def peak_until_the_work_starts(source, file):
 def test_a_large_file_is_never_held(source, tmp_path, name):
     file, line = tmp_path / name, json.dumps("Some words. " * 1000).encode() + b"\n"
     file.write_bytes(gzip.compress(line) if name.endswith(".gz") else line)
-    small = peak_until_the_work_starts(source, file)
+    peak_until_the_work_starts(source, file)  # imports what it needs
     content = '"🙂"\n'.encode() + line * (50_000_000 // len(line))
     file.write_bytes(gzip.compress(content, 1) if name.endswith(".gz") else content)
-    assert peak_until_the_work_starts(source, file) < small + 25_000_000
+    assert peak_until_the_work_starts(source, file) < 30_000_000
 
 
 def test_an_endless_record_is_refused_before_it_is_parsed(source, tmp_path):
