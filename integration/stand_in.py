@@ -26,3 +26,4 @@ class StandIn(CpuPlatform):
 
 
 vllm.platforms.current_platform = StandIn()
+torch.accelerator.empty_cache = lambda: None  # vLLM's clean-up calls it, and a CUDA build of torch would want a GPU

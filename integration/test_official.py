@@ -23,7 +23,7 @@ from vllm.model_executor.model_loader import get_model
 from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backend import CommonAttentionMetadata
-from vllm.v1.core.kv_cache_planning import get_kv_cache_configs, get_kv_cache_groups
+from vllm.v1.core.kv_cache_planning import get_kv_cache_groups, plan_kv_cache
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -63,7 +63,7 @@ def loaded(folder, *flags):
 def plan_cache(config, memory):
     layers = get_kv_cache_layer_configs(config)
     config.cache_config.kv_cache_layout = TailbiteBackend.supported_kv_cache_layouts()[0].name
-    return layers, get_kv_cache_configs(config, [layers], [memory], get_kv_cache_groups(config, layers))[0]
+    return layers, plan_kv_cache(config, [layers], [memory], get_kv_cache_groups(config, layers))[1][0]
 
 
 def logits_of(model, config, ids):

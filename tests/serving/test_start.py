@@ -1,4 +1,5 @@
 import logging
+import re
 import sys
 import tomllib
 from importlib.metadata import EntryPoint
@@ -10,6 +11,7 @@ import torch
 from exl3_checkpoints import edit_tensors, pack, remove_layer, write_exl3
 from tiny_models import write_tiny_model
 
+from tailbite import serving
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.serving.survey import survey
 
@@ -20,8 +22,16 @@ def test_unknown_release_warns_and_stops_nothing(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="9.0.0"))
     with caplog.at_level(logging.WARNING):
         register.__wrapped__()
-    assert "tested with vLLM 0.32.0 and 0.35.0, not 9.0.0" in caplog.messages[0]
+    assert "tested with vLLM 0.32.0, 0.35.0 and 0.36.0, not 9.0.0" in caplog.messages[0]
     assert "EXL3 weights are not available" in caplog.messages[1]
+
+
+def test_the_release_of_the_integration_tests_gives_no_warning(monkeypatch, caplog):
+    (release,) = re.findall(r" vllm==(\S+)", (Path(__file__).parents[2] / "integration/run").read_text())
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=release))
+    with caplog.at_level(logging.WARNING):
+        serving.register.__wrapped__()
+    assert "is tested with" not in caplog.text
 
 
 def test_survey_tells_what_vllm_can_load_itself(tmp_path):

@@ -4,7 +4,7 @@ import functools
 import logging
 from typing import Any
 
-TESTED_VERSIONS = ("0.32.0", "0.35.0")
+TESTED_VERSIONS = ("0.32.0", "0.35.0", "0.36.0")
 BACKEND = "TAILBITE"
 CACHE_TYPES = {f"tailbite_{bits}bit": bits for bits in range(2, 9)}
 
@@ -19,7 +19,7 @@ def register() -> None:
     if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
         logger.warning(
             "tailbite is tested with vLLM %s, not %s. If an EXL3 model or tailbite's cache fails, install vllm==%s",
-            " and ".join(TESTED_VERSIONS), vllm.__version__, TESTED_VERSIONS[-1],
+            f"{', '.join(TESTED_VERSIONS[:-1])} and {TESTED_VERSIONS[-1]}", vllm.__version__, TESTED_VERSIONS[-1],
         )  # fmt: skip
     for what, step in (("EXL3 weights", _register_weights), ("cache types", _register_cache)):
         try:
