@@ -27,6 +27,8 @@ DELTA_RULE = {
 BAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8}
 LAGUNA = {
     "num_hidden_layers": 1,
+    "layer_types": ["sliding_attention"],
+    "sliding_window": 4,
     "mlp_layer_types": ["sparse"],
     "num_experts": 3,
     "num_experts_per_tok": 2,
@@ -118,7 +120,7 @@ def test_falcon_is_refused_for_its_own_kind_of_layer(tmp_path, blocks):
         convert(tmp_path / "source", tmp_path / "out")
 
 
-def test_laguna_keeps_its_stored_names_and_takes_exllamav3s_expert_scales(tmp_path):
+def test_laguna_keeps_its_stored_names_and_takes_exllamav3s_conventions(tmp_path):
     source = write_tiny_model(tmp_path / "source", "laguna", **LAGUNA)
     before = load_file(source / "model.safetensors")
     before["model.layers.0.mlp.experts.e_score_correction_bias"] += torch.tensor([0.3, 0, -0.3])

@@ -152,11 +152,11 @@ class Plan:
 
     def files(self, calibration: torch.Tensor) -> dict[str, dict[str, Any]]:
         """The contents of the JSON files, by name."""
-        # A loader takes experts for undivided if the version starts with our name, as in the files of older releases.
-        scales = "" if self.expert_divisor == 1 else "ExLlamaV3's expert scales, by "
+        # If the version starts with our name, `load` assumes none of ExLlamaV3's habits, as older releases had none.
+        habits = "" if self.expert_divisor == 1 else "ExLlamaV3's conventions, by "
         settings = {
             "quant_method": "exl3",
-            "version": f"{scales}tailbite {__version__}",
+            "version": f"{habits}tailbite {__version__}",
             "bits": round(self.bits, 2),
             "head_bits": _plain(self.head_bits),
             "calibration": {"rows": calibration.shape[0], "cols": calibration.shape[1]},
@@ -166,6 +166,8 @@ class Plan:
         if original := self.source.checkpoint.quantization:
             settings["original_quantization_config"] = public(original)
         config = guarded(public(self.source.checkpoint.raw_config)) | {"quantization_config": settings}
+        if self.source.config.model_type == "laguna" and (window := self.source.config.sliding_window):
+            config["sliding_window"] = window - 1  # ExLlamaV3 does not count the present token in this family
         # Always written: where the field is absent, some architectures take it to be true.
         config["tie_word_embeddings"] = self.head_bits == UNQUANTIZED and self.source.head_is_tied
         if isinstance(text := config.get("text_config"), dict):
