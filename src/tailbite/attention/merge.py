@@ -31,10 +31,9 @@ def write_result(
     at = a.out.data + q_row * a.out.stride0 + q_head.to(tl.int64) * a.out.stride1
     tl.store(at[:, None] + column, result * gain[:, None], real[:, None] & (column < C.value_size))
     if a.lse is not None:
+        part = tl.full(real.shape, 0, tl.int32) + tl.program_id(2)  # Triton's interpreter cannot spread a lone bool
         tl.store(
-            a.lse + q_row * a.lse_row_stride + q_head.to(tl.int64) * a.lse_head_stride,
-            lse / LOG2_E,
-            real & (tl.program_id(2) == 0),
+            a.lse + q_row * a.lse_row_stride + q_head.to(tl.int64) * a.lse_head_stride, lse / LOG2_E, real & (part == 0)
         )
 
 
