@@ -16,7 +16,12 @@ from tailbite.cache import gpu as cache_gpu
 from tailbite.cache.transfer import Place, Rotary, Transfer
 from tailbite.runtime.device import Card
 
-card = {"8.0": Card("small", (8, 0), 82, 101376), "9.0": Card("H100", (9, 0), 132, 232448)}[sys.argv[1]]
+card = {
+    "8.0": Card("small", (8, 0), 82, 101376),
+    "9.0": Card("H100", (9, 0), 132, 232448),
+    "10.0": Card("B200", (10, 0), 148, 232448),
+    "12.0": Card("RTX 5090", (12, 0), 170, 101376),
+}[sys.argv[1]]
 
 
 def compiled(launch):
@@ -39,6 +44,13 @@ if card.capability == (9, 0):
     place, copy = (Place(pages.keys, pages.values, slots) for pages in (kv.pages, kv.exact.pages))
     rotary = Rotary(q, q[:, 0], q[:, 0], key_norm=q[0, 0])
     compiled(cache_gpu.plan(True, Transfer(place, rows, rows, kv.centring, slots, copy, rotary), card))
+elif card.capability >= (10, 0):
+    # A prefill on the one, whose products go through tensor memory, and a decode step on the other.
+    q, kv, _ = paged_batch("cpu", [50 if card.capability == (10, 0) else 1], [50], bits=(4, 4), size=64)
+    attention, merge = launches(q, kv)
+    assert (getattr(compiled(attention).metadata, "tmem_size", 0) or 0) <= 512
+    place = Place(kv.pages.keys, kv.pages.values, kv.lengths)
+    compiled(cache_gpu.plan(True, Transfer(place, q[:1, :2], q[:1, :2]), card))
 else:
     q, kv, _ = paged_batch("cpu", [50], [50], dtype=torch.bfloat16)
     compiled(launches(q, kv)[0])
@@ -48,6 +60,7 @@ else:
     options |= {
         "rope": Rope(),
         "alibi": alibi_slopes(8),
+        "alibi_from_row": True,
         "sinks": torch.ones(8),
         "soft_cap": 1.0,
         "k_scale": q[0, 0, 0],

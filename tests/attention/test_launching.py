@@ -17,7 +17,7 @@ from tailbite.attention.reference import attend_reference
 from tailbite.cache import Rotary
 
 
-@pytest.mark.parametrize("capability", ["8.0", "9.0"])
+@pytest.mark.parametrize("capability", ["8.0", "9.0", "10.0", "12.0"])
 def test_kernels_compile_and_fit_the_card(capability):
     pytest.importorskip("triton")
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

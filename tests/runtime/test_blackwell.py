@@ -1,0 +1,49 @@
+"""One variant of each portable CUDA file builds for sm_100 and sm_120. The packages' own tests take sm_80 and sm_90."""
+
+import pytest
+import torch
+from attention.batches import paged_batch
+
+from tailbite.attention import decode
+from tailbite.attention.checks import describe
+from tailbite.convert import wavefront_cuda
+from tailbite.deepseek_v4 import cache_cuda, indexer_gpu, sparse_gpu
+from tailbite.models.fused import rowwise
+from tailbite.runtime.device import Card
+from tailbite.runtime.nvrtc import PACKAGE, compile_program
+from tailbite.trellis import experts_cuda, search_cuda
+from tailbite.trellis.linear_plan import Format, dense_kernel, fused_plan, group_rows
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"),
+    [
+        (Card("B200", (10, 0), 148, 227 << 10), torch.bfloat16),
+        (Card("RTX 5090", (12, 0), 170, 99 << 10), torch.float16),
+    ],
+    ids=["sm_100", "sm_120"],
+)
+def test_every_portable_kernel_compiles_and_fits(card, dtype):
+    pytest.importorskip("cuda.bindings")
+    form, capability = Format(4, "mul1", dtype == torch.bfloat16), card.capability
+    q, kv, _ = paged_batch("cpu", [1], [9], bits=(4, 4), exact=(4, 32), centred=True, dtype=dtype, page_size=16)
+    kernels = [
+        *(fused_plan(group_rows(rows, card), 1, 1024, (4096,), form, card).product for rows in (1, 256)),
+        dense_kernel(form, card),
+        search_cuda.kernels(4, "mul1")[0],
+        experts_cuda.kernels(dtype, card).route,
+        decode.kernels(describe(q, kv), card)[0],
+        cache_cuda.copy_kernel("insert", 512, 16, capability),
+        cache_cuda.compress_kernel(128, 4, dtype, 16, capability),
+        cache_cuda.rotary_kernel(dtype),
+        indexer_gpu.quantize_kernel(dtype, capability),
+        indexer_gpu.select_kernel(True),
+        sparse_gpu.portable_kernels(True, True).attend,
+        rowwise.kernel("gate", dtype, "silu", True),
+        wavefront_cuda.kernels()[0],
+    ]
+    files = {file.relative_to(PACKAGE).as_posix() for file in PACKAGE.rglob("*.cu")}
+    assert {kernel.program.path for kernel in kernels} == {file for file in files if "hopper" not in file}
+    for kernel in kernels:
+        assert kernel.shared_bytes <= card.shared_bytes
+        assert compile_program(kernel.program, capability).startswith(b"\x7fELF")
