@@ -122,6 +122,8 @@ ABSURD = [
     ({"rope_parameters": BASE | {"rope_theta": 0}}, "rope_theta"),
     ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
     ({"get_text_config": 1}, "get_text_config"),
+    ({"quantization_config": {"quant_method": "exl3", "to_dict": 1}}, "to_dict"),
+    ({"is_causal": ""}, "is_causal"),
     ({"eos_token_id": 10**12}, "eos_token_id"),
     ({"notes": json.loads("[" * 20 + "]" * 20)}, "nested"),
 ]
@@ -158,6 +160,12 @@ def test_a_huge_size_is_found_in_text_config(tmp_path, field):
 def test_huge_stacked_experts_are_refused_by_their_sum(tmp_path):
     edit_config(write_tiny_model(tmp_path, "qwen3_moe"), moe_intermediate_size=10**9)
     assert_refused(tmp_path, "experts.gate_up_proj is missing, or smaller")
+
+
+def test_outputs_that_training_asked_for_are_ignored(plain):
+    expected = logits(plain)
+    edit_config(plain, output_hidden_states=0.5)
+    assert torch.equal(logits(plain), expected)
 
 
 def test_a_field_that_cannot_be_set_gives_one_line_and_no_log(plain, command, caplog, monkeypatch):

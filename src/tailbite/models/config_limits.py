@@ -25,7 +25,6 @@ _WHOLE = {
     "hidden_size": (1, MAX_WIDTH),
     "vocab_size": (1, MAX_LENGTH),
     "max_position_embeddings": (1, MAX_LENGTH),
-    "original_max_position_embeddings": (1, MAX_LENGTH),
     "attention_chunk_size": (1, MAX_LENGTH),
     "sliding_window": (0, MAX_LENGTH),  # Qwen2-MoE writes 0 for none
 }
@@ -35,7 +34,7 @@ _SIZES = (
     (re.compile(r"(^|_)(n|num)_\w*(heads?|experts|labels|groups?)$"), MAX_PARTS),
     (re.compile(r"(head|rotary)_dim$|^d_model$|^n_embd$"), MAX_WIDTH),
 )
-_REAL = {"rope_theta": (1, 1e15), "partial_rotary_factor": (0, 1)}
+_REAL = {"rope_theta": (1, 1e15), "partial_rotary_factor": (0, 1), "original_max_position_embeddings": (1, MAX_LENGTH)}
 _REAL_IN_ROPE = dict.fromkeys(("factor", "attention_factor", "short_factor", "long_factor"), (2**-20, MAX_ROPE_FACTOR))
 _ROPE = ("rope_parameters", "rope_scaling")
 _NOT_SETTINGS = ("quantization_config", "id2label", "label2id")
@@ -64,7 +63,7 @@ def _fault(path: tuple[str, ...], value: Any) -> str | None:
     if key in _WHOLE:
         # Towers for images and sound use 0 and -1 in senses of their own.
         low, high = _WHOLE[key]
-        low = low if path[0] in (key, "text_config", *_ROPE) else -1
+        low = low if path[0] in (key, "text_config") else -1
         return None if type(value) is int and low <= value <= high else f"a whole number from {low} to {high}"
     in_rope = any(name in path for name in _ROPE)
     if bounds := _REAL.get(key) or (_REAL_IN_ROPE.get(key) if in_rope else None):

@@ -8,8 +8,9 @@ from typing import Any
 from tailbite.errors import InputError, UnsupportedError
 
 # These could name a kernel to fetch from the hub and run, or other weights than those that were checked.
-_DROPPED = ("attn_implementation", "experts_implementation", "transformers_weights")
-_DROPPED += ("output_attentions", "output_hidden_states", "output_router_logits")  # left over from training
+_LOADING = ("attn_implementation", "experts_implementation", "transformers_weights")
+_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # left over from training
+_RESERVED = ("self", "sub_configs", "attribute_map")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -64,12 +65,16 @@ def _config_class(folder: Path, kind: object) -> Any:
 
 def _cleaned(file: Path, kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
     """Every field becomes an attribute of the configuration, so none may take the place of a method."""
+    from transformers.utils.quantization_config import QuantizationConfigMixin
+
     for key, value in settings.items():
-        if key.startswith("__") or callable(getattr(kind, key, None)) or key in ("sub_configs", "attribute_map"):
+        if key.startswith("__") or key in _RESERVED or callable(getattr(kind, key, None)):
             raise InputError(f"{key!r:.60} in {file} is not a setting; remove it")
-        if key.endswith("_config") and key != "quantization_config" and isinstance(value, dict):
-            settings[key] = _cleaned(file, kind, value)
-    return {key: value for key, value in settings.items() if key not in _DROPPED}
+        if key == "is_causal" and not isinstance(value, bool | None):  # attention is handed it unchecked
+            raise InputError(f"is_causal in {file} must be true or false, not {value!r:.40}; correct it")
+        if key.endswith("_config") and isinstance(value, dict):
+            settings[key] = _cleaned(file, QuantizationConfigMixin if key == "quantization_config" else kind, value)
+    return {key: value for key, value in settings.items() if key not in (*_LOADING, *_OUTPUTS)}
 
 
 def _inconsistency(text: Any, tensors: int) -> str | None:
