@@ -124,6 +124,8 @@ ABSURD = [
     ({"get_text_config": 1}, "get_text_config"),
     ({"quantization_config": {"quant_method": "exl3", "to_dict": 1}}, "to_dict"),
     ({"is_causal": ""}, "is_causal"),
+    ({"text_config": 1}, "text_config"),
+    ({"rope_parameters": BASE | {"mrope_section": 0.5}}, "mrope_section"),
     ({"eos_token_id": 10**12}, "eos_token_id"),
     ({"notes": json.loads("[" * 20 + "]" * 20)}, "nested"),
 ]

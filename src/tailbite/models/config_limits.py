@@ -50,9 +50,15 @@ def check_limits(file: Path, settings: dict[str, Any]) -> None:
         if path and path[0] not in _NOT_SETTINGS and (wanted := _fault(path, value)):
             raise InputError(f"{'.'.join(path)!r:.80} in {file} must be {wanted}, not {value!r:.40}; correct it")
         if isinstance(value, dict):
+            if value.get("mrope_section") is not None and not _is_sections(value["mrope_section"]):
+                raise InputError(f"mrope_section in {file} must be a list of 3 or more whole numbers; correct it")
             pending += [((*path, key), each, depth + 1) for key, each in value.items()]
         elif isinstance(value, list):
             pending += [(path, each, depth + 1) for each in value]
+
+
+def _is_sections(value: Any) -> bool:
+    return isinstance(value, list) and len(value) >= 3 and all(type(each) is int and each >= 0 for each in value)
 
 
 def _fault(path: tuple[str, ...], value: Any) -> str | None:

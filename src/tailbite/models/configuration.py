@@ -72,6 +72,8 @@ def _cleaned(file: Path, kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
             raise InputError(f"{key!r:.60} in {file} is not a setting; remove it")
         if key == "is_causal" and not isinstance(value, bool | None):  # attention is handed it unchecked
             raise InputError(f"is_causal in {file} must be true or false, not {value!r:.40}; correct it")
+        if key in ("text_config", *getattr(kind, "sub_configs", ())) and not isinstance(value, dict | None):
+            raise InputError(f"{key} in {file} must be a JSON object, not {value!r:.40}; correct it")
         if key.endswith("_config") and isinstance(value, dict):
             settings[key] = _cleaned(file, QuantizationConfigMixin if key == "quantization_config" else kind, value)
     return {key: value for key, value in settings.items() if key not in (*_LOADING, *_OUTPUTS)}

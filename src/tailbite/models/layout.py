@@ -11,7 +11,7 @@ from tailbite.errors import InputError, UnsupportedError
 from tailbite.models import exllamav3_habits
 from tailbite.models.experts import activation_of, expert_paths
 from tailbite.models.files import TensorFiles
-from tailbite.models.naming import EXPERT_PROJECTIONS, linear_parts, stored_names
+from tailbite.models.naming import EXPERT_PROJECTIONS, is_linear, linear_parts, stored_names
 from tailbite.models.split_linear import JoinedLinear, SummedLinear
 from tailbite.models.unused import MEND, dropped, no_place
 from tailbite.trellis.experts import TrellisExperts, check_sizes
@@ -96,7 +96,7 @@ class Layout:
         self.linears = {
             path: self._stored_layers(model, path)
             for path, module in model.named_modules()
-            if type(module) is nn.Linear and f"{path}.weight" not in self.tied
+            if is_linear(module) and f"{path}.weight" not in self.tied
         }
         self._summed = {
             path for path, layers in self.linears.items() if layers[0].inputs != model.get_submodule(path).in_features

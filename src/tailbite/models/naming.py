@@ -19,6 +19,11 @@ class Part(NamedTuple):
     stop: int
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether a packed layer can take its place. Other subclasses of `nn.Linear` compute something else."""
+    return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
+
+
 def linear_parts(model: Any, path: str) -> list[Part]:
     """The layers that EXL3 stores for the `nn.Linear` at `path`: itself, or the parts of a fused projection."""
     parent_path, dot, leaf = path.rpartition(".")

@@ -44,3 +44,6 @@ def _compute_buffers(module: nn.Module, owner: Any) -> None:
             owner._init_weights(module)
     for child in module.children():
         _compute_buffers(child, owner)
+    if module is owner:  # some fill the buffers of their blocks only here (Falcon-H1)
+        with torch.no_grad():
+            owner._init_weights(module)
