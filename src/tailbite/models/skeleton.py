@@ -33,7 +33,7 @@ def _derived(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(n, b) for n, b in module.named_buffers(recurse=False) if n in module._non_persistent_buffers_set]
 
 
-def _compute_buffers(module: nn.Module, owner: Any) -> None:
+def _compute_buffers(module: Any, owner: Any) -> None:
     """Fill the buffers that no checkpoint holds. The nearest enclosing transformers model knows their values."""
     owner = module if hasattr(module, "_init_weights") else owner
     derived = _derived(module)
