@@ -11,7 +11,7 @@ _WIDER_WINDOWS = ("laguna",)
 
 
 def _family(config: Any) -> str:
-    """The language model's type, or nothing if tailbite's converter, which has none of these habits, wrote it."""
+    """The language model's type, or nothing if the version starts with "tailbite", which rules these habits out."""
     settings = getattr(config, "quantization_config", None) or {}
     writer = (settings if isinstance(settings, dict) else vars(settings)).get("version")
     return "" if str(writer).startswith("tailbite") else config.get_text_config().model_type
