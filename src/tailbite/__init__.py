@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tailbite.errors import CapacityError, InputError, TailbiteError, UnsupportedError
-from tailbite.models.quantizer import register as _register
+from tailbite.registration import register as _register
 
 if TYPE_CHECKING:
     from tailbite.attention import PagedKV, RaggedKV, attend
@@ -30,7 +30,7 @@ __all__ = [
     "quantize",
 ]
 
-# Imported at first use, so that `import tailbite` loads no compiler.
+# Imported at first use, so that `import tailbite` loads no torch.
 _MODULES = {
     "KVCache": "tailbite.models.kv_cache",
     "PagedKV": "tailbite.attention",

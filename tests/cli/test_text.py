@@ -80,6 +80,18 @@ def test_every_row_of_an_evaluation_starts_with_bos(command, tmp_path):
     assert found["perplexity"] == pytest.approx(1, abs=1e-3)
 
 
+def test_help_and_a_wrong_option_need_no_torch():
+    program = """
+import contextlib, sys
+from tailbite.cli import main
+for arguments in (["--help"], ["--version"], ["generate", "--help"], ["quantize", "m", "--colour"], ["chat"]):
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+assert not {"torch", "transformers", "numpy"} & sys.modules.keys()
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="watches the libraries that the process has mapped")
 def test_ctrl_c_while_torch_is_imported(tmp_path):
     arguments = [sys.executable, "-m", "tailbite", "generate", write_scripted(tmp_path), "--prompt", "a"]

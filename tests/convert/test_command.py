@@ -9,6 +9,7 @@ import typer
 from tiny_models import write_tiny_model
 from typer.testing import CliRunner
 
+from tailbite.cli import conversion
 from tailbite.convert import LayerReport, Report, estimate
 from tailbite.convert.card import PLOT, describe
 from tailbite.convert.output import WORK
@@ -96,8 +97,8 @@ def test_the_benchmark_names_what_it_skips(monkeypatch, capsys):
 
 def test_progress_tells_the_time_left(monkeypatch, capsys):
     now = 0
-    monkeypatch.setattr(command, "monotonic", lambda: now)
-    with command._Meter() as meter:
+    monkeypatch.setattr(conversion, "monotonic", lambda: now)
+    with conversion.Meter() as meter:
         for done in (0, 25, 26, 100):
             now = 60 * done
             meter.show("Quantizing", done, 100)

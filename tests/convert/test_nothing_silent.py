@@ -112,12 +112,27 @@ def test_blocks_that_return_tuples(tmp_path, architecture, options):
 
 
 @pytest.mark.parametrize("blocks", [1, 2])
-def test_falcon_is_refused_for_its_own_kind_of_layer(tmp_path, blocks):
+def test_falcon_converts_with_its_own_kind_of_layer(tmp_path, blocks):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": blocks}
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("falcon", **sizes)).save_pretrained(tmp_path / "source")
+    model, ids = (
+        AutoModelForCausalLM.from_config(AutoConfig.for_model("falcon", **sizes)).eval(),
+        torch.arange(40)[None],
+    )
+    model.save_pretrained(tmp_path / "source")
     tiny_tokenizer().save_pretrained(tmp_path / "source")
-    with pytest.raises(tailbite.UnsupportedError, match="FalconLinear"):
-        convert(tmp_path / "source", tmp_path / "out")
+    found, expected = tailbite.load(convert(tmp_path / "source", tmp_path / "out"), device="cpu")(ids), model(ids)
+    assert (found.logits - expected.logits).norm() < 0.2 * expected.logits.norm()
+
+
+def test_buffers_that_only_the_whole_model_fills(tmp_path):
+    sizes = {"mamba_d_ssm": 128, "mamba_n_heads": 4, "mamba_d_state": 16, "mamba_chunk_size": 16}
+    source, ids = (
+        write_tiny_model(tmp_path / "source", "falcon_h1", num_hidden_layers=1, **sizes),
+        torch.arange(40)[None],
+    )
+    models = (tailbite.load(folder, device="cpu") for folder in (convert(source, tmp_path / "out"), source))
+    found, expected = (model.model.layers[0].mamba(torch.ones(1, 9, 128) * ids[:, :9, None].cos()) for model in models)
+    assert (found - expected).norm() < 0.3 * expected.norm()
 
 
 def test_laguna_keeps_its_stored_names_and_takes_exllamav3s_conventions(tmp_path):

@@ -14,9 +14,14 @@ from tailbite import KVCache
 
 TEXT = torch.randint(3, VOCABULARY, (2, 300), generator=torch.Generator().manual_seed(0))
 LONG_ROPE = {
-    "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4},
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0] * 16,
+        "long_factor": [4.0] * 16,
+        "rope_theta": 1e4,
+    },
     "original_max_position_embeddings": 64,
-}  # fmt: skip
+}
 MODELS = {
     "fused": ("llama", {}),
     "window": ("gemma3_text", {"sliding_window": 9}),
@@ -144,9 +149,15 @@ def divergence(model, **options):
 
 @pytest.mark.parametrize(
     ("channel", "bias", "options"),
-    [*((channel, 400, {}) for channel in (0, 3, 8, 15, 17, 44, 63)), (1, 30, {}), (1, 100, {}), (1, 400, {"bits": "fp8"}),
-     (1, 400, {"bits": 2}), (15, 100, {"exact_tokens": 0})],
-)  # fmt: skip
+    [
+        *((channel, 400, {}) for channel in (0, 3, 8, 15, 17, 44, 63)),
+        (1, 30, {}),
+        (1, 100, {}),
+        (1, 400, {"bits": "fp8"}),
+        (1, 400, {"bits": 2}),
+        (15, 100, {"exact_tokens": 0}),
+    ],
+)
 def test_a_large_key_bias_costs_little(channel, bias, options):
     usual = divergence(tiny_model("qwen2"), **options)
     for layers in ([0], [1], [0, 1]):

@@ -11,6 +11,7 @@ import torch
 from exl3_checkpoints import edit_tensors, pack, remove_layer, write_exl3
 from tiny_models import write_tiny_model
 
+import tailbite
 from tailbite import serving
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.serving.survey import survey
@@ -65,3 +66,8 @@ def test_survey_refuses_what_would_go_wrong_in_silence(tmp_path):
     edit_tensors(tmp_path, lambda tensors: tensors.pop("model.norm.weight"))
     with pytest.raises(InputError, match=r"model\.norm\.weight is missing"):
         survey(str(tmp_path))
+
+
+def test_experts_that_vllm_would_not_scale_back_are_refused(shared):
+    with pytest.raises(tailbite.UnsupportedError, match="scaled down"):
+        survey(str(shared / "golden/families/laguna"))

@@ -124,13 +124,14 @@ def precompile(q: Tensor, kv: KV, *, return_lse: bool = False, **options: Any) -
     """
     problem = describe(q, kv, **options)
     if q.is_cuda:
-        from tailbite.attention import gpu  # Triton is missing where there is no GPU
+        facts = card(q.device)  # which says so if Triton is missing
+        from tailbite.attention import gpu
 
         out = q.new_empty(*q.shape[:2], problem.pages.values.size)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
-        gpu.load(problem, out, lse, card(q.device))
+        gpu.load(problem, out, lse, facts)
         single = replace(problem, q=q.new_empty(1, *q.shape[1:]), requests=1)
-        for kernel in decode.kernels(single, card(q.device)) if decode.serves(single, out, lse) else ():
+        for kernel in decode.kernels(single, facts) if decode.serves(single, out, lse) else ():
             kernel.load(q.device)
 
 

@@ -100,10 +100,11 @@ def _merged(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
 def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = _merged(outs, lses)
     if outs.is_cuda:
+        facts = card(outs.device)  # which says so if Triton is missing
         from tailbite.attention import gpu
 
         outs = outs if outs.stride(3) == 1 else outs.contiguous()
-        gpu.plan_merge(outs, lses.contiguous(), out, lse).run(outs.device, card(outs.device))
+        gpu.plan_merge(outs, lses.contiguous(), out, lse).run(outs.device, facts)
     else:
         cpu.merge_states(outs, lses, out, lse)
     return out, lse

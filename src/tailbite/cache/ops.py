@@ -40,9 +40,10 @@ def run(writing: bool, transfer: Transfer) -> None:
     if transfer.keys.is_cpu:
         (cpu.write if writing else cpu.read)(transfer)
     else:
-        from tailbite.cache import gpu  # Triton is missing where there is no GPU
+        facts = card(device)  # which says so if Triton is missing
+        from tailbite.cache import gpu
 
-        gpu.plan(writing, transfer, card(device)).run(device, card(device))
+        gpu.plan(writing, transfer, facts).run(device, facts)
 
 
 def write(transfer: Transfer) -> None:

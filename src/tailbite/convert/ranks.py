@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from tailbite.errors import CapacityError
+from tailbite.errors import CapacityError, InputError
 from tailbite.models.files import first_line
-from tailbite.runtime.device import resolve_device
+from tailbite.runtime.device import resolve_device, usable_gpus
 
 T = TypeVar("T")
 _PATIENCE = timedelta(days=1)  # the others wait while the leader writes calibration text or tunes scales
@@ -30,9 +30,11 @@ class Ranks:
             self.rank, self.count = distributed.get_rank(), distributed.get_world_size()
         elif launched:
             self.rank, self.count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        any_gpu = torch.cuda.is_available() if device is None else str(device).strip().lower() == "cuda"
-        if any_gpu and self.count > 1 and "LOCAL_RANK" in os.environ:
-            device = f"cuda:{os.environ['LOCAL_RANK']}"
+        any_gpu, local = device is None or str(device).strip().lower() == "cuda", os.environ.get("LOCAL_RANK", "")
+        if any_gpu and self.count > 1 and local.isdecimal() and (gpus := usable_gpus()):
+            if int(local) >= len(gpus):
+                raise InputError(f"this machine has more ranks than its {len(gpus)} usable GPUs; start fewer")
+            device = f"cuda:{gpus[int(local)]}"
         self.device = resolve_device(device)
 
     @property

@@ -17,7 +17,7 @@ from tailbite.convert.stored import Stack, StoredTensors, ahead, check_not_quant
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.models.checkpoint import Checkpoint
 from tailbite.models.experts import expert_paths
-from tailbite.models.naming import EXPERT_PROJECTIONS, linear_parts, stored_names
+from tailbite.models.naming import EXPERT_PROJECTIONS, is_linear, linear_parts, stored_names
 from tailbite.models.skeleton import empty_model
 from tailbite.trellis.experts import check_sizes
 from tailbite.trellis.rotation import BLOCK, padded
@@ -69,7 +69,8 @@ class Source:
         linears = [self._linears(path) for path in self.block_paths]
         if not all(linears) or not isinstance(head, nn.Linear):
             raise self.unsupported("its blocks or its head are not made of linear layers")
-        if own := {type(self.model.get_submodule(path)) for paths in linears for path in paths} - {nn.Linear}:
+        modules = (self.model.get_submodule(path) for paths in linears for path in paths)
+        if own := {type(module) for module in modules if not is_linear(module)}:
             raise self.unsupported(f"its layers are of the class {own.pop().__name__}, which cannot be loaded packed")
 
         self._meta = self.model.state_dict(keep_vars=True)

@@ -57,7 +57,11 @@ def _magnitudes(block: Any, heads: int, size: int, turning: Tensor | None) -> Ma
     attention, norm = getattr(block, "self_attn", None), getattr(block, "input_layernorm", None)
     linears = [module for name in ("qkv_proj", "k_proj", "v_proj") if (module := getattr(attention, name, None))]
     weight = getattr(norm, "weight", None)
-    if weight is None or sum(getattr(linear, "out_features", 0) for linear in linears) < 2 * heads * size:
+    if (
+        norm is None
+        or weight is None
+        or sum(getattr(linear, "out_features", 0) for linear in linears) < 2 * heads * size
+    ):
         return Magnitudes()
 
     def answers() -> tuple[Tensor, Tensor]:

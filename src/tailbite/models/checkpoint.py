@@ -25,7 +25,7 @@ from tailbite.models.rope_settings import settle_rope
 __all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
 
 _SIDE_FILES = (
-    *("*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*"),
+    *("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*"),
     "additional_chat_templates/*.jinja",
 )
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")

@@ -78,7 +78,7 @@ def without_config(folder: Path) -> InputError:
     if instead := other_weights(folder):
         return InputError(f"{folder} has no config.json. {instead}")
     inside = sorted([*folder.glob("[!.]*/config.json"), *folder.glob("snapshots/*/config.json")])
-    if inside:
+    if inside := [config for config in inside if any(config.parent.glob("*.safetensors"))]:
         return InputError(f"{folder} has no config.json, but {inside[0].parent} has; give that folder")
     if [file.name for file in folder.glob("[!.]*") if file.suffix not in (".png", ".svg", ".json")] == ["README.md"]:
         return InputError(f"{folder} has no config.json. {BRANCHES}; pick a branch with owner/name@revision")

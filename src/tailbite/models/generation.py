@@ -78,7 +78,9 @@ def generate(
     """Yield the next token of every sequence, int64 [batch] on the device of `input_ids`, step by step.
 
     `input_ids` [batch, length] is the whole text so far, padded on the left as `attention_mask` says; the part that
-    `cache` already holds is skipped, and whatever else it holds is dropped. With no cache, one that loses nothing is made. A temperature of 0 is greedy. A
+    `cache` already holds is skipped, and whatever else it holds is dropped.
+
+    With no cache, one that loses nothing is made. A temperature of 0 is greedy. A
     sequence ends with one of `stop_tokens` (by default the model's), and gives padding from then on. The loop ends when
     all have ended, after `max_new_tokens`, or when the model's context is full.
     """

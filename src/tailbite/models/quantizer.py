@@ -14,7 +14,6 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.models.files import TensorFiles
 
 METHOD = "exl3"
 # transformers passes over a quantization method that it does not know, and fills the packed layers with noise. But it
@@ -24,7 +23,7 @@ _ADVICE = "these are EXL3 weights; install tailbite, and `import tailbite` befor
 
 
 def guarded(config: dict[str, Any]) -> dict[str, Any]:
-    """The contents of a config.json that `from_pretrained` refuses until `register` has been called."""
+    """The contents of a config.json that `from_pretrained` refuses until this module has been imported."""
     text = config.get("text_config")  # some multimodal checkpoints are loaded by this part alone
     return config | {_GUARD: _ADVICE} | ({"text_config": guarded(text)} if isinstance(text, dict) else {})
 
@@ -70,7 +69,9 @@ class Exl3Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(
         self, model: Any, *, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
-        from tailbite.models.layout import Layout  # brings the kernels' modules, which `import tailbite` leaves out
+        # These bring the kernels' modules, and may be the very ones whose import of transformers has led here.
+        from tailbite.models.files import TensorFiles
+        from tailbite.models.layout import Layout
 
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             raise InputError("EXL3 weights are read from safetensors files only; give a folder or a hub id")
@@ -94,9 +95,9 @@ class Exl3Quantizer(HfQuantizer):
             device = model.get_submodule(path).reserved_bytes.device
             model.set_submodule(path, nn.Identity())  # frees the reserved bytes first
             model.set_submodule(path, layout.module(path, self._dtype).to(device).eval())
-        for name, wanted in layout.others.items():  # transformers does not cast a tensor that it has renamed
+        for name, wanted in layout.others.items():  # transformers does not cast what it renames, nor know all names
             tensor = model.get_parameter_or_buffer(name)
-            tensor.data = tensor.data.to(wanted.dtype)
+            tensor.data = layout.tensors[name].to(tensor.device, wanted.dtype)
         self.keeps_names = layout.keeps_names
         return model.requires_grad_(False)
 
@@ -115,7 +116,7 @@ def mark_quantized(model: Any, settings: dict[str, Any], *, keeps_names: bool) -
     model.hf_quantizer.keeps_names = keeps_names
 
 
-def register() -> None:
+def _register() -> None:
     """Claim the name, also from ExLlamaV3 or from an earlier import, on which transformers' decorators would raise."""
     AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = Exl3Config
     AUTO_QUANTIZER_MAPPING[METHOD] = Exl3Quantizer
@@ -128,3 +129,6 @@ def register() -> None:
         return guarded(fields) if isinstance(vars(config).get("quantization_config"), Exl3Config) else fields
 
     PreTrainedConfig.to_diff_dict = to_diff_dict
+
+
+_register()

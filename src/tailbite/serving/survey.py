@@ -33,6 +33,10 @@ def survey(model: str, revision: str | None = None) -> Survey:
         raise InputError(f"{model} has no EXL3 tensors: convert it with `tailbite quantize`")
     skeleton = empty_model(checkpoint.config, torch.float16)
     layout, names = Layout(skeleton, files), stored_names(skeleton, files)
+    if layout.expert_divisor != 1:
+        raise UnsupportedError(
+            f"the experts of {model} are stored scaled down, which only tailbite.load undoes, not vLLM"
+        )
     ours = set()  # of the checkpoint's keys
     for layer in (layer for layers in layout.linears.values() for layer in layers):
         if ".slice." in layer.key:

@@ -1,0 +1,109 @@
+"""What `tailbite quantize` shows: the plan, the progress and the closing table."""
+
+import sys
+from collections import Counter
+from time import monotonic
+
+from tailbite.cli.output import size
+from tailbite.convert import Report, estimate
+from tailbite.convert.card import TABLE
+from tailbite.convert.effort import PRUNING_COST
+from tailbite.convert.job import Job
+from tailbite.convert.matrix import DAMPING
+from tailbite.convert.report import by_kind, mean_bits
+
+_FEW_TOKENS = 256  # of an expert's own, below which it is named
+_MOST_NAMED = 5
+
+
+def forecast(job: Job) -> list[tuple[str, str]]:
+    plan, source, needs, ranks = job.plan, job.plan.source, job.needs, job.ranks.count
+    rates = Counter(plan.rates[layer.key] for layers in source.blocks for layer in layers)
+    listed = ", ".join(f"{count} layers at {rate:g}" for rate, count in sorted(rates.items()))
+    memory = f"{size(needs.device)} on {source.device}" + (f", {size(needs.host)} on the host" if needs.host else "")
+    origin = f"of {job.calibration}" if job.calibration else "written by the model"
+    rows = [
+        ("Model", f"{source.config.model_type}, {len(source.blocks)} blocks, {source.count(source.names()):,} weights"),
+        ("Blocks", f"{plan.bits:.2f} bits a weight: {'rates by sensitivity' if plan.effort.weighs_rates else listed}"),
+        ("Head", f"{plan.head_bits:g} bits"),
+        ("Effort", f"{plan.effort.name}, codebook {plan.codebook}"),
+        ("Calibration", f"{job.text.rows} x {job.text.length} tokens {origin}"),
+        ("Output", f"{size(plan.folder_size)} in {job.folder}"),
+        ("Memory", f"about {memory}" + (f", for each of {ranks} ranks" if ranks > 1 else "")),
+        ("Disk", f"{size(needs.disk)} while it runs"),
+        ("Time", f"about {_clock(estimate.seconds(plan, job.text, ranks))}"),
+    ]
+    return rows + [("Warning", remark) for remark in job.remarks]
+
+
+class Meter:
+    """One line a stage on a terminal, rewritten as it goes; in a log, a line every tenth of a long stage."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._stage, self._open = "", False
+        self._started = self._shown = monotonic()
+        self._first = self._tenth = 0
+
+    def __enter__(self) -> "Meter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._open:  # an error gets a line of its own
+            sys.stderr.write("\n")
+
+    def show(self, stage: str, done: int, total: int) -> None:
+        now, tenth = monotonic(), 10 * done // total
+        if stage != self._stage:
+            self._stage, self._started, self._shown, self._first, self._tenth = stage, now, now, done, 0
+        due = now - self._shown >= (0.2 if self._live else 2) and (self._live or tenth > self._tenth)
+        if done == total:
+            if now - self._started < 1 and not self._open:
+                return  # a refusal that follows the quick checks stays one line
+            line = f"{stage}: done in {_clock(now - self._started)}"
+        elif due and done > self._first:
+            left = (now - self._started) * (total - done) / (done - self._first)
+            line = f"{stage}: {100 * done // total}%, {_clock(left)} left"
+        else:
+            return
+        self._shown, self._tenth, self._open = now, tenth, self._live and done < total
+        sys.stderr.write((f"\r{line:<56}" if self._live else line) + ("" if self._open else "\n"))
+        sys.stderr.flush()
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def _listed(items: list[str]) -> str:
+    more = len(items) - _MOST_NAMED
+    return ", ".join(items[:_MOST_NAMED]) + (f" and {more} more (see {TABLE})" if more > 0 else "")
+
+
+def summary(report: Report, seconds: float) -> list[str]:
+    rows = [("Layer", "Count", "Bits", "Size", "Mean error", "Worst error")]
+    for kind, layers in by_kind(report.layers).items():
+        bits, errors = mean_bits(layers), [layer.error for layer in layers]
+        stored = size(sum(layer.size for layer in layers))
+        mean = sum(errors) / len(errors)
+        rows.append((kind, str(len(layers)), f"{bits:.2f}", stored, f"{mean:.5f}", f"{max(errors):.5f}"))
+    rows.append(("unquantized", "", "16.00", size(report.size - sum(layer.size for layer in report.layers)), "", ""))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
+
+    lines += ["", f"Error is the share of a layer's output energy, on {report.calibration_tokens} calibration tokens."]
+    if damped := [f"{layer.key} ({layer.damping:g})" for layer in report.layers if layer.damping > DAMPING]:
+        lines.append(f"These needed more damping than {DAMPING:g}: {_listed(damped)}.")
+    few = min(_FEW_TOKENS, report.calibration_tokens)
+    experts = {layer.key.rpartition(".")[0]: layer.tokens for layer in report.layers if layer.tokens < few}
+    if idle := [f"{name} ({tokens})" for name, tokens in sorted(experts.items(), key=lambda item: item[1])]:
+        lines.append(f"These experts got few tokens or none, and were calibrated on others' too: {_listed(idle)}.")
+    if report.tuned_kl:
+        lines.append("Tuning took the KL on held-out calibration text from {:.4f} to {:.4f}.".format(*report.tuned_kl))
+    if report.resumed_blocks:
+        lines.append(f"Blocks kept from an interrupted run: {report.resumed_blocks}.")
+    if report.pruned:
+        lines.append(f"--effort fast pruned the search, which {PRUNING_COST}; --effort normal does not.")
+    sizes = f"{size(report.size)} from {size(report.source_size)}"
+    return [*lines, f"Wrote {report.folder} at {report.bits:.2f} bits a weight: {sizes}, in {_clock(seconds)}."]
