@@ -14,7 +14,8 @@ import atheris
 import pyarrow
 import pyarrow.parquet
 
-from tailbite.convert import calibration, records
+from tailbite.convert.calibration import records
+from tailbite.convert.calibration import text as calibration
 from tailbite.errors import TailbiteError
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -32,7 +32,7 @@ with atheris.instrument_imports(include=["tailbite"]):
     from tiny_models import write_tiny_model
 
     import tailbite
-    import tailbite.models.loading
+    import tailbite.checkpoint.loading
     from tailbite.cli.inspect import inspect
 
 NUMBERS = [0, -1, 1, 2, 3, 7, 64, 1000, 10**4, 10**6, 10**8, 10**9, 2**31, 2**62, 2**63 + 5, 10**30]

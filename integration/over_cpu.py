@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-from tailbite.serving.attention import TailbiteBackend, TailbiteImpl
-from tailbite.serving.cache_types import CODE_TYPES
+from tailbite.vllm_plugin.attention import TailbiteBackend, TailbiteImpl
+from tailbite.vllm_plugin.cache_types import CODE_TYPES
 
 
 class Impl(TailbiteImpl):

@@ -30,10 +30,10 @@ from vllm.v1.worker.utils import allocate_kv_cache
 import tailbite
 from tailbite import serving
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.serving.attention import TailbiteBackend, TailbiteBuilder, TailbiteImpl
-from tailbite.serving.config import Exl3Config
-from tailbite.serving.experts import Exl3ExpertsMethod
-from tailbite.serving.linear import Exl3LinearMethod
+from tailbite.vllm_plugin.attention import TailbiteBackend, TailbiteBuilder, TailbiteImpl
+from tailbite.vllm_plugin.config import Exl3Config
+from tailbite.vllm_plugin.experts import Exl3ExpertsMethod
+from tailbite.vllm_plugin.linear import Exl3LinearMethod
 
 CPU = torch.device("cpu")
 
@@ -98,7 +98,7 @@ def test_registration_loads_no_kernel_and_warns_of_nothing():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     modules = done.stdout.rpartition("loaded")[2].split()
-    assert "tailbite.serving.config" in modules
+    assert "tailbite.vllm_plugin.config" in modules
     assert not [name for name in modules if name.startswith(("numba", "tailbite.trellis", "tailbite.attention"))]
     assert "tailbite is tested" not in done.stdout + done.stderr and "not available" not in done.stdout + done.stderr
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tiny_models import tiny_model, tiny_tokenizer
 from trellis_cases import random_layer
 
-from tailbite.trellis.tensors import layer_tensors
+from tailbite.trellis.linear.tensors import layer_tensors
 
 
 def stored_parts(config, path, outputs):

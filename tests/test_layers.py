@@ -4,8 +4,8 @@ from pathlib import Path
 import tailbite
 
 # From the bottom up; packages of one entry are peers, and do not import each other.
-LAYERS = ["errors", "runtime", "trellis", "cache", "attention", "deepseek_v4", "models"]
-LAYERS += ["convert evaluate", "serving", "bench", "compat", "cli"]
+LAYERS = ["errors", "runtime", "rowwise", "trellis", "cache", "attention", "deepseek_v4", "memory", "checkpoint"]
+LAYERS += ["layers", "families", "hosted", "engine", "convert evaluate", "vllm_plugin", "bench", "compat", "cli"]
 HEIGHT = {package: height for height, names in enumerate(LAYERS) for package in names.split()}
 
 
@@ -27,5 +27,5 @@ def test_imports_point_down():
 
 def test_operators_know_nothing_of_their_hosts():
     for package, name, file in imports():
-        if HEIGHT[package] < HEIGHT["models"]:
+        if HEIGHT[package] < HEIGHT["checkpoint"]:
             assert name[0] not in ("transformers", "vllm", "typer", "rich"), f"{file} imports {name[0]}"

@@ -2,11 +2,11 @@
 
 import torch
 
-from tailbite.trellis.codebooks import CODEBOOKS
-from tailbite.trellis.linear import TrellisLinear
-from tailbite.trellis.packing import allowed_rates
-from tailbite.trellis.reference import linear_reference
-from tailbite.trellis.rotation import padded
+from tailbite.trellis.format.codebooks import CODEBOOKS
+from tailbite.trellis.format.packing import allowed_rates
+from tailbite.trellis.format.reference import linear_reference
+from tailbite.trellis.format.rotation import padded
+from tailbite.trellis.linear.module import TrellisLinear
 
 FORMATS = [(codebook, bits) for codebook in CODEBOOKS for bits in allowed_rates(codebook)]
 

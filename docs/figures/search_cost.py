@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from tailbite.convert.scales import GAINS
+from tailbite.convert.rounding.scales import GAINS
 from tailbite.trellis.search import search_tiles
 
 torch.manual_seed(0)

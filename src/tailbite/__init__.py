@@ -8,11 +8,11 @@ from tailbite.registration import register as _register
 
 if TYPE_CHECKING:
     from tailbite.attention import PagedKV, RaggedKV, attend
+    from tailbite.checkpoint.loading import load
     from tailbite.convert import quantize
-    from tailbite.models.generation import generate
-    from tailbite.models.kv_cache import KVCache
-    from tailbite.models.loading import load
-    from tailbite.trellis.linear import TrellisLinear
+    from tailbite.engine.generate import generate
+    from tailbite.hosted.kv_cache import KVCache
+    from tailbite.trellis.linear.module import TrellisLinear
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,13 +32,13 @@ __all__ = [
 
 # Imported at first use, so that `import tailbite` loads no torch.
 _MODULES = {
-    "KVCache": "tailbite.models.kv_cache",
+    "KVCache": "tailbite.hosted.kv_cache",
     "PagedKV": "tailbite.attention",
     "RaggedKV": "tailbite.attention",
-    "TrellisLinear": "tailbite.trellis.linear",
+    "TrellisLinear": "tailbite.trellis.linear.module",
     "attend": "tailbite.attention",
-    "generate": "tailbite.models.generation",
-    "load": "tailbite.models.loading",
+    "generate": "tailbite.engine.generate",
+    "load": "tailbite.checkpoint.loading",
     "quantize": "tailbite.convert",
 }
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 _QUANTIZERS = "transformers.quantizers"
-_OURS = "tailbite.models.quantizer"  # registers itself when it is imported
+_OURS = "tailbite.checkpoint.quantizer"  # registers itself when it is imported
 
 
 class _Registering(Loader):

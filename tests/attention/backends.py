@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from tailbite.attention import cpu as attention_cpu
+from tailbite.attention.cpu import blocks as attention_cpu
 from tailbite.cache import cpu as cache_cpu
 from tailbite.runtime.device import Card
 
@@ -27,7 +27,7 @@ def interpret(monkeypatch, card=SMALL_CARD):
     pytest.importorskip("triton")
     from triton.runtime.interpreter import InterpretedFunction
 
-    from tailbite.attention import gpu as attention_gpu
+    from tailbite.attention.portable import launch as attention_gpu
     from tailbite.cache import gpu as cache_gpu
 
     # The interpreter patches triton.language again at each call of a device function, which is most of its time.

@@ -10,8 +10,8 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from attention.batches import paged_batch, random_mask
 
 from tailbite.attention import Rope, alibi_slopes
-from tailbite.attention import gpu as attention_gpu
 from tailbite.attention.checks import describe
+from tailbite.attention.portable import launch as attention_gpu
 from tailbite.cache import gpu as cache_gpu
 from tailbite.cache.transfer import Place, Rotary, Transfer
 from tailbite.runtime.device import Card

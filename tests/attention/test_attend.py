@@ -5,8 +5,11 @@ from attention.batches import check, ints, paged_batch, random_mask, starts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailbite.attention import PagedKV, RaggedKV, Rope, alibi_slopes, attend, decode, hopper, merge_states, unpacking
-from tailbite.attention import cpu as attention_cpu
+from tailbite.attention import PagedKV, RaggedKV, Rope, alibi_slopes, attend, merge_states
+from tailbite.attention.cpu import blocks as attention_cpu
+from tailbite.attention.decode import launch as decode
+from tailbite.attention.hopper import launch as hopper
+from tailbite.attention.portable import unpacking
 from tailbite.attention.reference import attend_reference
 from tailbite.cache import Pages, Store
 from tailbite.runtime.device import Card

@@ -90,7 +90,8 @@ def test_bad_indices_are_named(device, monkeypatch):
 
 def test_unchecked_indices_never_lead_to_a_write_outside_the_output(backend, monkeypatch):
     if backend.type == "cpu":
-        from tailbite.attention import cpu, ops
+        from tailbite.attention import ops
+        from tailbite.attention.cpu import blocks as cpu
 
         if cpu.run.__module__ == cpu.__name__:
             pytest.skip("a CPU always checks")

@@ -10,8 +10,9 @@ from cuda_emulator import H100, emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailbite.attention import PagedKV, append_and_attend, decode, ops
+from tailbite.attention import PagedKV, append_and_attend, ops
 from tailbite.attention.checks import describe
+from tailbite.attention.decode import launch as decode
 from tailbite.attention.reference import attend_reference
 from tailbite.cache import Pages, Rotary, codes
 from tailbite.errors import InputError

@@ -10,8 +10,10 @@ from cuda_emulator import H100, RTX_3090, emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailbite.attention import PagedKV, RaggedKV, Rope, alibi_slopes, attend, hopper, precompile, unpacking
+from tailbite.attention import PagedKV, RaggedKV, Rope, alibi_slopes, attend, precompile
 from tailbite.attention.checks import describe
+from tailbite.attention.hopper import launch as hopper
+from tailbite.attention.portable import unpacking
 from tailbite.attention.reference import attend_reference
 from tailbite.cache import Pages
 from tailbite.runtime.device import card

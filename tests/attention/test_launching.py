@@ -59,7 +59,7 @@ def test_memory_on_a_cpu_does_not_grow_with_queries_times_keys():
 
 def test_the_rows_of_exact_tokens_pick_no_binary():
     pytest.importorskip("triton")
-    from tailbite.attention import gpu
+    from tailbite.attention.portable import launch as gpu
     from tailbite.runtime.triton_launch import _bind
 
     binaries = set()

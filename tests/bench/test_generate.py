@@ -3,8 +3,8 @@ import torch
 
 import tailbite
 from tailbite.bench import generate, shapes
-from tailbite.models.fused.decoder import FusedDecoder
-from tailbite.models.skeleton import empty_model
+from tailbite.checkpoint.skeleton import empty_model
+from tailbite.layers.decoder import FusedDecoder
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,6 @@ def test_wrong_logits_stop_the_suite(small, monkeypatch):
 def test_shapes_that_are_unknown_or_too_large_are_refused(monkeypatch):
     with pytest.raises(tailbite.InputError, match=r"choose from .*llama-3\.1-8b"):
         shapes.shape_config("llama")
-    monkeypatch.setattr("tailbite.models.placement.free_bytes", lambda device: 10**9)
+    monkeypatch.setattr("tailbite.checkpoint.placement.free_bytes", lambda device: 10**9)
     with pytest.raises(tailbite.CapacityError, match=r"need 5\.99 GB, but cpu has 1\.00 GB"):
         next(generate.generate(torch.device("cpu"), ["llama-3.1-8b"]))

@@ -12,8 +12,8 @@ from tiny_models import tiny_tokenizer
 
 import tailbite
 from tailbite.cli.output import plain
-from tailbite.models import conversation
-from tailbite.models.cache_core import CacheCore
+from tailbite.engine import conversation
+from tailbite.hosted.batch import CacheCore
 
 
 @pytest.fixture(scope="module")
@@ -105,7 +105,7 @@ def test_ctrl_c_at_a_terminals_prompt_keeps_the_conversation(command, original, 
 
 
 def test_a_long_prompt_is_refused_before_any_weight_is_read(command, original, monkeypatch):
-    monkeypatch.setattr("tailbite.models.loading.load", None)
+    monkeypatch.setattr("tailbite.checkpoint.loading.load", None)
     status, _, err = command("generate", original, "--raw", "--prompt", "a" * 5000)
     assert status == 1 and "5000 tokens" in err and "4096" in err
 
@@ -119,7 +119,7 @@ def test_bad_generation_settings_give_one_line(command, folder, text):
 
 def test_an_unknown_home_and_a_full_memory_give_one_line(command, original, monkeypatch):
     assert "no model at" in command("inspect", "~no-such-user/a/b")[2]
-    monkeypatch.setattr("tailbite.models.summary.summarize", lambda _: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr("tailbite.checkpoint.summary.summarize", lambda _: torch.empty(1 << 60, dtype=torch.uint8))
     assert "out of main memory" in command("inspect", original)[2]
 
 

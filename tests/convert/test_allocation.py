@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailbite.convert.allocation import allocate, allocate_by_cost
-from tailbite.convert.source import Layer
-from tailbite.trellis.packing import allowed_rates
+from tailbite.convert.rounding.allocation import allocate, allocate_by_cost
+from tailbite.convert.source.model import Layer
+from tailbite.trellis.format.packing import allowed_rates
 
 SHAPES = {
     "self_attn.q_proj": (576, 576),

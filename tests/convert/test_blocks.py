@@ -4,14 +4,14 @@ import pytest
 import torch
 from tiny_models import ARCHITECTURES, MIXTURES, VOCABULARY, tiny_model, write_tiny_model
 
+from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert.blocks import BlockRunner
-from tailbite.convert.driver import Driver
 from tailbite.convert.effort import EFFORTS
 from tailbite.convert.plan import Plan
 from tailbite.convert.ranks import Ranks
-from tailbite.convert.sensitivity import Measured, measure
-from tailbite.convert.source import Source
-from tailbite.models.checkpoint import Checkpoint
+from tailbite.convert.rounding.sensitivity import Measured, measure
+from tailbite.convert.source.driver import Driver
+from tailbite.convert.source.model import Source
 
 CPU = torch.device("cpu")
 

@@ -8,12 +8,14 @@ import pytest
 import torch
 from tiny_models import VOCABULARY, tiny_model, tiny_tokenizer, write_tiny_model
 
-from tailbite.convert import calibration, job, quantize, sampling
-from tailbite.convert.calibration import Passages, rows_from_passages
-from tailbite.convert.openings import openings
-from tailbite.convert.source import Source
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.convert import job, quantize
+from tailbite.convert.calibration import sampling
+from tailbite.convert.calibration import text as calibration
+from tailbite.convert.calibration.openings import openings
+from tailbite.convert.calibration.text import Passages, rows_from_passages
+from tailbite.convert.source.model import Source
 from tailbite.errors import CapacityError, InputError, UnsupportedError
-from tailbite.models.checkpoint import Checkpoint
 
 TEXTS = ["Première ligne\nsecond line", "another\u2028text"]
 LINES = [json.dumps({"text": text}, ensure_ascii=False) for text in TEXTS]

@@ -9,12 +9,12 @@ import typer
 from tiny_models import write_tiny_model
 from typer.testing import CliRunner
 
+from tailbite.checkpoint.folder import Checkpoint
 from tailbite.cli import conversion
 from tailbite.convert import LayerReport, Report, estimate
-from tailbite.convert.card import PLOT, describe
-from tailbite.convert.output import WORK
+from tailbite.convert.output.card import PLOT, describe
+from tailbite.convert.output.folder import WORK
 from tailbite.errors import CapacityError, InputError
-from tailbite.models.checkpoint import Checkpoint
 
 command = import_module("tailbite.cli.quantize")  # the package's attribute of that name is the function
 

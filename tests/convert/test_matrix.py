@@ -5,13 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailbite.convert import factors
-from tailbite.convert.hessian import Hessian, OutputHessian
-from tailbite.convert.matrix import DAMPING, Problem, quantize_matrices, sensitivity, solve
-from tailbite.convert.scales import GAINS
-from tailbite.trellis.codebooks import SPREAD
-from tailbite.trellis.packing import allowed_rates
-from tailbite.trellis.rotation import rotate
+from tailbite.convert.rounding import factors
+from tailbite.convert.rounding.hessian import Hessian, OutputHessian
+from tailbite.convert.rounding.matrix import DAMPING, Problem, quantize_matrices, sensitivity, solve
+from tailbite.convert.rounding.scales import GAINS
+from tailbite.trellis.format.codebooks import SPREAD
+from tailbite.trellis.format.packing import allowed_rates
+from tailbite.trellis.format.rotation import rotate
 from tailbite.trellis.search import search_tiles
 
 

@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.core_model_loading import Concatenate, Transpose, WeightConverter
 
 import tailbite
-from tailbite.convert import sampling
-from tailbite.convert.source import Source
-from tailbite.models.checkpoint import Checkpoint
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.convert.calibration import sampling
+from tailbite.convert.source.model import Source
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run")
 TOKENS = torch.randint(3, VOCABULARY - 3, (2, 24), generator=torch.Generator().manual_seed(0))

@@ -7,13 +7,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import ARCHITECTURES, VOCABULARY, write_tiny_model
 
-from tailbite.convert import quantize, shards
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.loading import load
+from tailbite.convert import quantize
 from tailbite.convert.effort import EFFORTS
+from tailbite.convert.output import shards
 from tailbite.convert.plan import Plan
-from tailbite.convert.source import Source
-from tailbite.models.checkpoint import Checkpoint
-from tailbite.models.loading import load
-from tailbite.trellis.linear import TrellisLinear
+from tailbite.convert.source.model import Source
+from tailbite.trellis.linear.module import TrellisLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run")
 TOKENS = torch.randint(VOCABULARY, (2, 24), generator=torch.Generator().manual_seed(0))

@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import write_tiny_model
 
-from tailbite.convert import quantize, shards
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.convert import quantize
+from tailbite.convert.output import shards
 from tailbite.errors import CapacityError, TailbiteError
-from tailbite.models.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run")
 LAST = "model.layers.0.mlp.down_proj.weight"

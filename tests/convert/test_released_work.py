@@ -10,7 +10,7 @@ import torch
 
 import tailbite
 from tailbite.convert import effort
-from tailbite.convert.calibration import Passages
+from tailbite.convert.calibration.text import Passages
 
 RELEASED = Path(__file__).parents[1] / "released"
 

@@ -11,10 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import write_tiny_model
 
-from tailbite.convert import blocks, effort, quantize, shards
-from tailbite.convert.output import WORK
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.convert import blocks, effort, quantize
+from tailbite.convert.output import shards
+from tailbite.convert.output.folder import WORK
 from tailbite.errors import CapacityError, InputError
-from tailbite.models.checkpoint import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run")
 JOB = {"bits": 3.25, "effort": "best", "device": "cpu"}

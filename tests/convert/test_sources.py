@@ -6,11 +6,11 @@ from safetensors.torch import load_file, save_file
 from tiny_models import MIXTURES, VOCABULARY, tiny_model, tiny_tokenizer, write_tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.loading import load
 from tailbite.convert import quantize
-from tailbite.convert.source import Source
+from tailbite.convert.source.model import Source
 from tailbite.errors import InputError
-from tailbite.models.checkpoint import Checkpoint
-from tailbite.models.loading import load
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run")
 TOKENS = torch.randint(3, VOCABULARY - 3, (2, 24), generator=torch.Generator().manual_seed(0))

@@ -2,12 +2,12 @@ import pytest
 import torch
 from cuda_emulator import H100, emulate
 
-from tailbite.convert import wavefront_cuda
-from tailbite.convert.factors import factor
-from tailbite.convert.wavefront import Rounding, round_together
+from tailbite.convert.rounding import wavefront_cuda
+from tailbite.convert.rounding.factors import factor
+from tailbite.convert.rounding.wavefront import Rounding, round_together
 from tailbite.runtime.nvrtc import compile_program
-from tailbite.trellis.packing import from_tiles, pack_states, to_tiles
-from tailbite.trellis.reference import decode_inner
+from tailbite.trellis.format.packing import from_tiles, pack_states, to_tiles
+from tailbite.trellis.format.reference import decode_inner
 from tailbite.trellis.search import search_tiles
 
 

@@ -7,7 +7,10 @@ import torch
 from attention.backends import interpret
 from cuda_emulator import H100, RTX_3090, emulate
 
-from tailbite.deepseek_v4 import indexer_cpu, indexer_gpu, sparse_cpu, sparse_gpu
+from tailbite.deepseek_v4.indexer import cpu as indexer_cpu
+from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
+from tailbite.deepseek_v4.sparse import cpu as sparse_cpu
+from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
 from tailbite.runtime.device import card
 
 KERNELS = ["emulated-portable", "emulated-hopper"]

@@ -4,7 +4,10 @@ import pytest
 import torch
 from cuda_emulator import H100, RTX_3090, emulate
 
-from tailbite.deepseek_v4 import cache_cuda, cache_ops, caches, compressor
+from tailbite.deepseek_v4.caches import api as caches
+from tailbite.deepseek_v4.caches import cuda as cache_cuda
+from tailbite.deepseek_v4.caches import ops as cache_ops
+from tailbite.deepseek_v4.compressor import api as compressor
 
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-sm_80")]
 

@@ -2,8 +2,9 @@
 
 import torch
 
-from tailbite.deepseek_v4 import IndexerCache, indexer_gpu
-from tailbite.deepseek_v4.indexer_cpu import Queries
+from tailbite.deepseek_v4 import IndexerCache
+from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
+from tailbite.deepseek_v4.indexer.cpu import Queries
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import compile_program
 

@@ -9,7 +9,9 @@ from safetensors.torch import load_file
 
 from tailbite import InputError
 from tailbite.compat import vllm
-from tailbite.deepseek_v4 import IndexerCache, KeyCache, cache_cuda, codes, reference
+from tailbite.deepseek_v4 import IndexerCache, KeyCache, reference
+from tailbite.deepseek_v4.caches import codes
+from tailbite.deepseek_v4.caches import cuda as cache_cuda
 from tailbite.runtime.nvrtc import compile_program
 
 # ruff: noqa: F811

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tailbite import InputError
 from tailbite.deepseek_v4 import Compressor, IndexerCache, KeyCache
-from tailbite.deepseek_v4.compression import MAX_LENGTH
+from tailbite.deepseek_v4.compressor.compression import MAX_LENGTH
 from tailbite.deepseek_v4.rotary import rope_frequencies, rotate_in_place, rotated
 
 # ruff: noqa: F811

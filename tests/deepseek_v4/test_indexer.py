@@ -20,9 +20,11 @@ from deepseek_v4.attention_backends import (  # noqa: F401
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailbite.deepseek_v4 import IndexerCache, KeyCache, indexer_cpu, indexer_gpu
-from tailbite.deepseek_v4.indexer import choose_entries, quantize_queries
-from tailbite.deepseek_v4.indexer_cpu import Queries
+from tailbite.deepseek_v4 import IndexerCache, KeyCache
+from tailbite.deepseek_v4.indexer import cpu as indexer_cpu
+from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
+from tailbite.deepseek_v4.indexer.api import choose_entries, quantize_queries
+from tailbite.deepseek_v4.indexer.cpu import Queries
 from tailbite.errors import InputError
 
 # ruff: noqa: F811

@@ -8,8 +8,9 @@ from deepseek_v4.attention_backends import attend_in_torch, backend, filled, gpu
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tailbite.deepseek_v4 import IndexerCache, KeyCache, sparse_gpu
-from tailbite.deepseek_v4.sparse import Keys, sparse_attend
+from tailbite.deepseek_v4 import IndexerCache, KeyCache
+from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
+from tailbite.deepseek_v4.sparse.api import Keys, sparse_attend
 from tailbite.errors import InputError
 from tailbite.runtime.nvrtc import compile_program
 

@@ -4,15 +4,18 @@ import pytest
 import torch
 from attention.batches import paged_batch
 
-from tailbite.attention import decode
 from tailbite.attention.checks import describe
-from tailbite.convert import wavefront_cuda
-from tailbite.deepseek_v4 import cache_cuda, indexer_gpu, sparse_gpu
-from tailbite.models.fused import rowwise
+from tailbite.attention.decode import launch as decode
+from tailbite.convert.rounding import wavefront_cuda
+from tailbite.deepseek_v4.caches import cuda as cache_cuda
+from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
+from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
+from tailbite.rowwise import kernels as rowwise
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
-from tailbite.trellis import experts_cuda, search_cuda
-from tailbite.trellis.linear_plan import Format, dense_kernel, fused_plan, group_rows
+from tailbite.trellis.experts import cuda as experts_cuda
+from tailbite.trellis.linear.plan import Format, dense_kernel, fused_plan, group_rows
+from tailbite.trellis.search import cuda as search_cuda
 
 
 @pytest.mark.parametrize(

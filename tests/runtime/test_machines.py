@@ -14,8 +14,8 @@ import psutil
 import pytest
 import torch
 
+from tailbite.checkpoint.placement import requested
 from tailbite.errors import UnsupportedError
-from tailbite.models.placement import requested
 from tailbite.runtime import launch
 from tailbite.runtime.device import card, free_bytes, resolve_device
 from tailbite.runtime.nvrtc import Program, compile_program
@@ -213,7 +213,7 @@ def test_missing_bindings_are_named(machine, monkeypatch):
     machine(AMPERE, cuda="12.8")
     for name in "cuda", "cuda.bindings", "cuda.bindings.driver", "cuda.bindings.nvrtc":
         monkeypatch.setitem(sys.modules, name, None)
-    program = Program.of("trellis/experts.cu")
+    program = Program.of("trellis/experts/experts.cu")
     for call in (
         lambda: launch.Kernel(program, "route", 32).launch(GPUS[0], (1,), 0),
         lambda: compile_program(program, AMPERE),
@@ -228,7 +228,7 @@ def test_bindings_without_their_nvrtc_are_named(machine, monkeypatch):
 
     machine(AMPERE, cuda="12.8")
     monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", SimpleNamespace(nvrtcVersion=version))
-    assert "cuda-bindings==12.*" in refusal(compile_program, Program.of("trellis/experts.cu"), AMPERE)
+    assert "cuda-bindings==12.*" in refusal(compile_program, Program.of("trellis/experts/experts.cu"), AMPERE)
 
 
 @pytest.mark.parametrize(("platform", "package"), [("linux", "triton,"), ("win32", "triton-windows,")])

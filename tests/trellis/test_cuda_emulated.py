@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 from trellis_cases import assert_matches_reference, operands, random_layer, random_trellis
 
 from tailbite.runtime.nvrtc import compile_program
-from tailbite.trellis import linear_cuda, search_cuda
-from tailbite.trellis.codebooks import decode_states
-from tailbite.trellis.linear_plan import FUSED_ROWS, Format, dense_kernel, fused_plan, group_rows
-from tailbite.trellis.packing import allowed_rates, pack_states, unpack_states
+from tailbite.trellis.format.codebooks import decode_states
+from tailbite.trellis.format.packing import allowed_rates, pack_states, unpack_states
+from tailbite.trellis.linear import cuda as linear_cuda
+from tailbite.trellis.linear.plan import FUSED_ROWS, Format, dense_kernel, fused_plan, group_rows
+from tailbite.trellis.search import cuda as search_cuda
 
 A100 = replace(H100, capability=(8, 0), processors=108, shared_bytes=163 << 10)
 

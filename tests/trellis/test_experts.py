@@ -10,12 +10,13 @@ from trellis_cases import random_layer
 
 from tailbite.bench.random_experts import random_experts
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.rowwise.reference import Norm
 from tailbite.runtime.nvrtc import compile_program
-from tailbite.trellis import experts_cuda, experts_ops
-from tailbite.trellis.experts import TrellisExperts
-from tailbite.trellis.linear_cuda import Norm
-from tailbite.trellis.linear_plan import Format
-from tailbite.trellis.reference import decode_weight
+from tailbite.trellis.experts import cuda as experts_cuda
+from tailbite.trellis.experts import ops as experts_ops
+from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.format.reference import decode_weight
+from tailbite.trellis.linear.plan import Format
 
 gpu = pytest.mark.gpu
 BOUND = {torch.float16: 2e-3, torch.bfloat16: 1.2e-2}  # four roundings to the type

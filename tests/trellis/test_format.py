@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 from trellis_cases import random_layer, random_trellis
 
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.trellis.codebooks import CODEBOOKS, codebook_values
-from tailbite.trellis.packing import allowed_rates, check_rate, from_tiles, pack_states, to_tiles, unpack_states
-from tailbite.trellis.reference import decode_inner, decode_weight
-from tailbite.trellis.rotation import rotate
-from tailbite.trellis.tensors import layer_tensors, read_layer
+from tailbite.trellis.format.codebooks import CODEBOOKS, codebook_values
+from tailbite.trellis.format.packing import allowed_rates, check_rate, from_tiles, pack_states, to_tiles, unpack_states
+from tailbite.trellis.format.reference import decode_inner, decode_weight
+from tailbite.trellis.format.rotation import rotate
+from tailbite.trellis.linear.tensors import layer_tensors, read_layer
 
 
 def counted(*shape):

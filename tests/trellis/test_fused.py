@@ -8,8 +8,9 @@ from cuda_emulator import H100, emulate
 from torch.nn import functional
 from trellis_cases import operands, random_layer
 
-from tailbite.trellis.linear_cuda import Matrix, Norm, Routes, fused
-from tailbite.trellis.reference import linear_reference
+from tailbite.rowwise.reference import Norm
+from tailbite.trellis.format.reference import linear_reference
+from tailbite.trellis.linear.cuda import Matrix, Routes, fused
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ from trellis_cases import FORMATS, assert_matches_reference, random_layer
 
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.runtime.device import card
-from tailbite.trellis import linear_cuda
-from tailbite.trellis.linear import TrellisLinear
+from tailbite.trellis.linear import cuda as linear_cuda
+from tailbite.trellis.linear.module import TrellisLinear
 
 
 @pytest.mark.gpu

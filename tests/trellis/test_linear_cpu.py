@@ -10,10 +10,11 @@ from safetensors.torch import load_file, save_file
 from trellis_cases import FORMATS, assert_matches_reference, random_layer, random_trellis
 
 from tailbite.runtime import cpu
-from tailbite.trellis import linear_cpu, reference
-from tailbite.trellis.codebooks import codebook_values, decode_states
-from tailbite.trellis.packing import pack_states, unpack_states
-from tailbite.trellis.rotation import rotate
+from tailbite.trellis.format import reference
+from tailbite.trellis.format.codebooks import codebook_values, decode_states
+from tailbite.trellis.format.packing import pack_states, unpack_states
+from tailbite.trellis.format.rotation import rotate
+from tailbite.trellis.linear import cpu as linear_cpu
 from tailbite.trellis.search import search_tiles
 
 # Each format is a compilation. Reading the bits depends only on the rate, and the arithmetic only on the codebook.
@@ -92,7 +93,8 @@ def test_threads_do_not_change_the_bits(rows, openmp, monkeypatch):
 PLAIN_PROCESSOR = """
 import sys, torch
 from safetensors.torch import load_file, save_file
-from tailbite.trellis import linear_cpu, search_cpu
+from tailbite.trellis.linear import cpu as linear_cpu
+from tailbite.trellis.search import cpu as search_cpu
 case = load_file(sys.argv[1])
 y = linear_cpu.linear(case["x"], case["trellis"], case["suh"], case["svh"], None, "mul1", 128)
 save_file({"y": y, "states": search_cpu.search(case["tiles"], 4.0, "mul1", True)}, sys.argv[2])

@@ -5,10 +5,11 @@ import torch
 from torch.nn import functional
 from trellis_cases import operands, random_layer
 
+from tailbite.rowwise.reference import Norm
 from tailbite.runtime.cpu import recording, replay
-from tailbite.trellis.linear_cpu_fused import Product
-from tailbite.trellis.linear_cuda import Matrix, Norm
-from tailbite.trellis.reference import linear_reference
+from tailbite.trellis.format.reference import linear_reference
+from tailbite.trellis.linear.cpu_fused import Product
+from tailbite.trellis.linear.cuda import Matrix
 
 
 def product_of(layers, **options):

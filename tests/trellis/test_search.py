@@ -4,9 +4,9 @@ from safetensors.torch import load_file
 from trellis_cases import FORMATS, random_trellis
 
 from tailbite.errors import InputError
-from tailbite.trellis import search_cuda
-from tailbite.trellis.codebooks import CODEBOOKS, SPREAD, decode_states
-from tailbite.trellis.packing import pack_states, unpack_states
+from tailbite.trellis.format.codebooks import CODEBOOKS, SPREAD, decode_states
+from tailbite.trellis.format.packing import pack_states, unpack_states
+from tailbite.trellis.search import cuda as search_cuda
 from tailbite.trellis.search import search_tiles
 
 

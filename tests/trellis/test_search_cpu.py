@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from trellis_cases import FORMATS, random_trellis
 
 from tailbite.runtime import cpu
-from tailbite.trellis import search_cpu
-from tailbite.trellis.codebooks import CODEBOOKS, SPREAD, decode_states
-from tailbite.trellis.packing import allowed_rates, pack_states, unpack_states
+from tailbite.trellis.format.codebooks import CODEBOOKS, SPREAD, decode_states
+from tailbite.trellis.format.packing import allowed_rates, pack_states, unpack_states
+from tailbite.trellis.search import cpu as search_cpu
 from tailbite.trellis.search import search_tiles
 
 

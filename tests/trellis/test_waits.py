@@ -9,7 +9,8 @@ from cuda_emulator import H100, emulate, library
 from trellis_cases import operands, random_layer
 
 from tailbite.runtime import launch
-from tailbite.trellis import experts_cuda, linear_cuda
+from tailbite.trellis.experts import cuda as experts_cuda
+from tailbite.trellis.linear import cuda as linear_cuda
 
 TRAPPED = 3  # emulator/machine.h
 

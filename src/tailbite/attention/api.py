@@ -6,8 +6,9 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from tailbite.attention import decode, ops
+from tailbite.attention import ops
 from tailbite.attention.checks import KV, Scale, describe
+from tailbite.attention.decode import launch as decode
 from tailbite.attention.options import Mask, Rope
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import PagedKV
@@ -125,7 +126,7 @@ def precompile(q: Tensor, kv: KV, *, return_lse: bool = False, **options: Any) -
     problem = describe(q, kv, **options)
     if q.is_cuda:
         facts = card(q.device)  # which says so if Triton is missing
-        from tailbite.attention import gpu
+        from tailbite.attention.portable import launch as gpu
 
         out = q.new_empty(*q.shape[:2], problem.pages.values.size)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from tailbite.attention import cpu, decode
 from tailbite.attention.checks import check_contents
+from tailbite.attention.cpu import blocks as cpu
+from tailbite.attention.decode import launch as decode
 from tailbite.attention.options import Mask, Rope
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import ExactTokens
@@ -44,7 +45,7 @@ def _run(problem: Problem, out: Tensor, lse: Tensor | None) -> None:
     elif decode.suits(problem, out, lse, card(device)):
         decode.run(problem, out, lse, card(device))
     else:
-        from tailbite.attention import gpu  # Triton is missing where there is no GPU
+        from tailbite.attention.portable import launch as gpu  # Triton is missing where there is no GPU
 
         gpu.run(problem, out, lse, card(device))
 
@@ -101,7 +102,7 @@ def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     out, lse = _merged(outs, lses)
     if outs.is_cuda:
         facts = card(outs.device)  # which says so if Triton is missing
-        from tailbite.attention import gpu
+        from tailbite.attention.portable import launch as gpu
 
         outs = outs if outs.stride(3) == 1 else outs.contiguous()
         gpu.plan_merge(outs, lses.contiguous(), out, lse).run(outs.device, facts)

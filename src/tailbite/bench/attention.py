@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tailbite.attention import ExactTokens, PagedKV, append_and_attend, attend, hopper
+from tailbite.attention import ExactTokens, PagedKV, append_and_attend, attend
 from tailbite.attention.checks import describe
+from tailbite.attention.hopper import launch as hopper
+from tailbite.attention.portable.unpacking import in_parts
 from tailbite.attention.reference import attend_reference
-from tailbite.attention.unpacking import in_parts
 from tailbite.bench.results import Result, Rival, checked, peer
 from tailbite.bench.timing import copies, microseconds
 from tailbite.cache import Centring, Pages, Rotary, codes
@@ -97,7 +98,7 @@ def _prefill(case: str, q: Tensor, kv: PagedKV, rivals: tuple[Rival, ...], flops
     result = _attention(case, q, kv, rivals, flops)
     if not q.is_cuda:
         return result
-    from tailbite.attention import gpu  # Triton is missing where there is no GPU
+    from tailbite.attention.portable import launch as gpu  # Triton is missing where there is no GPU
 
     facts, out = card(q.device), torch.empty_like(q)
     if not isinstance(gpu.choose(*next(in_parts(describe(q, kv), out, None)), facts)[0], hopper.Prefill):

@@ -38,7 +38,7 @@ def write_source(folder: Path, shape: Shape, device: torch.device) -> None:
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-    from tailbite.models.skeleton import empty_model
+    from tailbite.checkpoint.skeleton import empty_model
 
     widths = {"hidden_size": shape.hidden, "intermediate_size": shape.inner, "vocab_size": _WORDS}
     heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.key_heads}
@@ -58,9 +58,9 @@ def write_source(folder: Path, shape: Shape, device: torch.device) -> None:
 
 def convert_source(folder: Path, shape: Shape, device: torch.device) -> Result:
     """Timed from the first weight that is read to the last file in place. The head is left unquantized."""
+    from tailbite.checkpoint.folder import Checkpoint
     from tailbite.convert import quantize
-    from tailbite.models.checkpoint import Checkpoint
-    from tailbite.trellis.tensors import read_layer
+    from tailbite.trellis.linear.tensors import read_layer
 
     starts: dict[str, float] = {}
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from tailbite.bench.results import Result, Rival, checked, peer
 from tailbite.bench.timing import copies, microseconds
-from tailbite.deepseek_v4 import Compressor, IndexerCache, KeyCache, codes, reference
-from tailbite.deepseek_v4.compressor import SERIES
+from tailbite.deepseek_v4 import Compressor, IndexerCache, KeyCache, reference
+from tailbite.deepseek_v4.caches import codes
+from tailbite.deepseek_v4.compressor.api import SERIES
 
 REQUESTS, BLOCK, SAMPLE = 8, 64, 256
 VLLM = {  # call: its module, and its microseconds as recorded on an H100 with vLLM 0.35.0

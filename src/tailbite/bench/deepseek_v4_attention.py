@@ -10,10 +10,14 @@ from torch import Tensor
 
 from tailbite.bench.results import Result, Rival, checked, peer
 from tailbite.bench.timing import copies, microseconds
-from tailbite.deepseek_v4 import IndexerCache, KeyCache, indexer_cpu, indexer_gpu, sparse_cpu, sparse_gpu
-from tailbite.deepseek_v4.indexer import choose_entries, quantize_queries
-from tailbite.deepseek_v4.indexer_cpu import Queries
-from tailbite.deepseek_v4.sparse import Keys, sparse_attend
+from tailbite.deepseek_v4 import IndexerCache, KeyCache
+from tailbite.deepseek_v4.indexer import cpu as indexer_cpu
+from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
+from tailbite.deepseek_v4.indexer.api import choose_entries, quantize_queries
+from tailbite.deepseek_v4.indexer.cpu import Queries
+from tailbite.deepseek_v4.sparse import cpu as sparse_cpu
+from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
+from tailbite.deepseek_v4.sparse.api import Keys, sparse_attend
 from tailbite.runtime.device import card
 
 BLOCK, WINDOW, TOP_K = 64, 128, 512

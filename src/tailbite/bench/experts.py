@@ -9,10 +9,10 @@ from torch import nn
 from tailbite.bench.random_experts import random_experts
 from tailbite.bench.results import Result, checked
 from tailbite.bench.timing import microseconds
-from tailbite.models.experts import Mixture
-from tailbite.trellis import experts_plain
-from tailbite.trellis.linear_cuda import Norm
-from tailbite.trellis.reference import linear_reference
+from tailbite.checkpoint.experts import Mixture
+from tailbite.rowwise.reference import Norm
+from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.format.reference import linear_reference
 
 # experts, hidden size, inner size, experts a token
 _SHAPES = {"Qwen3-30B-A3B": (128, 2048, 768, 8), "Mixtral-8x7B": (8, 4096, 14336, 2)}

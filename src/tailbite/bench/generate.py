@@ -11,10 +11,10 @@ from transformers import DynamicCache
 
 from tailbite.bench.results import Result, Rival, checked, peer
 from tailbite.bench.shapes import random_model, shape_config
+from tailbite.engine import generate as generation
 from tailbite.errors import CapacityError
-from tailbite.models import generation
-from tailbite.models.kv_cache import KVCache
-from tailbite.models.plain import Forward, context_length
+from tailbite.hosted.kv_cache import KVCache
+from tailbite.hosted.own_code import Forward, context_length
 
 STEPS = 100
 _PREFILLS = 3

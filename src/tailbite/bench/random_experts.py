@@ -2,10 +2,10 @@
 
 import torch
 
-from tailbite.trellis.experts import Bank, TrellisExperts
-from tailbite.trellis.experts_plain import Stack
-from tailbite.trellis.packing import TILE, check_rate
-from tailbite.trellis.rotation import padded
+from tailbite.trellis.experts.module import Bank, TrellisExperts
+from tailbite.trellis.experts.plain import Stack
+from tailbite.trellis.format.packing import TILE, check_rate
+from tailbite.trellis.format.rotation import padded
 
 
 def random_experts(

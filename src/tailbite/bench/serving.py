@@ -12,11 +12,11 @@ from tailbite.bench.random_experts import random_experts
 from tailbite.bench.results import Result, Rival, checked
 from tailbite.bench.timing import copies, microseconds
 from tailbite.cache.pages import Pages
-from tailbite.serving.joined import JoinedShards
-from tailbite.serving.pages import attend_groups, group_requests, pages_in, token_bytes
-from tailbite.serving.shards import Piece
-from tailbite.trellis import linear_cuda
-from tailbite.trellis.linear import TrellisLinear
+from tailbite.trellis.linear import cuda as linear_cuda
+from tailbite.trellis.linear.module import TrellisLinear
+from tailbite.vllm_plugin.joined import JoinedShards
+from tailbite.vllm_plugin.pages import attend_groups, group_requests, pages_in, token_bytes
+from tailbite.vllm_plugin.shards import Piece
 
 # Llama-3.1-8B's layers and heads, and Qwen3-30B-A3B's experts
 _LAYERS = {"q/k/v": (4096, (4096, 1024, 1024)), "gate/up": (4096, (14336, 14336)), "down": (14336, (4096,))}

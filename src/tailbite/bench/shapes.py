@@ -8,12 +8,12 @@ from transformers import AutoConfig
 
 from tailbite.bench.random_experts import random_experts
 from tailbite.bench.trellis import random_layer
+from tailbite.checkpoint.experts import expert_paths
+from tailbite.checkpoint.placement import check_fits
+from tailbite.checkpoint.skeleton import empty_model
 from tailbite.errors import InputError
-from tailbite.models.experts import expert_paths
-from tailbite.models.placement import check_fits
-from tailbite.models.skeleton import empty_model
-from tailbite.trellis.linear import TrellisLinear
-from tailbite.trellis.rotation import padded
+from tailbite.trellis.format.rotation import padded
+from tailbite.trellis.linear.module import TrellisLinear
 
 BITS, HEAD_BITS, CODEBOOK = 4, 6, "mul1"
 

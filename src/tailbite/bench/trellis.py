@@ -8,10 +8,10 @@ import torch
 
 from tailbite.bench.results import Result, Rival, checked, peer
 from tailbite.bench.timing import copies, microseconds
-from tailbite.trellis.codebooks import decode_states
-from tailbite.trellis.linear import TrellisLinear
-from tailbite.trellis.packing import POSITIONS, TILE, pack_states, unpack_states
-from tailbite.trellis.reference import linear_reference
+from tailbite.trellis.format.codebooks import decode_states
+from tailbite.trellis.format.packing import POSITIONS, TILE, pack_states, unpack_states
+from tailbite.trellis.format.reference import linear_reference
+from tailbite.trellis.linear.module import TrellisLinear
 from tailbite.trellis.search import search_tiles
 
 _SHAPES = (4096, 4096), (4096, 14336), (14336, 4096), (8192, 28672)

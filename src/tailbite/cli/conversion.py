@@ -6,11 +6,11 @@ from time import monotonic
 
 from tailbite.cli.output import size
 from tailbite.convert import Report, estimate
-from tailbite.convert.card import TABLE
 from tailbite.convert.effort import PRUNING_COST
 from tailbite.convert.job import Job
-from tailbite.convert.matrix import DAMPING
-from tailbite.convert.report import by_kind, mean_bits
+from tailbite.convert.output.card import TABLE
+from tailbite.convert.output.report import by_kind, mean_bits
+from tailbite.convert.rounding.matrix import DAMPING
 
 _FEW_TOKENS = 256  # of an expert's own, below which it is named
 _MOST_NAMED = 5

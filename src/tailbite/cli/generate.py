@@ -15,8 +15,8 @@ from tailbite.cli.output import note, say, size
 from tailbite.errors import CapacityError, InputError
 
 if TYPE_CHECKING:
-    from tailbite.models.conversation import Conversation
-    from tailbite.models.sampling import Sampler
+    from tailbite.engine.conversation import Conversation
+    from tailbite.engine.sampling import Sampler
 
 _MOST_CHARACTERS = 1 << 23
 
@@ -47,9 +47,9 @@ def generate(
     device_map: DeviceMap = None,
 ) -> None:
     """Answer one prompt."""
-    from tailbite.models.generation import count_steps
-    from tailbite.models.sampling import Sampler
-    from tailbite.models.text import encode_chat, encode_text
+    from tailbite.engine.generate import count_steps
+    from tailbite.engine.sampling import Sampler
+    from tailbite.engine.text import encode_chat, encode_text
 
     prompt = _standard_input() if prompt == "-" else prompt
     if not prompt.strip():
@@ -82,8 +82,8 @@ def chat(
     device_map: DeviceMap = None,
 ) -> None:
     """Talk with a model, one line a message."""
-    from tailbite.models.sampling import Sampler
-    from tailbite.models.text import encode_chat
+    from tailbite.engine.sampling import Sampler
+    from tailbite.engine.text import encode_chat
 
     setup = _Setup(model, device, device_map, cache_bits, cache_tokens, Sampler(temperature, top_k, top_p, seed))
     messages = _opening(system)
@@ -119,8 +119,8 @@ class _Setup:
         sampler: "Sampler",
     ) -> None:  # fmt: skip
         from tailbite.cache.formats import parse_bits
-        from tailbite.models.checkpoint import Checkpoint
-        from tailbite.models.placement import requested
+        from tailbite.checkpoint.folder import Checkpoint
+        from tailbite.checkpoint.placement import requested
 
         self.bits = None if bits is None and tokens is None else parse_bits(16 if bits is None else bits)
         self.tokens, self.sampler = tokens, sampler
@@ -131,9 +131,9 @@ class _Setup:
         self.tokenizer: Any = self.checkpoint.tokenizer()
 
     def start(self) -> "Conversation":
-        from tailbite.models.conversation import Conversation
-        from tailbite.models.kv_cache import KVCache
-        from tailbite.models.loading import load
+        from tailbite.checkpoint.loading import load
+        from tailbite.engine.conversation import Conversation
+        from tailbite.hosted.kv_cache import KVCache
 
         model = load(self.checkpoint, device=self.device, device_map=self.device_map)
         cache = None if self.bits is None else KVCache(model, bits=self.bits, max_tokens=self.tokens)

@@ -9,8 +9,8 @@ from tailbite.cli.output import say, say_json, say_table, size
 
 def inspect(model: Model, as_json: AsJson = False, device: Device = None) -> None:
     """Show a checkpoint's sizes and bit rates, without loading it."""
-    from tailbite.models.checkpoint import Checkpoint
-    from tailbite.models.summary import summarize
+    from tailbite.checkpoint.folder import Checkpoint
+    from tailbite.checkpoint.summary import summarize
     from tailbite.runtime.device import resolve_device
 
     if device is not None:

@@ -29,7 +29,7 @@ def _import_libraries() -> None:
     in_main = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED)) if in_main else None
     try:
-        import_module("tailbite.models.loading")
+        import_module("tailbite.checkpoint.loading")
     finally:
         if in_main:
             signal.signal(signal.SIGINT, usual)

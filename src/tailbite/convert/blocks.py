@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tailbite.convert.driver import Driver
-from tailbite.convert.hessian import Hessian
 from tailbite.convert.ranks import Ranks
-from tailbite.convert.source import Layer, Source
+from tailbite.convert.rounding.hessian import Hessian
+from tailbite.convert.source.driver import Driver
+from tailbite.convert.source.model import Layer, Source
 from tailbite.errors import InputError
 from tailbite.runtime.device import free_bytes
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import torch
 
-from tailbite.convert import matrix
 from tailbite.convert.blocks import batch_tokens, states_stay_on_device
-from tailbite.convert.driver import LOGITS_AT_ONCE
-from tailbite.convert.hessian import panel_width
+from tailbite.convert.calibration.sampling import writing_bytes
 from tailbite.convert.plan import Plan
-from tailbite.convert.sampling import writing_bytes
-from tailbite.convert.sensitivity import panel_limit
-from tailbite.convert.source import Layer
-from tailbite.convert.tuning import STEP_TOKENS
+from tailbite.convert.rounding import matrix
+from tailbite.convert.rounding.hessian import panel_width
+from tailbite.convert.rounding.sensitivity import panel_limit
+from tailbite.convert.rounding.tuning import STEP_TOKENS
+from tailbite.convert.source.driver import LOGITS_AT_ONCE
+from tailbite.convert.source.model import Layer
 from tailbite.errors import CapacityError
 from tailbite.runtime.device import free_bytes
-from tailbite.trellis.packing import POSITIONS, TILE
-from tailbite.trellis.rotation import padded
+from tailbite.trellis.format.packing import POSITIONS, TILE
+from tailbite.trellis.format.rotation import padded
 from tailbite.trellis.search import search_tiles
 
 _SEARCH_BYTES = {"cpu": 2**26, "cuda": 2**30}

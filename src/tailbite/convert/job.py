@@ -13,27 +13,28 @@ from typing import Any
 
 import torch
 
-from tailbite.convert import card, estimate, shards
-from tailbite.convert.allocation import check_rates
-from tailbite.convert.calibration import Passages, rows_from_passages
-from tailbite.convert.datasets import DEFAULT_DATASET, user_path
-from tailbite.convert.driver import Driver
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.convert import estimate
+from tailbite.convert.calibration.datasets import DEFAULT_DATASET, user_path
+from tailbite.convert.calibration.sampling import pieces_at_once, write_rows
+from tailbite.convert.calibration.text import Passages, rows_from_passages
 from tailbite.convert.effort import choose_effort
-from tailbite.convert.inherited import inherited_files
-from tailbite.convert.output import WORK, Output, check_disk, nearest_folder
+from tailbite.convert.output import card, shards
+from tailbite.convert.output.folder import WORK, Output, check_disk, nearest_folder
+from tailbite.convert.output.inherited import inherited_files
+from tailbite.convert.output.report import Report
+from tailbite.convert.output.work import Work, differences, unpack
 from tailbite.convert.plan import Plan, parse_size
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.remarks import remarks
-from tailbite.convert.report import Report
-from tailbite.convert.rounding import Ledger, round_model
-from tailbite.convert.sampling import pieces_at_once, write_rows
-from tailbite.convert.sensitivity import Measured, measure
-from tailbite.convert.source import Source
-from tailbite.convert.stored import checksum
-from tailbite.convert.tuning import tune
-from tailbite.convert.work import Work, differences, unpack
+from tailbite.convert.rounding.allocation import check_rates
+from tailbite.convert.rounding.layers import Ledger, round_model
+from tailbite.convert.rounding.sensitivity import Measured, measure
+from tailbite.convert.rounding.tuning import tune
+from tailbite.convert.source.driver import Driver
+from tailbite.convert.source.model import Source
+from tailbite.convert.source.stored import checksum
 from tailbite.errors import CapacityError, InputError
-from tailbite.models.checkpoint import Checkpoint
 
 Progress = Callable[[str, int, int], None]
 LARGEST_WRITER = 3 * 10**9  # weights. A larger model is not asked to write its own text, which needs all of it loaded

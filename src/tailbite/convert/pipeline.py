@@ -5,7 +5,7 @@ import os
 import torch
 
 from tailbite.convert.job import Job, Progress
-from tailbite.convert.report import Report
+from tailbite.convert.output.report import Report
 
 
 def quantize(

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 
 from tailbite import __version__
-from tailbite.convert.allocation import UNQUANTIZED, allocate, allocate_by_cost
+from tailbite.checkpoint.exllamav3_habits import expert_divisor
+from tailbite.checkpoint.naming import EXPERT_PROJECTIONS
+from tailbite.checkpoint.quantizer import guarded
 from tailbite.convert.effort import Effort
-from tailbite.convert.inherited import public
-from tailbite.convert.source import Layer, Source
+from tailbite.convert.output.inherited import public
+from tailbite.convert.rounding.allocation import UNQUANTIZED, allocate, allocate_by_cost
+from tailbite.convert.source.model import Layer, Source
 from tailbite.errors import InputError
-from tailbite.models.exllamav3_habits import expert_divisor
-from tailbite.models.naming import EXPERT_PROJECTIONS
-from tailbite.models.quantizer import guarded
-from tailbite.trellis.codebooks import MULTIPLIER
-from tailbite.trellis.linear import MARKED_CODEBOOKS, TrellisLinear
-from tailbite.trellis.packing import allowed_rates
-from tailbite.trellis.rotation import padded
-from tailbite.trellis.tensors import layer_tensors
+from tailbite.trellis.format.codebooks import MULTIPLIER
+from tailbite.trellis.format.packing import allowed_rates
+from tailbite.trellis.format.rotation import padded
+from tailbite.trellis.linear.module import MARKED_CODEBOOKS, TrellisLinear
+from tailbite.trellis.linear.tensors import layer_tensors
 
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 # Bounds on what headers, JSON files and reports take.

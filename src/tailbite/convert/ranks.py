@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from tailbite.checkpoint.files import first_line
 from tailbite.errors import CapacityError, InputError
-from tailbite.models.files import first_line
 from tailbite.runtime.device import resolve_device, usable_gpus
 
 T = TypeVar("T")

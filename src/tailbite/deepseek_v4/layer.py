@@ -9,14 +9,14 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from tailbite.deepseek_v4 import codes
+from tailbite.deepseek_v4.caches import codes
 from tailbite.deepseek_v4.checks import FLOATS, check_count, check_tensor
-from tailbite.deepseek_v4.compressor import Compressor
-from tailbite.deepseek_v4.indexer import choose_entries, quantize_queries
+from tailbite.deepseek_v4.compressor.api import Compressor
+from tailbite.deepseek_v4.indexer.api import choose_entries, quantize_queries
 from tailbite.deepseek_v4.layer_cache import LayerCache, Step
 from tailbite.deepseek_v4.rotary import rope_frequencies, rotate_in_place, rotated
-from tailbite.deepseek_v4.sparse import sparse_attend
-from tailbite.deepseek_v4.sparse_keys import Keys
+from tailbite.deepseek_v4.sparse.api import sparse_attend
+from tailbite.deepseek_v4.sparse.keys import Keys
 from tailbite.errors import InputError, UnsupportedError
 
 _PARTS = "config", "q_a_proj", "q_a_norm", "q_b_proj", "kv_proj", "kv_norm", "o_a_proj", "o_b_proj", "sinks"

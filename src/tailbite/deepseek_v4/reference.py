@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from tailbite.deepseek_v4 import codes
-from tailbite.deepseek_v4.compression import Compression
-from tailbite.deepseek_v4.pool import Pool
+from tailbite.deepseek_v4.caches import codes
+from tailbite.deepseek_v4.caches.pool import Pool
+from tailbite.deepseek_v4.compressor.compression import Compression
 
 CHUNK = 2048  # entries at a time, so that the float32 temporaries stay in a CPU's cache
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from tailbite.deepseek_v4 import cache_ops
-from tailbite.deepseek_v4.codes import ROPE_SIZE
+from tailbite.deepseek_v4.caches import ops as cache_ops
+from tailbite.deepseek_v4.caches.codes import ROPE_SIZE
 
 
 def rope_frequencies(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tailbite.errors import InputError
-from tailbite.models.plain import Forward
+from tailbite.hosted.own_code import Forward
 
 # Logits held at once for each model: 64 MB, or 512 MB on a GPU, where every piece decodes the packed layers anew.
 _LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}

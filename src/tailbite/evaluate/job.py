@@ -8,18 +8,18 @@ import torch
 from torch import nn
 
 from tailbite.cache import Bits
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.loading import check_format, load_checkpoint, weight_bytes
+from tailbite.checkpoint.placement import check_fits
 from tailbite.errors import CapacityError, InputError
 from tailbite.evaluate.divergence import Divergence, compare
 from tailbite.evaluate.text import read_rows
-from tailbite.models.checkpoint import Checkpoint
-from tailbite.models.kv_cache import KVCache
-from tailbite.models.loading import check_format, load_checkpoint, weight_bytes
-from tailbite.models.placement import check_fits
-from tailbite.models.plain import context_length
-from tailbite.trellis import experts_plain
-from tailbite.trellis.experts import TrellisExperts
-from tailbite.trellis.linear import TrellisLinear
-from tailbite.trellis.reference import linear_reference
+from tailbite.hosted.kv_cache import KVCache
+from tailbite.hosted.own_code import context_length
+from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.format.reference import linear_reference
+from tailbite.trellis.linear.module import TrellisLinear
 
 
 class _DecodedLinear(nn.Module):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from tailbite.engine.text import opening_tokens
 from tailbite.errors import InputError
-from tailbite.models.text import opening_tokens
 
 _MARGIN = 256  # tokens: more than a cut in the text can change before it
 

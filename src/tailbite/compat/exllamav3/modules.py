@@ -8,18 +8,18 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.naming import Part, linear_parts
+from tailbite.checkpoint.skeleton import empty_model
 from tailbite.compat.exllamav3.tiles import read_format
-from tailbite.convert.hessian import Hessian
-from tailbite.convert.matrix import DAMPING, quantize_matrices
+from tailbite.convert.rounding.hessian import Hessian
+from tailbite.convert.rounding.matrix import DAMPING, quantize_matrices
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.models.checkpoint import Checkpoint
-from tailbite.models.naming import Part, linear_parts
-from tailbite.models.skeleton import empty_model
 from tailbite.runtime.device import resolve_device
-from tailbite.trellis.linear import TrellisLinear
-from tailbite.trellis.packing import check_rate
-from tailbite.trellis.rotation import padded
-from tailbite.trellis.tensors import read_layer
+from tailbite.trellis.format.packing import check_rate
+from tailbite.trellis.format.rotation import padded
+from tailbite.trellis.linear.module import TrellisLinear
+from tailbite.trellis.linear.tensors import read_layer
 
 # For each projection: the label of its input, and the type of its output.
 _ROLES = {

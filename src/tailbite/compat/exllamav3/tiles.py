@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tailbite.errors import InputError
-from tailbite.trellis.codebooks import decode_states
+from tailbite.trellis.format.codebooks import decode_states
 from tailbite.trellis.search import search_tiles
 
 

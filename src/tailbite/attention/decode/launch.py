@@ -1,0 +1,201 @@
+"""Launches decode.cu, which serves the common shapes of one query a request, and can write its token too."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tailbite.attention.checks import MAX_LENGTH
+from tailbite.attention.problem import Problem
+from tailbite.cache.codes import GROUP
+from tailbite.cache.formats import Store
+from tailbite.cache.transfer import Transfer
+from tailbite.runtime.device import Card
+from tailbite.runtime.launch import Argument, Kernel
+from tailbite.runtime.nvrtc import Program
+
+SIZES = (64, 128, 256)
+# Up to so many bytes for each processor, these kernels' quicker start outweighs the others' 5% more bandwidth.
+PLAIN_BYTES, PACKED_BYTES = 160 << 10, 1280 << 10
+_WARPS, _TILE, _PLAIN = 8, 16, 16
+_KINDS = {None: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
+
+
+def suits(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer: Transfer | None = None) -> bool:
+    """Whether these kernels are the quickest, as measured on an H100. The whole table counts as in use."""
+    if not serves(problem, out, lse, transfer):
+        return False
+    keys, values, heads = problem.pages.keys, problem.pages.values, problem.pages.heads
+    members = problem.q.shape[1] // heads
+    if _chunk(members) < min(members, 3):
+        return False  # an awkward group would read its keys many times
+    if problem.requests * heads * members // _chunk(members) > card.processors * _blocks(keys.size):
+        return False  # each round of blocks would pay for its start
+    bits = (keys.bits or _PLAIN) + (values.bits or _PLAIN)
+    if keys.bits and values.bits and (transfer is not None or {5, 7} & {keys.bits, values.bits}):
+        return True  # they spare a launch, or rows that Triton reads in more pieces than they have sectors
+    most = PACKED_BYTES if keys.bits and values.bits else PLAIN_BYTES
+    return _room(problem) * heads * keys.size * bits // 8 <= most * card.processors
+
+
+def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer | None = None) -> bool:
+    """With a transfer, whether the same launches can also do that."""
+    q, pages, table, exact = problem.q, problem.pages, problem.table, problem.exact
+    if table is None or not 0 < q.shape[0] == problem.requests or not problem.split:
+        return False
+    if any(x is not None for x in (problem.query_starts, problem.mask, problem.alibi, problem.rope)):
+        return False
+    stores = [pages.keys, pages.values, *(() if exact is None else (exact.pages.keys, exact.pages.values))]
+    indices, rows = [table, problem.starts, problem.lengths], [q, out, lse]
+    if transfer is not None:
+        indices += transfer.place.slots, transfer.copy and transfer.copy.slots
+        rows += transfer.keys, transfer.values, *_tables(transfer)
+        # Without exact tokens the new one would have to be read as it is stored.
+        coded = problem.centring is not None or pages.keys.bits or pages.values.bits
+        if (coded and exact is None) or not q.dtype == transfer.keys.dtype == transfer.values.dtype:
+            return False
+    return (
+        q.itemsize == 2
+        and out.dtype == q.dtype
+        and pages.keys.size == pages.values.size in SIZES
+        and pages.page_size % _TILE == 0
+        and pages.count > 0
+        and 0 < _table_end(table) < 2**31
+        and all(map(_can_copy, stores))
+        and all(map(_narrow, rows))
+        and all(index is None or index.dtype == torch.int32 for index in indices)
+        and not problem.score_scales
+        and not isinstance(problem.v_scale, Tensor)
+    )
+
+
+def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer: Transfer | None = None) -> None:
+    q, pages, table, exact, centring = problem.q, problem.pages, problem.table, problem.exact, problem.centring
+    assert table is not None
+    (requests, heads, size), rotary, copy = q.shape, transfer and transfer.rotary, transfer and transfer.copy
+    attend_parts, merge_parts = kernels(problem, card, transfer)
+    chunks, recent = heads // _chunk(heads // pages.heads), requests * (exact is not None or transfer is not None)
+    budget = card.processors * _blocks(size) // chunks
+    budget -= recent if 8 * recent <= budget else 0  # a few are worth their own places from the start
+    budget = min(budget, -(-_room(problem) // (_TILE * _WARPS)))  # idle blocks take time too
+    parts = budget + requests + recent
+    scratch = q.new_empty(parts * heads * (size + 2), dtype=torch.float32)
+
+    rows = [q, out, lse, *((None, None) if transfer is None else (transfer.keys, transfer.values))]
+    cos, sin, query_norm, key_norm = _tables(transfer)
+    rows += cos, sin
+    arguments = [field for tensor in rows for field in _strided(tensor, 2)]
+    arguments += query_norm, key_norm, problem.sinks
+    views = [pages.keys.data, pages.keys.scales, pages.values.data, pages.values.scales]
+    arguments += [field for view in views for field in _strided(view, 3)]
+    if exact is None:  # the new token's tile is filled from somewhere readable, and masked
+        arguments += [pages.keys.data, 0, 0, 0] * 2
+    else:
+        arguments += [field for view in exact.pages.tensors for field in _strided(view, 3)]
+    arguments += table, problem.starts, problem.lengths, transfer and transfer.place.slots, copy and copy.slots
+    arguments += table.stride(0), _table_end(table), pages.count
+    if exact is None:
+        arguments += 0, 1, 0, int(transfer is not None)
+    else:
+        arguments += exact.pages.count, exact.pages.page_size, exact.first, exact.latest
+    arguments += problem.window or MAX_LENGTH, requests, heads, budget
+    arguments += (None, None, None, 1.0, 1.0) if centring is None else (*centring.tensors, *map(float, centring.gains))
+    arguments += float(rotary.eps) if rotary else 0.0, problem.scale, float(problem.v_scale), problem.soft_cap
+    arguments += scratch, scratch.data_ptr() + 4 * parts * heads * size
+    attend_parts.launch(q.device, (chunks, parts), *arguments)
+    merge_parts.launch(q.device, (heads, requests), *arguments)
+
+
+def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> tuple[Kernel, Kernel]:
+    q, keys, values = problem.q, problem.pages.keys, problem.pages.values
+    cos, sin, query_norm, key_norm = _tables(transfer)
+    members = q.shape[1] // problem.pages.heads
+    return _kernels(
+        card, GROUPS=keys.size // GROUP, MEMBERS=members, CHUNK=_chunk(members), BF16=q.dtype == torch.bfloat16,
+        PAGE_SIZE=problem.pages.page_size, FLAT_TABLE=problem.starts is not None,
+        KEY_FORMAT=keys.bits or _PLAIN, KEY_STRIDE=_row_stride(keys.data), KEY_SCALE_STRIDE=_row_stride(keys.scales),
+        VALUE_FORMAT=values.bits or _PLAIN, VALUE_STRIDE=_row_stride(values.data),
+        VALUE_SCALE_STRIDE=_row_stride(values.scales),
+        EXACT=problem.exact is not None, CENTRED=problem.centring is not None, CAPPED=problem.soft_cap is not None,
+        SINK_KIND=_kind(problem.sinks), APPENDING=transfer is not None, TURNED=0 if cos is None else cos.shape[1],
+        COS_KIND=_kind(cos), SIN_KIND=_kind(sin),
+        QUERY_NORM_KIND=_kind(query_norm), KEY_NORM_KIND=_kind(key_norm),
+    )  # fmt: skip
+
+
+@cache
+def _kernels(card: Card, **constants: int) -> tuple[Kernel, Kernel]:
+    size, overlap = GROUP * constants["GROUPS"], card.capability >= (9, 0)
+    blocks = _blocks(size)
+    # More was no quicker, and would keep the kernels before and after off the processor.
+    enough = (52 if constants["KEY_FORMAT"] + constants["VALUE_FORMAT"] <= 8 else 84) * max(size // 128, 1) << 10
+    shared_bytes = min((card.shared_bytes + 1024) // blocks - 1024, enough)
+    program = Program.of(
+        "attention/decode/decode.cu",
+        BLOCKS=blocks,
+        SHARED_BYTES=shared_bytes,
+        PREFETCHING=overlap,
+        **constants,
+    )
+    return Kernel(program, "attend_parts", 32 * _WARPS, shared_bytes, overlap), Kernel(
+        program, "merge_parts", size, 0, overlap
+    )
+
+
+def _tables(transfer: Transfer | None) -> tuple[Tensor | None, ...]:
+    rotary = None if transfer is None else transfer.rotary
+    return (None,) * 4 if rotary is None else (rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm)
+
+
+def _room(problem: Problem) -> int:
+    """The most keys that all requests together may read."""
+    assert problem.table is not None
+    seen = (problem.window or MAX_LENGTH) + _TILE
+    return min(problem.table.numel() * problem.pages.page_size, problem.requests * seen)
+
+
+def _blocks(size: int) -> int:
+    """That a processor holds: the sums of a wide head need all of a thread's registers."""
+    return 2 if size <= 128 else 1
+
+
+@cache
+def _chunk(members: int) -> int:
+    """The query heads of a block. A tensor core takes up to 8."""
+    return max(count for count in range(1, 9) if members % count == 0)
+
+
+def _can_copy(store: Store) -> bool:
+    """Whether rows can be copied 16 bytes at a time, or whole if shorter, with 32-bit offsets in a page."""
+    for tensor in store.tensors:
+        page, row, head, _ = tensor.stride()
+        unit = tensor.shape[3] * tensor.itemsize | 16
+        misfit = (tensor.data_ptr() | (page | row | head) * tensor.itemsize) % (unit & -unit)
+        if misfit or tensor.itemsize == 1 or not _narrow(tensor) or row * tensor.itemsize * tensor.shape[1] >= 2**31:
+            return False
+    return True
+
+
+def _narrow(tensor: Tensor | None) -> bool:
+    """Whether its strides in bytes have 32 bits."""
+    return tensor is None or max(tensor.stride()) * tensor.itemsize < 2**32
+
+
+def _table_end(table: Tensor) -> int:
+    return (
+        (table.shape[0] - 1) * table.stride(0) + table.shape[1] if table.ndim == 2 and table.shape[1] else table.numel()
+    )
+
+
+def _row_stride(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.stride(1) * tensor.itemsize
+
+
+def _kind(tensor: Tensor | None) -> int:
+    return _KINDS[None if tensor is None else tensor.dtype]
+
+
+def _strided(tensor: Tensor | None, axes: int) -> list[Argument]:
+    if tensor is None:
+        return [None] * (1 + axes)
+    return [tensor, *(stride * tensor.itemsize for stride in tensor.stride()[:axes])]

@@ -1,0 +1,1 @@
+"""The prefill of sm_90, in CUDA."""

@@ -1,0 +1,1 @@
+"""The Triton kernels, which serve every card, format and option."""

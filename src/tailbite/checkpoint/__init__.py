@@ -1,0 +1,1 @@
+"""A model's files: finding, checking, placing and loading them."""

@@ -1,0 +1,171 @@
+"""Reading a checkpoint's JSON and safetensors files. Nothing in them is unpickled or run."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from tailbite.checkpoint import foreign
+from tailbite.errors import InputError, UnsupportedError
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SHARDS = "model-*-of-*.safetensors"
+MAX_JSON_BYTES = 2**24  # of a file of settings
+MAX_INDEX_BYTES = 2**26
+MAX_HEADER_BYTES = 2**25
+MAX_DIMENSIONS = 8
+_AGAIN = "download or convert the model again"
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, cut to fit into one of ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
+    if path.stat().st_size > limit:
+        raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB; restore it")
+    try:
+        content = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError, RecursionError) as error:
+        foreign.refuse_stand_in(path)
+        raise InputError(f"{path} cannot be read as JSON ({first_line(error)}); restore it") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object; restore it")
+    return content
+
+
+def indexed_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).is_file():
+        return []
+    weight_map = read_json(folder / INDEX, MAX_INDEX_BYTES).get("weight_map")
+    files = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not files or not all(isinstance(file, str) for file in files) or not all(map(_is_file_name, set(files))):
+        raise InputError(f"{folder / INDEX} must have a weight_map from tensors to files in its own folder")
+    return sorted(set(files))
+
+
+def _is_file_name(name: str) -> bool:
+    return Path(name).name == name and name.isprintable() and len(name.encode()) < 256
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files of a model. As in transformers, a single file wins over an index."""
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    listed = [folder / file for file in indexed_files(folder)]
+    files = listed or sorted(folder.glob(SHARDS))
+    absent = [file for file in listed if not file.is_file()]
+    if files and not absent:
+        return files
+    lack = f"{folder} has no {WEIGHTS} and no shards of it"
+    if absent:
+        lack = f"{folder / INDEX} lists {absent[0].name}, which is missing"
+    if len(absent) == len(files) and (instead := foreign.other_weights(folder)):
+        raise InputError(f"{lack}. {instead}")
+    raise InputError(f"{lack}; {_AGAIN}" if absent else f"{lack}; only safetensors weights are read, so get those")
+
+
+class TensorFiles(Mapping[str, torch.Tensor]):
+    """Tensors by name, over any number of safetensors files. Each look-up reads a new CPU tensor from disk.
+
+    Opening checks every header against its file's length. `meta` holds all shapes and dtypes as meta tensors.
+    """
+
+    def __init__(self, files: list[Path]) -> None:
+        self.files = files
+        self.meta: dict[str, torch.Tensor] = {}
+        self._handles: dict[str, Any] = {}
+        for file in files:
+            handle = _open(file)
+            names = handle.offset_keys()
+            for name in names:
+                meta = _meta(file, name, handle.get_slice(name))
+                if name in self.meta:
+                    raise InputError(f"tensor {name} is in two files of {file.parent}; remove the stale one")
+                self.meta[name], self._handles[name] = meta, handle
+            self._refuse_zeroed_end(file, names)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._handles[name].get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.meta
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.meta)
+
+    def __len__(self) -> int:
+        return len(self.meta)
+
+    def _refuse_zeroed_end(self, file: Path, names: list[str]) -> None:
+        """A downloader that reserves a file's length and then stops leaves zeros from some byte to the end.
+
+        Tensors may be zero on purpose, so the zeros must cover a whole trellis, or break off a dense tensor and cover
+        a whole matrix. Only the last bytes of a sound file are read.
+        """
+        with file.open("rb") as stream:
+            stream.seek(-8, 2)
+            if any(stream.read()):
+                return
+        zeroed, broken_off = [], False
+        for name in reversed([name for name in names if self.meta[name].numel()]):
+            stored = self[name].flatten().view(torch.uint8).numpy().tobytes()
+            if kept := stored.rstrip(b"\0"):
+                broken_off = len(stored) - len(kept) >= 16 and kept.count(0) < 0.75 * len(kept) and len(kept) >= 16
+                break
+            zeroed.append(name)
+        if any(name.endswith(".trellis") or (broken_off and self.meta[name].dim() > 1) for name in zeroed):
+            raise InputError(
+                f"{file} holds only zeros from tensor {zeroed[-1]} to its end, as after a broken download; {_AGAIN}"
+            )
+
+
+def _open(file: Path) -> Any:
+    if not file.is_file():
+        raise InputError(f"{file} is missing; {_AGAIN}")
+    try:
+        with file.open("rb") as stream:
+            if MAX_HEADER_BYTES < int.from_bytes(stream.read(8), "little") < file.stat().st_size:
+                raise InputError(f"{file} has a header past the limit of {MAX_HEADER_BYTES >> 20} MiB; {_AGAIN}")
+        # Not mapped: pages of a mapping stay resident, and a converter reads more than it may hold.
+        return safe_open(file, framework="pt", backend="pread")
+    except PermissionError as error:
+        raise InputError(f"{file} cannot be read ({error.strerror}); change its permissions") from error
+    except (SafetensorError, OSError) as error:
+        foreign.refuse_stand_in(file)
+        raise InputError(f"{file} is truncated or damaged ({first_line(error)}); {_AGAIN}") from error
+
+
+def _meta(file: Path, name: str, header: Any) -> torch.Tensor:
+    dtype, shape = header.get_dtype(), header.get_shape()
+    if not name.isprintable():
+        raise InputError(f"{file} has a tensor with the unprintable name {name[:80]!r}; {_AGAIN}")
+    if dtype not in _DTYPES:
+        raise UnsupportedError(
+            f"tensor {name} in {file} has type {dtype}, which is not read; it is usual in models that MLX or another "
+            "method has quantized, so get an EXL3 or a 16-bit edition"
+        )
+    # The file's length bounds the sides of any tensor but an empty one.
+    if len(shape) > MAX_DIMENSIONS or (0 in shape and math.prod(filter(None, shape)) >= 2**48):
+        raise InputError(f"tensor {name} in {file} has the impossible shape {shape[: MAX_DIMENSIONS + 1]}; {_AGAIN}")
+    return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")

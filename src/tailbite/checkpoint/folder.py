@@ -1,0 +1,170 @@
+"""Finding a model's files: its configuration, its tensors and its tokenizer."""
+
+import copy
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tailbite.checkpoint import foreign, hub
+from tailbite.checkpoint.config_limits import check_limits
+from tailbite.checkpoint.configuration import build_config
+from tailbite.checkpoint.files import (
+    INDEX,
+    SHARDS,
+    WEIGHTS,
+    TensorFiles,
+    first_line,
+    indexed_files,
+    read_json,
+    weight_files,
+)
+from tailbite.checkpoint.rope_settings import settle_rope
+from tailbite.errors import InputError, TailbiteError
+
+__all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
+
+_SIDE_FILES = (
+    *("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*"),
+    "additional_chat_templates/*.jinja",
+)
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def find_model(model: str | os.PathLike[str]) -> Path:
+    """The folder of a local model, or of a hub id (`owner/name` or `owner/name@revision`), downloaded if need be."""
+    name, path = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111  pathlib raises on an unknown user
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise foreign.file_for_folder(path)
+    repo = name.partition("@")[0]
+    if not isinstance(model, str) or path.is_absolute() or name.startswith(".") or repo.count("/") != 1:
+        raise InputError(f"no model at '{name}': give an existing folder or a hub id such as owner/name")
+    return _download(name)
+
+
+def _download(name: str) -> Path:
+    # The index comes first: it tells the weights from the second copy of them that some repositories hold.
+    # The hub's * also matches a slash. README.md keeps it from warning that no file matched.
+    nested = [f"*/{pattern}" for pattern in _SIDE_FILES if not pattern.endswith(".jinja")]
+    folder = hub.fetch(name, [*_SIDE_FILES, "README.md"], nested, quiet=True)
+    if not (folder / "config.json").is_file():
+        if instead := foreign.other_weights(folder):
+            raise InputError(f"{name} has no config.json. {instead}")
+        mend = hub.branch_advice(name) or "pick one with owner/name@revision. A repository of GGUF files is not read"
+        raise InputError(f"{name} has no config.json. {foreign.BRANCHES}; {mend}")
+    foreign.refuse_method(folder, read_json(folder / "config.json"))  # before gigabytes are fetched in vain
+    indexed = indexed_files(folder)
+    if not all((folder / file).is_file() for file in indexed or [WEIGHTS]):
+        hub.fetch(name, ["config.json", *(indexed or [WEIGHTS, SHARDS])], ["*/*"])
+    return folder
+
+
+def _end_tokens(file: Path, settings: dict[str, Any]) -> list[int]:
+    stop = settings.get("eos_token_id")
+    tokens = [] if stop is None else stop if isinstance(stop, list) else [stop]
+    if any(type(token) is not int or abs(token) >= 2**31 for token in tokens):
+        raise InputError(f"eos_token_id in {file} must be a token's number or a list of them, not {stop!r:.60}")
+    return [token for token in tokens if token >= 0]  # -1 stands for none
+
+
+class Checkpoint:
+    """A model on disk, given by folder or hub id: its configuration, its tensors and its side files.
+
+    `raw_config` is config.json, within its limits and with its rotary settings given once.
+    """
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.folder = find_model(model)
+        file = self.folder / "config.json"
+        if not file.is_file():
+            raise foreign.without_config(self.folder)
+        settings = read_json(file)
+        check_limits(file, settings)
+        self.raw_config = settle_rope(file, settings)
+        try:
+            self.tensors = TensorFiles(weight_files(self.folder))
+        except TailbiteError:
+            foreign.refuse_method(self.folder, settings)  # other methods have other files and types
+            raise
+
+    @property
+    def quantization(self) -> dict[str, Any]:
+        """The `quantization_config` of config.json; empty for a model that is not quantized."""
+        settings = self.raw_config.get("quantization_config") or {}
+        if not isinstance(settings, dict):
+            raise InputError(f"quantization_config in {self.folder / 'config.json'} must be a JSON object")
+        return settings
+
+    @property
+    def is_exl3(self) -> bool:
+        return self.quantization.get("quant_method") == "exl3" or any(n.endswith(".trellis") for n in self.tensors)
+
+    @cached_property
+    def config(self) -> Any:
+        """transformers' configuration, for a model that transformers itself can run as a causal language model."""
+        return build_config(self.folder / "config.json", self.raw_config, len(self.tensors))
+
+    def generation_config(self) -> Any:
+        """transformers' generation settings, or None if the model has no file of them."""
+        from transformers import GenerationConfig
+
+        file = self.folder / "generation_config.json"
+        if not file.is_file():
+            return None
+        settings = read_json(file)
+        _end_tokens(file, settings)
+        try:
+            return GenerationConfig.from_dict(settings)
+        except Exception as error:  # its checks trip over a field of the wrong type with errors of many kinds
+            raise InputError(f"{file} is not valid: {first_line(error)}") from error
+
+    def end_tokens(self) -> list[int]:
+        """Every token that generation_config.json, config.json or its text_config names as the end of an answer."""
+        generation, file = self.folder / "generation_config.json", self.folder / "config.json"
+        tokens = _end_tokens(generation, read_json(generation)) if generation.is_file() else []
+        for settings in (self.raw_config, self.raw_config.get("text_config")):
+            tokens += _end_tokens(file, settings) if isinstance(settings, dict) else []
+        return list(dict.fromkeys(tokens))
+
+    def side_files(self) -> list[Path]:
+        """What a converted model inherits unchanged: tokenizer, chat templates, generation settings and licence.
+
+        Named templates lie in a folder of their own, so a file's place is its path relative to `folder`.
+        """
+        own = {"config.json", "quantization_config.json"}
+        found = {file for pattern in _SIDE_FILES for file in self.folder.glob(pattern) if file.is_file()}
+        return sorted(file for file in found if file.name not in own and not file.name.endswith(".index.json"))
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+        from transformers.utils import is_protobuf_available, is_sentencepiece_available
+
+        # Without one of these transformers makes up a tokenizer with an empty vocabulary.
+        file = next((self.folder / name for name in _VOCABULARIES if (self.folder / name).is_file()), None)
+        if file is None:
+            raise InputError(f"{self.folder} has no tokenizer.json; copy the tokenizer's files from the source model")
+        config = copy.copy(self.config)  # or transformers would read config.json again, unchecked
+        config.name_or_path = self.folder
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises plain Exception
+            foreign.refuse_stand_in(file)
+            if file.suffix == ".model" and not (is_sentencepiece_available() and is_protobuf_available()):
+                raise InputError(
+                    f"{self.folder} has a SentencePiece tokenizer.model and no tokenizer.json; to read it, run "
+                    "`pip install sentencepiece protobuf`"
+                ) from error
+            raise InputError(f"the tokenizer in {self.folder} cannot be read: {first_line(error)}") from error
+        tokenizer.chat_template = tokenizer.chat_template or self._processor_template()
+        return tokenizer
+
+    def _processor_template(self) -> str | None:
+        """Multimodal models may keep their template in a file that transformers reads only for their processor."""
+        file = self.folder / "chat_template.json"
+        if not file.is_file():
+            return None
+        if not isinstance(template := read_json(file).get("chat_template"), str):
+            raise InputError(f"{file} must hold the template as a string under 'chat_template'; restore it")
+        return template

@@ -1,0 +1,146 @@
+"""Loading a transformers model, EXL3 or not, with no weight left to chance."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from tailbite.checkpoint import foreign
+from tailbite.checkpoint.files import first_line
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.matching import Layout
+from tailbite.checkpoint.naming import stored_names
+from tailbite.checkpoint.placement import Device, DeviceMap, Placement, block_paths, enclosing, place, requested
+from tailbite.checkpoint.plain_matching import check_plain
+from tailbite.checkpoint.quantizer import mark_quantized
+from tailbite.checkpoint.skeleton import empty_model
+from tailbite.checkpoint.unused import MEND
+from tailbite.errors import CapacityError, InputError, UnsupportedError
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def load(
+    model: str | os.PathLike[str] | Checkpoint,
+    *,
+    device: Device | None = None,
+    dtype: torch.dtype | None = None,
+    device_map: DeviceMap | None = None,
+) -> Any:
+    """A transformers model for inference, from a folder or a hub id (`owner/name` or `owner/name@revision`).
+
+    `device` defaults to a GPU if there is one. `dtype` is that of activations and of weights that are not packed: by
+    default fp32 on a CPU; on a GPU fp16 for a model published in fp16, and bf16 for any other.
+
+    `device_map` spreads the blocks, and so their cache: over all GPUs ("auto"), over a list of devices by their free
+    memory, or as a dictionary from blocks' names to devices says, with "" for all the rest.
+    """
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
+    request = requested(device, device_map)
+    on_gpu = any(each.type == "cuda" for each in (request.values() if isinstance(request, dict) else request))
+    checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
+    check_format(checkpoint)
+    if dtype == torch.float32 and on_gpu and checkpoint.is_exl3:
+        raise UnsupportedError("EXL3 weights run in fp16 or bf16 on a GPU; choose one of them as dtype")
+    return load_checkpoint(checkpoint, request, dtype or _default_dtype(checkpoint.config, on_gpu))
+
+
+def check_format(checkpoint: Checkpoint) -> None:
+    if not checkpoint.is_exl3:
+        foreign.refuse_quantized(checkpoint.folder, checkpoint.raw_config, checkpoint.tensors)
+
+
+def _default_dtype(config: Any, on_gpu: bool) -> torch.dtype:
+    if not on_gpu:
+        return torch.float32
+    return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
+
+
+def _loaded_bytes(name: str, stored: torch.Tensor, dtype: torch.dtype) -> int:
+    keeps_type = not stored.is_floating_point() or name.endswith((".suh", ".svh"))
+    return stored.nbytes if keeps_type else stored.numel() * dtype.itemsize
+
+
+def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
+    """The memory that the weights take once loaded."""
+    return sum(_loaded_bytes(name, stored, dtype) for name, stored in checkpoint.tensors.meta.items())
+
+
+def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
+    """`weight_bytes` by block, with the rest under ''."""
+    model = empty_model(checkpoint.config, dtype)
+    sizes = dict.fromkeys(["", *block_paths(model)], 0)
+    for name, stored in stored_names(model, checkpoint.tensors).items():
+        sizes[enclosing(name, sizes)] += _loaded_bytes(name, checkpoint.tensors.meta[stored], dtype)
+    return sizes
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint, where: torch.device | list[torch.device] | dict[str, torch.device], dtype: torch.dtype
+) -> Any:
+    request, what = [where] if isinstance(where, torch.device) else where, f"the weights of {checkpoint.folder}"
+    undivided = isinstance(request, list) and len(request) == 1
+    sizes = {"": weight_bytes(checkpoint, dtype)} if undivided else _block_bytes(checkpoint, dtype)
+    placement = place(what, sizes, request)
+    generation, stop = checkpoint.generation_config(), checkpoint.end_tokens()
+    try:
+        model = _load_exl3(checkpoint, placement, dtype) if checkpoint.is_exl3 else _load_plain(checkpoint, dtype)
+        placement.apply(model)
+    except torch.OutOfMemoryError as error:  # the allocator rounds sizes up, and other programs take memory too
+        raise CapacityError(
+            f"{what} need {sum(sizes.values()) / 1e9:,.2f} GB, and a GPU filled up while they were loaded; "
+            "free its memory, or use a smaller model or fewer bits"
+        ) from error
+    model.generation_config = generation or model.generation_config
+    if stop:
+        model.generation_config.eos_token_id = stop if len(stop) > 1 else stop[0]
+    return model.eval().requires_grad_(False)
+
+
+def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> Any:
+    model = empty_model(checkpoint.config, dtype)
+    layout = Layout(model, checkpoint.tensors)
+    for path in layout.replaced:
+        model.set_submodule(path, layout.module(path, dtype).to(placement[path]))
+    for name, wanted in layout.others.items():
+        _assign(model, name, layout.tensors[name].to(placement[name], wanted.dtype))
+    for name, source in layout.tied.items():
+        _assign(model, name, model.get_parameter(source))
+    mark_quantized(model, checkpoint.quantization, keeps_names=layout.keeps_names)
+    return model
+
+
+def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    module = model.get_submodule(path)
+    if leaf in module._parameters and not isinstance(tensor, nn.Parameter):
+        tensor = nn.Parameter(tensor, requires_grad=False)
+    setattr(module, leaf, tensor)
+
+
+def _load_plain(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+    """Through transformers' loader, which knows each architecture's older layouts but fills gaps with noise."""
+    check_plain(empty_model(checkpoint.config, dtype), checkpoint.tensors)
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            config=checkpoint.config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # a model's constructor trips over a bad field with errors of many kinds
+        raise InputError(
+            f"{checkpoint.folder} cannot be loaded ({first_line(error)}); check its config.json"
+        ) from error
+    if report["mismatched_keys"]:
+        name, stored, wanted = min(report["mismatched_keys"])
+        raise InputError(f"tensor {name} has shape {tuple(stored)}, not {tuple(wanted)}; {MEND}")
+    if report["missing_keys"]:
+        raise InputError(f"tensor {min(report['missing_keys'])} is missing; {MEND}")
+    return model

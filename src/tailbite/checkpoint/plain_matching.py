@@ -1,0 +1,42 @@
+"""Matching a plain checkpoint to a transformers model by its headers, before transformers' loader takes memory."""
+
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from tailbite.checkpoint.files import TensorFiles
+from tailbite.checkpoint.unused import MEND, dropped, no_place
+from tailbite.errors import InputError
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_LEFT_TO_THE_LOADER = 2**24  # missing weights that it may make up, and then reports by name
+
+
+def check_plain(model: Any, files: TensorFiles) -> None:
+    """Refuse tensors that `model`, which is on the meta device, would drop, and sizes that `files` cannot fill."""
+    steps, wanted = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    unread, matched = {}, set()
+    for name, stored in files.meta.items():
+        if name.endswith(".weight") and stored.dtype not in _FLOATS:
+            raise InputError(f"tensor {name} has type {stored.dtype}, not a float of 16 bits or more; {MEND}")
+        own, is_converted = rename_source_key(name, renamings, converters, model.base_model_prefix, wanted)
+        if own not in wanted and name in wanted:
+            own, is_converted = name, None
+        if own not in wanted:
+            unread[own] = name
+        elif not is_converted:
+            matched.add(own)
+            if stored.shape != wanted[own].shape:
+                shapes = f"{tuple(stored.shape)}, not {tuple(wanted[own].shape)} as config.json implies"
+                raise InputError(f"tensor {name} has shape {shapes}; {MEND}")
+    if unused := dropped(model, list(unread)):
+        raise no_place(model, unread[unused[0]])
+    # Tensors that the loader stacks, joins or splits are compared by their sum.
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    if sum(sizes.values()) > sum(stored.numel() for stored in files.meta.values()) + _LEFT_TO_THE_LOADER:
+        name = max(sorted(sizes.keys() - matched), key=sizes.__getitem__)
+        raise InputError(f"tensor {name} is missing, or smaller than config.json implies; {MEND}")

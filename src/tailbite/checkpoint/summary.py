@@ -1,0 +1,98 @@
+"""What a checkpoint holds, from its headers alone."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.loading import check_format
+from tailbite.checkpoint.matching import Layout, StoredLayer
+from tailbite.checkpoint.plain_matching import check_plain
+from tailbite.checkpoint.skeleton import empty_model
+from tailbite.trellis.linear.module import TrellisLinear
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    in_features: int
+    out_features: int
+    bits: float
+    codebook: str | None  # None for a layer that is not packed
+    bytes: int
+
+    @property
+    def weights(self) -> int:
+        return self.in_features * self.out_features
+
+
+@dataclass(frozen=True)
+class Summary:
+    folder: str
+    architecture: str
+    format: str
+    blocks: int
+    parameters: int
+    bytes: int
+    bits: float | None  # the mean rate of the blocks' linear layers, without padding and scales
+    stored_bits: float | None  # the same with them
+    head_bits: float | None
+    codebooks: list[str]
+    quantization_config: dict[str, Any]
+    layers: list[Layer]
+
+    def groups(self) -> dict[str, list[Layer]]:
+        """The layers that play the same part in every block, and in every expert."""
+        groups = defaultdict(list)
+        for layer in self.layers:
+            part = re.sub(r"^.*?\.\d+\.", "", layer.name)
+            groups[re.sub(r"\bexperts\.\d+\.", "experts.*.", part)].append(layer)
+        return groups
+
+
+def summarize(checkpoint: Checkpoint) -> Summary:
+    """Checks a checkpoint as loading does, without reading its weights."""
+    check_format(checkpoint)
+    model = empty_model(checkpoint.config, torch.float16)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    layers: list[Layer] = []
+    head: list[Layer] = []
+    if checkpoint.is_exl3:
+        layout = Layout(model, checkpoint.tensors)
+        for path in layout.replaced:
+            found = [_describe(layout, stored) for stored in layout.replaced[path]]
+            (head if model.get_submodule(path) is model.get_output_embeddings() else layers).extend(found)
+    else:
+        check_plain(model, checkpoint.tensors)
+    weights = sum(layer.weights for layer in layers)
+    return Summary(
+        folder=str(checkpoint.folder),
+        architecture=type(model).__name__,
+        format="exl3" if checkpoint.is_exl3 else _plain_format(checkpoint),
+        blocks=checkpoint.config.get_text_config().num_hidden_layers,
+        parameters=parameters,
+        bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.meta.values()),
+        bits=sum(layer.bits * layer.weights for layer in layers) / weights if weights else None,
+        stored_bits=8 * sum(layer.bytes for layer in layers) / weights if weights else None,
+        head_bits=head[0].bits if head else None,
+        codebooks=sorted({layer.codebook for layer in layers + head if layer.codebook}),
+        quantization_config=checkpoint.quantization,
+        layers=layers + head,
+    )
+
+
+def _plain_format(checkpoint: Checkpoint) -> str:
+    largest = max(checkpoint.tensors.meta.values(), key=torch.Tensor.numel, default=None)
+    return "empty" if largest is None else str(largest.dtype).removeprefix("torch.")
+
+
+def _describe(layout: Layout, stored: StoredLayer) -> Layer:
+    module = stored.read(layout.meta, torch.float16)
+    if isinstance(module, TrellisLinear):
+        size = sum(tensor.nbytes for tensor in module.state_dict().values())
+        return Layer(stored.key, stored.inputs, stored.outputs, module.bits, module.codebook, size)
+    weight = layout.meta[f"{stored.key}.weight"]
+    return Layer(stored.key, stored.inputs, stored.outputs, 8 * weight.element_size(), None, weight.nbytes)

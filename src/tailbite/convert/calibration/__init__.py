@@ -1,0 +1,1 @@
+"""The text on which a conversion is calibrated."""

@@ -1,0 +1,1 @@
+"""From weights and their Hessians to trellis codes."""

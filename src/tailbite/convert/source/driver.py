@@ -1,0 +1,191 @@
+"""Calling the parts of a transformers model one at a time, whatever the architecture."""
+
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from tailbite.convert.source.model import Layer, Source
+
+LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Reached(Exception):
+    """Ends a forward pass that has shown all that was wanted of it."""
+
+
+class Driver:
+    """The model's own forward pass is run with its blocks hollowed out.
+
+    That yields the first block's input and each block's other arguments (masks, rotary tables), with which the real
+    blocks are then called one by one. Callers load the weights of whatever they call.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._blocks = [source.model.get_submodule(path) for path in source.block_paths]
+        self._head = source.model.get_submodule(source.head.path)
+        self._arguments: dict[tuple[int, ...], Arguments] = {}  # by block, rows and tokens
+        self._aside = torch.zeros(())  # stands for whatever a block returns besides the hidden states
+        tokens = torch.zeros(1, 2, dtype=torch.int64)
+        with source.loaded(source.outside_names()):
+            self._results = self._count_results(tokens)
+            self._sample = self.embed(tokens)
+
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        """int64 [rows, tokens] -> the first block's input, [rows, tokens, width]."""
+        first = []
+
+        def record(index: int, hidden: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+            first.append(hidden)
+            if hidden is not first[0]:
+                raise self.source.unsupported("it computes between its blocks")
+            if any(isinstance(value, MutableMapping) or value is self._aside for value in (*args, *kwargs.values())):
+                raise self.source.unsupported("its blocks pass state to each other")
+            self._arguments[index, *hidden.shape[:2]] = args, kwargs
+            return hidden
+
+        self._to_head(tokens, record)
+        return first[0]
+
+    def block(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
+        args, kwargs = self._arguments[index, *hidden.shape[:2]]
+        output = self._blocks[index](hidden.to(self.source.device, non_blocking=True, copy=True), *args, **kwargs)
+        return output if isinstance(output, torch.Tensor) else output[0]
+
+    def backward(self, index: int, hidden: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        """Run a block again, and turn the gradient at its output into that at its input."""
+        hidden = hidden.to(self.source.device).detach().requires_grad_()
+        with torch.enable_grad(), _repeatable():
+            self.block(index, hidden).backward(gradient)
+        assert hidden.grad is not None
+        return hidden.grad
+
+    def head_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
+        """From the last block's output."""
+        hidden = hidden.to(self.source.device)
+        return self._to_head(hidden.new_zeros(hidden.shape[:2], dtype=torch.int64), lambda *_, **__: hidden)
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        """From the last block's output, with whatever scale or cap the model applies after its head."""
+        with self._hollow(lambda *_, **__: hidden):
+            tokens = hidden.new_zeros(hidden.shape[:2], dtype=torch.int64)
+            return self.source.model(input_ids=tokens, use_cache=False).logits
+
+    def logit_pieces(self, hidden: torch.Tensor) -> list[tuple[slice, slice]]:
+        """Indices that cut hidden states into pieces whose logits are small enough to hold."""
+        rows, length = hidden.shape[:2]
+        tokens = max(64, LOGITS_AT_ONCE[self.source.device.type] // self.source.vocabulary)
+        tall, wide = max(1, tokens // length), -(-length // -(-length // tokens))
+        return [(slice(i, i + tall), slice(j, j + wide)) for i in range(0, rows, tall) for j in range(0, length, wide)]
+
+    def groups(self, index: int) -> list[list[Layer]]:
+        """A block's layers, grouped by the input that they share: those that are handed the very same tensor."""
+        layers, inputs = self.source.blocks[index], {}
+        with self.watching(layers, lambda path, x: inputs.update({path: x})), self.borrowing(index, 1):
+            self.block(index, self._sample)
+        groups: dict[int, list[Layer]] = {}
+        for layer in layers:
+            if layer.path not in inputs:
+                raise self.source.unsupported(f"it does not call {layer.path} as a linear layer")
+            groups.setdefault(id(inputs[layer.path]), []).append(layer)
+        return list(groups.values())
+
+    @contextmanager
+    def watching(
+        self, layers: Iterable[Layer], see: Callable[[str, torch.Tensor], object], *, outputs: bool = False
+    ) -> Iterator[None]:
+        """Call `see` with the path and the input, or the output, of each of these layers' modules as it runs."""
+
+        def hook(path: str, module: nn.Module, args: tuple[torch.Tensor], output: torch.Tensor) -> None:
+            see(path, output if outputs else args[0])
+
+        with ExitStack() as stack:
+            for path in dict.fromkeys(layer.path for layer in layers):
+                stack.enter_context(self.source.model.get_submodule(path).register_forward_hook(partial(hook, path)))
+            yield
+
+    @contextmanager
+    def borrowing(self, index: int, share: float) -> Iterator[None]:
+        """Have a block's experts see this share of all tokens, and count afresh those routed to them."""
+        modules = self.source.experts(index).values()
+        for module in modules:
+            module.borrowed_share = share
+            module.routed.zero_()
+        try:
+            yield
+        finally:
+            for module in modules:
+                module.borrowed_share = 0
+
+    def _count_results(self, tokens: torch.Tensor) -> int:
+        """The length of the tuple that a block returns, as Falcon's do; 0 if it returns the hidden states bare."""
+        counts = []
+
+        def stop(module: nn.Module, args: Any, output: Any) -> None:
+            counts.append(0 if isinstance(output, torch.Tensor) else len(output))
+            raise _Reached
+
+        source, hook = self.source, self._blocks[0].register_forward_hook(stop)
+        with hook, source.loaded(source.names(source.block_paths[0])), suppress(_Reached):
+            source.model(input_ids=tokens.to(source.device), use_cache=False)
+        if not counts:
+            raise source.unsupported("it does not call its first block")
+        return counts[0]
+
+    @contextmanager
+    def _hollow(self, stand_in: Callable[..., torch.Tensor]) -> Iterator[None]:
+        def forward(index: int, /, *args: Any, **kwargs: Any) -> Any:
+            first = [kwargs.pop("hidden_states")] if "hidden_states" in kwargs else []
+            hidden = stand_in(index, *first, *args, **kwargs)
+            return (hidden, *[self._aside] * (self._results - 1)) if self._results else hidden
+
+        with replaced({block: partial(forward, index) for index, block in enumerate(self._blocks)}):
+            yield
+
+    def _to_head(self, tokens: torch.Tensor, stand_in: Callable[..., torch.Tensor]) -> torch.Tensor:
+        reached = []
+
+        def stop(inputs: torch.Tensor) -> None:
+            reached.append(inputs)
+            raise _Reached
+
+        with self._hollow(stand_in), replaced({self._head: stop}), suppress(_Reached):
+            self.source.model(input_ids=tokens.to(self.source.device), use_cache=False)
+        if not reached:
+            raise self.source.unsupported("it does not call its head")
+        return reached.pop()
+
+
+@contextmanager
+def replaced(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give modules other forward functions for a while."""
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """On a GPU, attention's gradients are otherwise summed in an order that changes from run to run."""
+    memory = torch.utils.deterministic
+    strict, lenient = (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    fills = memory.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch._C._set_deterministic_algorithms(True)  # the public setter also imports the compiler
+    memory.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(strict, warn_only=lenient)
+        memory.fill_uninitialized_memory = fills  # type: ignore[attr-defined]

@@ -1,0 +1,278 @@
+"""The model to convert: what it consists of, whether it can be converted, and its weights, a module at a time."""
+
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tailbite.checkpoint.experts import expert_paths
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, is_linear, linear_parts, stored_names
+from tailbite.checkpoint.skeleton import empty_model
+from tailbite.convert.source.experts import SplitExperts
+from tailbite.convert.source.stored import Stack, StoredTensors, ahead, check_not_quantized
+from tailbite.errors import InputError, UnsupportedError
+from tailbite.trellis.experts.module import check_sizes
+from tailbite.trellis.format.rotation import BLOCK, padded
+
+_FP16_MAX = torch.finfo(torch.float16).max
+_LARGEST_WEIGHT = 1e7  # two fp16 scales reach beyond this, with room for the spread between channels
+_WIDEST_MLP = 55296  # ExLlamaV3 looks for wider ones in slices
+# ExLlamaV3 reads these only at 16 bits and unpadded: the delta rule's gates, and latent attention's expansion.
+_UNPACKED = ("in_proj_a", "in_proj_b", "in_proj_ba", "kv_b_proj")
+_UNPACKED_IN = {"laguna": ("g_proj",)}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One stored layer, named `key` in the output: the outputs `start:stop` of the module at `path`."""
+
+    key: str
+    path: str
+    start: int
+    stop: int
+    inputs: int
+    has_bias: bool
+    is_expert: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def padded_weights(self) -> int:
+        return padded(self.inputs) * padded(self.outputs)
+
+
+class Source:
+    """A checkpoint and its transformers model, whose weights stay on disk until `load` asks for them."""
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        check_not_quantized(checkpoint)
+        self.checkpoint, self.device = checkpoint, device
+        # bf16 has the range for any activation; on a CPU it is slow.
+        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.model = empty_model(checkpoint.config, self.dtype)
+        self.config = self.model.config.get_text_config()
+        self.vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
+        self.block_paths = self._find_blocks()
+        self._experts: dict[str, SplitExperts] = {}
+        stacks = self._split_experts()
+        head = self.model.get_output_embeddings()
+        linears = [self._linears(path) for path in self.block_paths]
+        if not all(linears) or not isinstance(head, nn.Linear):
+            raise self.unsupported("its blocks or its head are not made of linear layers")
+        modules = (self.model.get_submodule(path) for paths in linears for path in paths)
+        if own := {type(module) for module in modules if not is_linear(module)}:
+            raise self.unsupported(f"its layers are of the class {own.pop().__name__}, which cannot be loaded packed")
+
+        self._meta = self.model.state_dict(keep_vars=True)
+        self._below: dict[str, list[str]] = defaultdict(list)
+        for name in self._meta:
+            for cut in re.finditer(r"\.", name):
+                self._below[name[: cut.start()]].append(name)
+        self._stored = StoredTensors(checkpoint, self.model, self._meta, stacks)
+        self.extras = self._adopt_extras()
+        self.left_out = self._stored.unplaced()
+        self._held: dict[str, list[torch.Tensor]] = {}
+        self.blocks = [[layer for path in paths for layer in self._layers(path)] for paths in linears]
+        self.head = self._layers(next(path for path, module in self.model.named_modules() if module is head))[0]
+        if name := self._stored.rearranged(self.text_names()):
+            raise self.unsupported(f"transformers rearranges {name} as it loads, which the converter does not")
+        for module in self.model.modules():  # rotary tables and the like
+            for name, buffer in module.named_buffers(recurse=False):
+                if not buffer.is_meta:
+                    setattr(module, name, buffer.to(device))
+
+    @property
+    def head_is_tied(self) -> bool:
+        places = list(self._stored.places.values())
+        return places.count(self._stored.places[f"{self.head.path}.weight"]) > 1
+
+    def unsupported(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"the architecture {self.checkpoint.config.model_type!r} cannot be converted: {reason}")
+
+    def names(self, path: str = "") -> list[str]:
+        """The model's tensors, or those of one module."""
+        return self._below[path] if path else list(self._meta)
+
+    def outside_names(self) -> list[str]:
+        """The tensors that text meets before the first block, and between the last one and the head."""
+        inside = {name for path in (*self.block_paths, self.head.path) for name in self.names(path)}
+        decoder = self.block_paths[0].rpartition(".")[0].rpartition(".")[0] if self._is_multimodal else ""
+        return [name for name in self.names(decoder) if name not in inside]
+
+    def text_names(self) -> list[str]:
+        """All tensors that text meets."""
+        paths = (*self.block_paths, self.head.path)
+        return self.outside_names() + [name for path in paths for name in self.names(path)]
+
+    def experts(self, index: int) -> dict[str, SplitExperts]:
+        return {
+            path: module for path, module in self._experts.items() if path.startswith(f"{self.block_paths[index]}.")
+        }
+
+    def output_name(self, name: str) -> str:
+        """The source's name for a tensor, unless it has none of its own, or lacks the prefix of a whole model."""
+        place = self._stored.places[name]
+        if place.part:
+            return f"{place.name.rpartition('.')[0]}.{'.'.join(name.split('.')[-3:])}"
+        if name in self._stored.names:
+            return name if name.endswith(f".{place.name}") and not self._is_multimodal else place.name
+        # A tied head goes beside the decoder that it is tied to, if a loader would look for it there.
+        parts = place.name.split(".")
+        beside = [".".join([*parts[:depth], name]) for depth in range(len(parts))]
+        return stored_names(self.model, beside).get(name, name) if self._is_multimodal else name
+
+    def meta(self, name: str) -> torch.Tensor:
+        return self._stored.meta(name)
+
+    def read(self, name: str, device: torch.device | None = None) -> torch.Tensor:
+        """A tensor in its stored type, on the CPU by default."""
+        return self._stored.decode(self._held.get(name) or self._stored.fetch(name), device or torch.device("cpu"))
+
+    def weight(self, layer: Layer) -> torch.Tensor:
+        """[inputs, outputs] on the device, in the stored type."""
+        return self.read(f"{layer.path}.weight", self.device)[layer.start : layer.stop].T
+
+    def bias(self, layer: Layer) -> torch.Tensor | None:
+        return self.read(f"{layer.path}.bias")[layer.start : layer.stop] if layer.has_bias else None
+
+    def in_turn(self, indices: Iterable[int]) -> Iterator[int]:
+        """Go through blocks. While one is in hand its tensors are kept on the host, and a thread reads the next's."""
+
+        def fetch(index: int) -> dict[str, list[torch.Tensor]]:
+            return {name: self._stored.fetch(name) for name in self.names(self.block_paths[index])}
+
+        with ThreadPoolExecutor(1) as pool:
+            for index, self._held in ahead(pool, fetch, indices, 1):
+                try:
+                    yield index
+                finally:
+                    self._held.clear()
+
+    def count(self, names: Iterable[str]) -> int:
+        """The numbers in these tensors, of which tied ones are counted once."""
+        return sum({self._stored.places[name]: self._meta[name].numel() for name in names}.values())
+
+    @contextmanager
+    def loaded(self, names: list[str]) -> Iterator[None]:
+        """Make these tensors of the model real, on the device."""
+        try:
+            tensors = {}
+            for name in names:
+                if (place := self._stored.places[name]) not in tensors:  # tied tensors share their memory
+                    tensors[place] = self.read(name, self.device).to(self._meta[name].dtype)
+                self._assign(name, tensors[place])
+            yield
+        finally:
+            for name in names:
+                self._assign(name, self._meta[name])
+
+    def check_values(self, halved: set[str], advance: Callable[[int, int], None]) -> int:
+        """Read every tensor once, and name the first that cannot be converted. Returns a checksum of them all.
+
+        `halved` are to be stored in fp16.
+        """
+        names = [*self._meta, *self.extras]
+        total, done, checksum = sum(self.meta(name).numel() for name in names), 0, 0
+        for name, tensor, own in self._stored.read_in_turn(names, self.device):
+            if tensor.is_floating_point() and tensor.numel():
+                largest = float(torch.stack(tensor.aminmax()).abs().max())
+                limit = _FP16_MAX if name in halved else _LARGEST_WEIGHT
+                if not largest <= limit:
+                    fault = f"{largest:g}, above the limit of {limit:g}" if largest < torch.inf else "NaN or infinity"
+                    raise InputError(f"tensor {self._stored.places[name].name} holds {fault}; restore the source model")
+            done, checksum = done + tensor.numel(), zlib.crc32(own.to_bytes(4, "little"), checksum)
+            advance(done, total)
+        return checksum
+
+    def exllamav3_obstacle(self) -> str | None:
+        """Why ExLlamaV3 could not run the converted model, if its widths are to blame."""
+        widths = {"the hidden size": self.head.inputs}
+        for layer in (layer for layers in self.blocks for layer in layers):
+            leaf = layer.key.rpartition(".")[2]
+            if leaf in ("q_proj", "k_proj", "v_proj"):
+                widths[f"the width of {leaf}"] = layer.outputs
+            elif leaf == "down_proj" and layer.inputs > _WIDEST_MLP:
+                return f"it needs an MLP wider than {_WIDEST_MLP} stored in slices, and this one has {layer.inputs}"
+        odd = [f"{name} is {width}" for name, width in widths.items() if width % BLOCK]
+        return f"it needs multiples of {BLOCK}, but {', '.join(odd)}" if odd else None
+
+    @property
+    def _is_multimodal(self) -> bool:
+        return self.checkpoint.config.get_text_config() is not self.checkpoint.config
+
+    def _assign(self, name: str, tensor: torch.Tensor) -> None:
+        path, _, leaf = name.rpartition(".")
+        if isinstance(self._meta[name], nn.Parameter) and not isinstance(tensor, nn.Parameter):
+            tensor = nn.Parameter(tensor, False)
+        setattr(self.model.get_submodule(path), leaf, tensor)
+
+    def _find_blocks(self) -> list[str]:
+        count = getattr(self.config, "num_hidden_layers", None)
+        decoder = self.model.get_decoder() if self._is_multimodal else self.model
+        inside = set(decoder.modules())
+        for path, module in self.model.named_modules():
+            if isinstance(module, nn.ModuleList) and len(module) == count and count and module in inside:
+                return [f"{path}.{index}" for index in range(count)]
+        raise self.unsupported("it has no single list of decoder blocks")
+
+    def _split_experts(self) -> dict[str, Stack]:
+        """Put `SplitExperts` into the model. Returns where each of their weights lies if the source stacks them."""
+        stored, stacks = stored_names(self.model, self.checkpoint.tensors), {}
+        for path in expert_paths(self.model):
+            stacked = self.model.get_submodule(path)
+            count, hidden, inner = stacked.down_proj.shape
+            check_sizes(count, hidden, inner)
+            found = (names for names in EXPERT_PROJECTIONS if f"{path}.0.{names[0]}.weight" in stored)
+            names = next(found, EXPERT_PROJECTIONS[self.config.model_type == "mixtral"])
+            parts = ("gate_up_proj", 0, inner), ("gate_up_proj", inner, 2 * inner), ("down_proj", 0, hidden)
+            for number in range(count):
+                for name, (stack, start, stop) in zip(names, parts, strict=True):
+                    whole = f"{path}.{stack}", getattr(stacked, stack).shape
+                    stacks[f"{path}.{number}.{name}.weight"] = Stack(*whole, (number, start, stop))
+            self._experts[path] = SplitExperts(stacked, names)
+            self.model.set_submodule(path, self._experts[path])
+        if any("expert" in name and tensor.dim() > 2 for name, tensor in self.model.named_parameters()):
+            raise self.unsupported("its experts are not plain gated MLPs with SiLU or tanh-GELU and no bias")
+        return stacks
+
+    def _linears(self, root: str) -> list[str]:
+        """The paths of a block's layers that are to be quantized: not `_UNPACKED`, nor routers, beside the experts."""
+        mixtures = {path.rpartition(".")[0] for path in self._experts}
+        modules = self.model.get_submodule(root).named_modules(prefix=root)
+        linears = [path for path, m in modules if isinstance(m, nn.Linear) and path.rpartition(".")[0] not in mixtures]
+        unpacked = _UNPACKED + _UNPACKED_IN.get(self.config.model_type, ())
+        return [path for path in linears if path.rpartition(".")[2] not in unpacked]
+
+    def _layers(self, path: str) -> list[Layer]:
+        module: Any = self.model.get_submodule(path)
+        parent, dot, _ = self.output_name(f"{path}.weight").removesuffix(".weight").rpartition(".")
+        facts = module.in_features, module.bias is not None, path.rsplit(".", 2)[0] in self._experts
+        return [
+            Layer(parent + dot + part.key.rpartition(".")[2], path, part.start, part.stop, *facts)
+            for part in linear_parts(self.model, path)
+        ]
+
+    def _adopt_extras(self) -> list[str]:
+        """The tensors of a multimodal checkpoint for which the language model has no place. They are copied."""
+        blocks, optional = self.block_paths[0].removesuffix("0"), self.model._keys_to_ignore_on_load_unexpected or ()
+        extras = []
+        for name, stored in sorted(self._stored.unused().items()):
+            if not name.startswith(blocks):
+                extras += [name] if self._is_multimodal else []
+            elif name.endswith((".weight", ".bias")) and not any(re.search(pattern, name) for pattern in optional):
+                raise InputError(
+                    f"tensor {stored} in {self.checkpoint.folder} has no place in the model of its config.json"
+                )
+        for name in extras:
+            self._stored.adopt(name)
+        return extras

@@ -1,0 +1,211 @@
+"""Where each of a model's tensors lies in the source's files, and reading it, from FP8 or from a stack if need be."""
+
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key
+
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.naming import stored_names
+from tailbite.errors import InputError, UnsupportedError
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
+_SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first, both are multiplied with it
+_READ_AHEAD = 3
+# Of no use without the source's own kernels, or computed anew: FP8's scales for activations and caches, RoPE's table.
+_SPARE = re.compile(r"\.((input|activation|k|v|kv|q|prob|output)_scale(_ub)?|rotary_emb\.inv_freq)$")
+_STACKING = (
+    "MergeModulelist",
+    "Concatenate",
+)  # the steps of transformers' loader that change no value's place in a layer
+
+
+@dataclass(frozen=True)
+class Place:
+    name: str  # in the checkpoint
+    scale: str | None = None  # of an FP8 tensor
+    part: tuple[int, int, int] | None = None  # of stacked experts: the expert, and its first and last rows
+
+
+class Stack(NamedTuple):
+    """A tensor of all experts, and the part of it that is one expert's weight."""
+
+    name: str
+    shape: torch.Size
+    part: tuple[int, int, int]
+
+
+def check_not_quantized(checkpoint: Checkpoint) -> None:
+    method = checkpoint.quantization.get("quant_method", "exl3" if checkpoint.is_exl3 else "unknown method")
+    is_fp8 = method in _FP8_METHODS and any(meta.dtype in _FP8 for meta in checkpoint.tensors.meta.values())
+    packed = any(name.endswith(("weight_packed", "weight_scale_2")) for name in checkpoint.tensors)
+    if checkpoint.is_exl3 or (checkpoint.quantization and (packed or not is_fp8)):
+        raise InputError(f"{checkpoint.folder} is already quantized ({method}); convert from the original model")
+
+
+class StoredTensors:
+    """A checkpoint's tensors under the model's names. Making one checks all names, shapes and types."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model: Any,
+        wanted: Mapping[str, torch.Tensor],
+        stacks: Mapping[str, Stack],
+    ) -> None:
+        """wanted: the model's meta tensors. stacks: for an expert's weight, the stack that may hold it instead."""
+        self._files, self._folder = checkpoint.tensors, checkpoint.folder
+        self._block = checkpoint.quantization.get("weight_block_size")
+        self._read_stack = lru_cache(2)(self._files.__getitem__)  # gate with up, and down
+        self.names = stored_names(model, self._files)
+        self._steps = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightConverter)]
+        tied = {id(wanted[name]): found for name, found in self.names.items() if name in wanted}
+        self.places: dict[str, Place] = {}
+        for name, meta in wanted.items():
+            found, part, shape = self.names.get(name) or tied.get(id(meta)), None, meta.shape
+            if found is None and name in stacks:
+                stack, shape, part = stacks[name]
+                found = self.names.get(stack)
+            if found is None:
+                if name not in stacks:
+                    self._refuse_assembled(name, wanted)
+                raise InputError(f"tensor {name} is missing from {self._folder}; restore the source model")
+            self.places[name] = self._place(found, part, shape, meta.is_floating_point())
+
+    def unused(self) -> dict[str, str]:
+        """The checkpoint's other tensors, by the names that they would have in the model."""
+        left = set(self.unplaced())
+        return {own: name for own, name in self.names.items() if name in left}
+
+    def unplaced(self) -> list[str]:
+        """The same by their stored names, with any that lost its place to another of the same meaning."""
+        used = {name for place in self.places.values() for name in (place.name, place.scale)}
+        return sorted(name for name in self._files if name not in used and not _SPARE.search(name))
+
+    def rearranged(self, names: Iterable[str]) -> str | None:
+        """Any of these tensors that is read here as it lies, though transformers transposes or reorders it."""
+        steps = [
+            step
+            for step in self._steps
+            # One that checks the dimensions leaves a tensor of the right shape alone.
+            if any(
+                type(op).__name__ not in _STACKING and not getattr(op, "check_dims", False) for op in step.operations
+            )
+        ]
+        read = {self.places[name].name for name in names} if steps else set()
+        found = (name for own, name in self.names.items() if name in read and rename_source_key(own, [], steps)[1])
+        return next(found, None)
+
+    def adopt(self, own: str) -> None:
+        """Make an unused tensor readable."""
+        meta = self._files.meta[self.names[own]]
+        self.places[own] = self._place(self.names[own], None, meta.shape, meta.is_floating_point())
+
+    def meta(self, name: str) -> torch.Tensor:
+        place = self.places[name]
+        meta = self._files.meta[place.name]
+        meta = meta[place.part[0], place.part[1] : place.part[2]] if place.part else meta
+        return meta.bfloat16() if place.scale else meta
+
+    def fetch(self, name: str) -> list[torch.Tensor]:
+        """The stored bytes: the tensor, and its scales if it has any."""
+        place = self.places[name]
+        read = self._read_stack if place.part else self._files.__getitem__
+        tensors = [read(place.name), *([self._files[place.scale]] if place.scale else [])]
+        if not place.part:
+            return tensors
+        if place.scale:
+            scale = tensors[1][place.part[0]] if tensors[1].dim() else tensors[1]
+            tensors[1] = self._spread(scale, tensors[0].shape[1:])[place.part[1] : place.part[2]]
+        return [tensors[0][place.part[0], place.part[1] : place.part[2]], *tensors[1:]]
+
+    def decode(self, fetched: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+        """In the stored type, or from FP8 in bf16."""
+        tensor, *scales = (each.to(device, non_blocking=True) for each in fetched)
+        return tensor.float().mul_(self._spread(scales[0], tensor.shape)).bfloat16() if scales else tensor
+
+    def read_in_turn(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, torch.Tensor, int]]:
+        """Each tensor with the checksum of its stored bytes. Threads read a few ahead."""
+
+        def fetch(name: str) -> tuple[list[torch.Tensor], int]:
+            fetched = self.fetch(name)
+            return fetched, checksum(fetched)
+
+        with ThreadPoolExecutor(_READ_AHEAD) as pool:
+            for name, (fetched, total) in ahead(pool, fetch, names, _READ_AHEAD):
+                yield name, self.decode(fetched, device), total
+
+    def _refuse_assembled(self, name: str, wanted: Mapping[str, torch.Tensor]) -> None:
+        """A tensor is not missing if transformers cuts or joins it from others as it loads."""
+        for own in self.names.keys() - wanted.keys():
+            target, pattern = rename_source_key(own, [], self._steps)
+            if pattern and target == name:
+                raise UnsupportedError(
+                    f"{self._folder} stores {name} fused with other tensors or in parts, which cannot be converted yet"
+                )
+
+    def _place(self, name: str, part: tuple[int, int, int] | None, wanted: torch.Size, is_float: bool) -> Place:
+        meta, where = self._files.meta[name], f"tensor {name} in {self._folder}"
+        if meta.shape != wanted:
+            raise InputError(f"{where} has shape {list(meta.shape)}, but config.json implies {list(wanted)}")
+        if meta.dtype not in _FP8:
+            if is_float and meta.dtype not in _FLOATS:
+                raise InputError(f"{where} has type {meta.dtype}; convert from FP8, fp16, bf16 or fp32")
+            return Place(name, None, part)
+        scale = next((name + suffix for suffix in _SCALES if name + suffix in self._files), None)
+        if scale is None:
+            raise InputError(f"{where} is in FP8, but {name}_scale_inv is missing; restore the source model")
+        sizes = self._files.meta[scale]
+        sizes = sizes[0] if part and sizes.shape[:1] == wanted[:1] else sizes
+        if sizes.dtype not in _FLOATS or len(wanted) != 2 + bool(part) or not self._repeats(sizes, wanted[-2:]):
+            raise UnsupportedError(f"{where} has scales of a shape or type that is not read; convert from the original")
+        return Place(name, scale, part)
+
+    def _repeats(self, scale: torch.Tensor, shape: torch.Size) -> list[int]:
+        """The rows and columns that one scale covers: the whole matrix, a row, a weight or a block. Or nothing."""
+        if scale.dim() > 2 or not scale.numel():
+            return []
+        counts = (*scale.shape, 1, 1)[:2]
+        even = [max(size // count, 1) for size, count in zip(shape, counts, strict=True)]
+        stated = self._block if isinstance(self._block, list) and len(self._block) == 2 else even
+        for block in (stated, even):
+            valid = all(type(n) is int and n > 0 for n in block)
+            if valid and tuple(-(-size // n) for size, n in zip(shape, block, strict=True)) == counts:
+                return [min(size, n) for size, n in zip(shape, block, strict=True)]
+        return []
+
+    def _spread(self, scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        rows, columns = self._repeats(scale, shape)
+        grid = scale.float().reshape((*scale.shape, 1, 1)[:2])
+        return grid.repeat_interleave(rows, 0)[: shape[0]].repeat_interleave(columns, 1)[:, : shape[1]]
+
+
+def checksum(tensors: Iterable[torch.Tensor]) -> int:
+    total = 0
+    for tensor in tensors:
+        total = zlib.crc32(as_bytes(tensor), total)
+    return total
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def ahead(pool: ThreadPoolExecutor, work: Callable[[Any], Any], items: Iterable[Any], count: int) -> Iterator[Any]:
+    """(item, work(item)) in order, with `count` more under way."""
+    pending: list[tuple[Any, Future[Any]]] = []
+    for item in items:
+        pending.append((item, pool.submit(work, item)))
+        if len(pending) > count:
+            yield pending[0][0], pending.pop(0)[1].result()
+    while pending:
+        yield pending[0][0], pending.pop(0)[1].result()

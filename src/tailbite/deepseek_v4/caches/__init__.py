@@ -1,0 +1,1 @@
+"""The FP8 caches of keys and of the indexer."""

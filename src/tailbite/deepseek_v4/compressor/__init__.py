@@ -1,0 +1,1 @@
+"""The compressor, which pools runs of tokens into entries."""

@@ -1,0 +1,1 @@
+"""The indexer, which chooses the entries that a query reads."""

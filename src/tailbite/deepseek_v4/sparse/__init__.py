@@ -1,0 +1,1 @@
+"""Attention over a window and the chosen entries."""

@@ -1,0 +1,1 @@
+"""Many requests on one model: scheduling, running, sampling, and their text."""

@@ -1,0 +1,121 @@
+"""What a cache needs to know of a transformers model, and the models that it cannot serve."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tailbite.checkpoint.placement import device_of
+from tailbite.errors import InputError, UnsupportedError
+from tailbite.memory.centring import steadiness
+from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
+from tailbite.memory.state import LayerFacts
+from tailbite.runtime.device import resolve_device
+
+_LAYER_TYPES = {"full_attention", "sliding_attention"}
+_USUAL_CONTEXT = 8192
+
+
+def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """The GPU kernels take 16-bit inputs."""
+    return torch.float16 if dtype == torch.float32 and device.type == "cuda" else dtype
+
+
+def layer_facts(model: Any, *, measured: bool) -> list[LayerFacts]:
+    """`measured` adds each layer's magnitudes, for which its projections of keys and values run once."""
+    config, decoder = _decoder_config(model), model.get_decoder()
+    context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    buffers, dtype = _rotary_buffers(decoder), model.dtype
+    steady: dict[tuple[str, int, torch.device], Tensor | None] = {}
+    layers = []
+    for number, (kind, block) in enumerate(zip(kinds, _blocks(decoder, config.num_hidden_layers), strict=False)):
+        (heads, size), device = _head_shape(config, number), resolve_device(device_of(block))
+        if (key := (kind, size, device)) not in steady:
+            rates: Tensor | None = buffers.get(f"{kind}_inv_freq", buffers.get("inv_freq"))
+            fits = rates is not None and 2 * rates.numel() <= size
+            steady[key] = steadiness(rates.flatten(), size, context).to(device) if rates is not None and fits else None
+        turns, found = steady[key], Magnitudes()
+        if measured or working_dtype(dtype, device) != dtype:
+            found = _magnitudes(block, heads, size, None if turns is None else turns[1] * context)
+        reach = window if kind == "sliding_attention" else None
+        layers.append(LayerFacts(heads, size, working_dtype(dtype, device), device, reach, turns, found))
+    return layers
+
+
+def _head_shape(config: Any, layer: int) -> tuple[int, int]:
+    """The number of key heads and their size, which some models set for each layer."""
+    config = config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    return heads, getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _magnitudes(block: Any, heads: int, size: int, turning: Tensor | None) -> Magnitudes:
+    """Modules are run through `forward`, since their hooks are not meant to see noise."""
+    attention, norm = getattr(block, "self_attn", None), getattr(block, "input_layernorm", None)
+    linears = [module for name in ("qkv_proj", "k_proj", "v_proj") if (module := getattr(attention, name, None))]
+    weight = getattr(norm, "weight", None)
+    if (
+        norm is None
+        or weight is None
+        or sum(getattr(linear, "out_features", 0) for linear in linears) < 2 * heads * size
+    ):
+        return Magnitudes()
+
+    def answers() -> tuple[Tensor, Tensor]:
+        x = norm.forward(noise_like(weight, linears[0].in_features))
+        joined = torch.cat([linear.forward(x) for linear in linears], 1)
+        keys, values = joined[:, -2 * heads * size :].unflatten(1, (2, heads, size)).unbind(1)
+        return keys, values
+
+    found = measure(answers, turning)
+    return found._replace(key_peak=0.0) if hasattr(attention, "k_norm") else found
+
+
+def _outermost_first(decoder: nn.Module) -> Iterator[nn.Module]:
+    """What is sought lies near the top, and a walk through all blocks takes milliseconds."""
+    modules = [decoder]
+    for module in modules:
+        yield module
+        modules += module.children()
+
+
+def _rotary_buffers(decoder: nn.Module) -> dict[str, Tensor]:
+    found = (dict(module.named_buffers(recurse=False)) for module in _outermost_first(decoder))
+    return next((buffers for buffers in found if any(name.endswith("inv_freq") for name in buffers)), {})
+
+
+def _blocks(decoder: nn.Module, count: int) -> list[nn.Module]:
+    lists = (each for each in _outermost_first(decoder) if isinstance(each, nn.ModuleList) and len(each) == count)
+    blocks = next(lists, None)
+    if blocks is None:
+        # A step is begun by the first layer and committed by the last: without either, nothing would be cached.
+        numbers = {getattr(module, "layer_idx", None) for module in decoder.modules()} - {None}
+        if numbers and not {0, count - 1} <= numbers:
+            raise InputError(
+                f"the model lacks the first or the last of the {count} layers in its configuration; "
+                "correct num_hidden_layers, and number each attention module's layer_idx from 0"
+            )
+    return list(blocks or [decoder] * count)
+
+
+def _decoder_config(model: Any) -> Any:
+    if not hasattr(model, "_can_set_attn_implementation"):
+        raise InputError(f"KVCache takes a transformers model, not {type(model).__name__}")
+    config = model.config.get_text_config()
+    other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES)
+    unserved = {
+        "an encoder": model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False),
+        "no attention heads": not getattr(config, "num_attention_heads", None),
+        "latent attention (MLA)": getattr(config, "kv_lora_rank", None),
+        "layers that share keys and values": getattr(config, "num_kv_shared_layers", None),
+        f"layers of type {', '.join(other_layers)}": other_layers,
+    }
+    for feature, present in unserved.items():
+        if present:
+            raise UnsupportedError(
+                f"{type(model).__name__} has {feature}, which KVCache does not serve; use transformers' own cache"
+            )
+    return config

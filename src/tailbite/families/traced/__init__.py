@@ -1,0 +1,1 @@
+"""Models that no family names, but that have the usual block."""

@@ -1,1 +1,0 @@
-"""All that touches transformers: loading, the cache object, the attention hook and generation."""

@@ -1,0 +1,1 @@
+"""Operators that work on each row alone: norms, activations and the choice of a token."""

@@ -1,0 +1,54 @@
+"""Launches of rowwise.cu. Tensors are fp16 or bf16 [rows, width], and MULTIPLE divides their widths and strides."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from tailbite.rowwise.reference import Norm
+from tailbite.runtime.device import card
+from tailbite.runtime.launch import Kernel
+from tailbite.runtime.nvrtc import Program
+
+MULTIPLE = 8
+_THREADS = 256
+
+
+def in_reach(tensor: Tensor) -> bool:
+    """Whether kernels can read it 16 bytes at a time."""
+    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and tensor.shape[-1] % MULTIPLE == 0
+
+
+@cache
+def kernel(name: str, dtype: torch.dtype, activation: str, overlap: bool) -> Kernel:
+    constants = {"BF16": dtype == torch.bfloat16, "SILU": activation == "silu", "THREADS": _THREADS}
+    threads = 1024 if name == "largest" else _THREADS
+    return Kernel(Program.of("rowwise/rowwise.cu", **constants), name, threads, threads // 4, overlap)
+
+
+def _launcher(name: str, x: Tensor, activation: str = "silu") -> Callable[..., None]:
+    return partial(kernel(name, x.dtype, activation, card(x.device).capability == (9, 0)).launch, x.device)
+
+
+def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
+    """norm(x) + residual, which is contiguous."""
+    y = x.new_empty(x.shape)
+    _launcher("rms_norm", x)((len(x),), x, norm.weight, residual, y, x.stride(0), x.shape[1], norm.epsilon, norm.offset)
+    return y
+
+
+def gate(first: Tensor, second: Tensor, activation: str) -> Tensor:
+    """activation(first) * second, written over `first`."""
+    rows, width = first.shape
+    grid = rows, -(-width // (MULTIPLE * _THREADS))
+    _launcher("gate", first, activation)(grid, first, second, first.stride(0), second.stride(0), width)
+    return first
+
+
+def largest(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x.max(-1)"""
+    rows, width = x.shape
+    values, columns = x.new_empty(rows), x.new_empty(rows, dtype=torch.int64)
+    _launcher("largest", x)((rows,), x, values, columns, x.stride(0), width)
+    return values, columns

@@ -1,0 +1,185 @@
+"""A mixture of experts on a GPU. Which experts run is known only there: every grid follows from the shapes alone."""
+
+import functools
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from tailbite.rowwise.reference import Norm
+from tailbite.runtime.device import Card, card
+from tailbite.runtime.launch import Kernel
+from tailbite.runtime.nvrtc import Program
+from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts.plain import Experts, Stack
+from tailbite.trellis.format.packing import rate_of
+from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear.cuda import Matrix, Routes, fused
+from tailbite.trellis.linear.plan import GEMV_ROWS, GROUP_ROWS, Format, Plan, fused_plan, group_rows
+
+MAX_EXPERTS = 1024  # one thread each when pairs are sorted
+MAX_TOP_K = 32  # one lane each when they are chosen
+_ROUTED_ROWS = 128  # the kernel reads the router once a row, so beyond this a matmul is quicker
+_BLOCK_EXPERTS = 4  # whose logits one block makes
+_SCRATCH_BYTES = 512 << 20  # besides the groups' empty rows; more rows than fit are taken in turns
+_LARGE_UNITS = 1024  # of 128 x 128 weights; a smaller matrix is too short a job for groups that have a processor each
+_SPARE_ROWS = 48  # in a group, beyond the mean of an expert
+_MOST_PAIRS = 1 << 15  # keeps the groups within a grid's second axis
+
+
+class Kernels(NamedTuple):
+    route: Kernel
+    group: Kernel
+    combine: Kernel
+
+
+@functools.cache
+def kernels(dtype: torch.dtype, card: Card) -> Kernels:
+    program = Program.of("trellis/experts/experts.cu", BF16=dtype == torch.bfloat16, MAX_EXPERTS=MAX_EXPERTS)
+    overlap = card.capability == (9, 0)
+    return Kernels(
+        Kernel(program, "route", 128, 4 * MAX_EXPERTS + 16 * (_BLOCK_EXPERTS + 1), overlap),
+        Kernel(program, "group", MAX_EXPERTS, 4 * (MAX_EXPERTS + MAX_EXPERTS // 32), overlap),
+        Kernel(program, "combine", 128, 0, overlap),
+    )
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, and aligned for loads of four values."""
+    usable = tensor.is_contiguous() and tensor.data_ptr() % 8 == 0
+    return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def route(
+    x: torch.Tensor, router: torch.Tensor, top_k: int, normalize: bool, norm: Norm | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    (rows, hidden), count = x.shape, router.shape[0]
+    if not 0 < rows <= _ROUTED_ROWS or router.dtype != x.dtype:
+        return experts_plain.route(x, router, top_k, normalize, norm)
+    blocks = -(-count // _BLOCK_EXPERTS)
+    ids, weights = x.new_empty(rows, top_k, dtype=torch.int32), x.new_empty(rows, top_k, dtype=torch.float32)
+    mail = x.new_empty(rows * blocks * _BLOCK_EXPERTS, dtype=torch.int64)
+    kernels(x.dtype, card(x.device)).route.launch(
+        x.device,
+        (blocks, rows),
+        *(_dense(x), _dense(router), norm.weight if norm else None, ids, weights, mail),
+        *(hidden, count, top_k, int(normalize), *(norm[1:] if norm else (0.0, 0.0))),
+    )
+    return ids, weights
+
+
+class Product(NamedTuple):
+    """The shape and format of one launch of `fused`."""
+
+    k: int
+    widths: tuple[int, ...]
+    form: Format
+
+    @property
+    def units(self) -> int:
+        return self.k * sum(self.widths) // BLOCK**2
+
+
+class Schedule(NamedTuple):
+    group_rows: int  # 1: each pair is a group of its own, and nothing is sorted
+    groups: int  # the most that any choice of experts needs
+    plans: tuple[Plan, ...]
+
+
+def _group_rows(pairs: int, top_k: int, count: int, units: int, card: Card) -> int:
+    """A group reads its expert's weights once, but pays for its empty rows too."""
+    if pairs == top_k or 2 * pairs <= count:
+        return 1
+    most = GROUP_ROWS if units < _LARGE_UNITS else pairs // count + _SPARE_ROWS
+    return group_rows(min(-(-2 * pairs // count), most), card)
+
+
+def _blocks(rows: int, groups: int, top_k: int, units: int, card: Card) -> int:
+    """For each group. One row's groups are all busy and start at once; others are cut finer, so as to end together."""
+    if rows == 1 and groups == top_k:
+        twice = units >= _LARGE_UNITS and card.capability == (9, 0)  # Mixtral's take 83 us in place of 132
+        return max(1, (1 + twice) * card.processors // groups)
+    # The blocks that a processor holds, and the least work that repays starting one.
+    places, least = (2, 32) if rows <= GEMV_ROWS else (1, 96)
+    return max(1, places * card.processors // groups, min(units // least, 8 * card.processors // groups))
+
+
+@functools.lru_cache(1024)
+def schedule(pairs: int, top_k: int, count: int, products: tuple[Product, ...], card: Card) -> Schedule:
+    rows = _group_rows(pairs, top_k, count, products[-1].units, card)
+    while True:
+        busy = min(count, pairs)
+        groups = pairs if rows == 1 else busy + (pairs - busy) // rows
+        shares = (replace(card, processors=_blocks(rows, groups, top_k, product.units, card)) for product in products)
+        plans = tuple(fused_plan(rows, 1, *product, share) for product, share in zip(products, shares, strict=True))
+        planned = max(plan.tiling.rows for plan in plans)
+        if planned == rows:
+            return Schedule(rows, groups, plans)
+        rows = planned  # very long rows have no kernel for small groups
+
+
+def _routes(
+    ids: torch.Tensor, experts: Experts, plan: Schedule, kernel: Kernel, trusted: bool
+) -> tuple[torch.Tensor, Routes]:
+    """Each pair's expert in the stacks, or -1, and the groups."""
+    top_k, ids = ids.shape[1], ids.contiguous().view(-1)
+    if trusted and experts.numbers is None and plan.group_rows == 1:
+        return ids, Routes(ids, None, top_k)
+    chosen, groups, places = torch.empty_like(ids, dtype=torch.int32), None, None
+    if plan.group_rows > 1:
+        groups, places = chosen.new_empty(plan.groups), chosen.new_empty(plan.groups, plan.group_rows)
+    sizes = int(ids.dtype == torch.int64), len(ids), experts.known, plan.groups, plan.group_rows
+    kernel.launch(ids.device, (1,), ids, experts.numbers, chosen, groups, places, *sizes)
+    return chosen, Routes(chosen if groups is None else groups, places, top_k)
+
+
+def _product(stacks: tuple[Stack, ...], x: torch.Tensor, kind: str) -> Product:
+    form = Format(rate_of(stacks[0].trellis), stacks[0].codebook, x.dtype == torch.bfloat16, kind, True)
+    return Product(stacks[0].suh.shape[1], tuple(stack.svh.shape[1] for stack in stacks), form)
+
+
+def mix(
+    x: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
+    experts: Experts,
+    norm: Norm | None,
+    residual: torch.Tensor | None,
+    trusted: bool,
+) -> torch.Tensor:
+    """As `experts_plain.mix`. `trusted` ids come from `route`, so they need no check."""
+    (rows, hidden), top_k, (gate, up, down) = x.shape, ids.shape[1], experts[:3]
+    x, weights, y = _dense(x), weights.float().contiguous(), x.new_empty(rows, hidden)
+    residual = None if residual is None else _dense(residual)
+    alike = (gate.codebook, gate.trellis.shape) == (up.codebook, up.trellis.shape)
+    firsts = [(gate, up)] if alike else [(gate,), (up,)]
+    products = [_product(stacks, x, "norm" if norm else "plain") for stacks in firsts]
+    products.append(_product((down,), x, experts.activation))
+    own = kernels(x.dtype, card(x.device))
+    # A pair has rotated inputs, fp32 sums and outputs for either product.
+    most = max(1, min(_MOST_PAIRS, _SCRATCH_BYTES // (6 * hidden + 12 * experts.inner)) // top_k)
+    step = -(-rows // -(-rows // most)) if rows else 1
+    for start in range(0, rows, step):
+        part = slice(start, start + step)
+        inputs = x[part]
+        plan = schedule(len(inputs) * top_k, top_k, gate.trellis.shape[0], tuple(products), card(x.device))
+        chosen, routes = _routes(ids[part], experts, plan, own.group, trusted)
+        halves = [
+            fused(inputs, _matrices(stacks, experts.inner), stacks[0].codebook, norm=norm, routes=routes, plan=each)
+            for stacks, each in zip(firsts, plan.plans, strict=False)
+        ]
+        outputs = fused(
+            halves[0] if alike else torch.cat(halves, 1),
+            _matrices((down,), hidden),
+            down.codebook,
+            gate=experts.activation,
+            routes=routes._replace(fan=1),
+            plan=plan.plans[-1],
+        )
+        fields = outputs, chosen, weights[part], None if residual is None else residual[part], y[part], hidden, top_k
+        own.combine.launch(x.device, (len(inputs), -(-hidden // 512)), *fields)
+    return y
+
+
+def _matrices(stacks: tuple[Stack, ...], width: int) -> list[Matrix]:
+    return [Matrix(stack.trellis, stack.suh, stack.svh, None, width) for stack in stacks]

@@ -1,0 +1,123 @@
+"""The routed experts of a mixture, on trellis-coded weights."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Self
+
+import torch
+from torch import nn
+
+from tailbite.errors import InputError, UnsupportedError
+from tailbite.rowwise.reference import ACTIVATIONS, Norm
+from tailbite.trellis.experts.cuda import MAX_EXPERTS
+from tailbite.trellis.experts.ops import mix
+from tailbite.trellis.experts.plain import Experts, Stack
+from tailbite.trellis.linear.module import TrellisLinear
+from tailbite.trellis.linear.packed_module import PackedModule, checked_input, refusing_gradient
+
+_PROJECTIONS = ("gate", "up", "down")
+_PARTS = ("trellis", "suh", "svh")
+
+
+def check_sizes(count: int, hidden: int, inner: int) -> None:
+    if not 0 < count <= MAX_EXPERTS:
+        raise UnsupportedError(f"a mixture has 1 to {MAX_EXPERTS} experts in a block, not {count}")
+    if hidden % 4 or inner % 4:
+        raise UnsupportedError(f"experts of {hidden} x {inner} are not supported: 4 must divide both sizes")
+
+
+class Bank(PackedModule):
+    """Experts that are coded alike, and so run in the same launches. `numbers` is that of `Experts`."""
+
+    def __init__(self, stacks: Sequence[Stack], numbers: torch.Tensor | None = None) -> None:
+        super().__init__()
+        self.codebooks = tuple(stack.codebook for stack in stacks)
+        for projection, stack in zip(_PROJECTIONS, stacks, strict=True):
+            for part in _PARTS:
+                self.register_buffer(f"{projection}_{part}", getattr(stack, part).contiguous())
+        self.register_buffer("numbers", numbers)
+
+    def experts(self, inner: int, activation: str) -> Experts:
+        *tensors, numbers = self._buffers.values()
+        gate, up, down = map(Stack, tensors[0::3], tensors[1::3], tensors[2::3], self.codebooks)  # type: ignore[arg-type]
+        return Experts(gate, up, down, inner, activation, numbers)
+
+
+def _stacked(layers: Sequence[TrellisLinear]) -> Stack:
+    def stack(part: str) -> torch.Tensor:
+        first = getattr(layers[0], part)
+        if first.is_meta:  # torch.stack takes a millisecond for each meta tensor
+            return first.new_empty(len(layers), *first.shape)
+        return torch.stack([getattr(layer, part) for layer in layers])
+
+    return Stack(stack("trellis"), stack("suh"), stack("svh"), layers[0].codebook)
+
+
+class TrellisExperts(nn.Module):
+    """Gated MLPs, of which each row takes a few. It is called as transformers calls its experts; for inference only."""
+
+    def __init__(self, banks: Sequence[Bank], hidden: int, inner: int, *, activation: str = "silu") -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS:
+            raise UnsupportedError(f"experts have the activation {' or '.join(ACTIVATIONS)}, not {activation!r}")
+        self.banks = nn.ModuleList(banks)
+        self.num_experts = banks[0].experts(inner, activation).known
+        self.hidden, self.inner, self.activation = hidden, inner, activation
+        check_sizes(self.num_experts, hidden, inner)
+
+    @classmethod
+    def of(cls, experts: Sequence[Sequence[TrellisLinear]], *, activation: str = "silu") -> Self:
+        """From each expert's gate, up and down layers, which are copied. Their rates and codebooks may all differ."""
+        hidden, inner = experts[0][0].in_features, experts[0][0].out_features
+        alike = defaultdict(list)
+        for number, layers in enumerate(experts):
+            shapes = [(layer.in_features, layer.out_features, layer.bias is None) for layer in layers]
+            if shapes != [(hidden, inner, True), (hidden, inner, True), (inner, hidden, True)]:
+                raise InputError(f"expert {number} must be gate, up and down layers of {hidden} x {inner}, unbiased")
+            alike[tuple((layer.bits, layer.codebook) for layer in layers)].append(number)
+        banks = []
+        for members in alike.values():
+            stacks = [_stacked([experts[number][i] for number in members]) for i in range(3)]
+            numbers = torch.full((len(experts),), -1, dtype=torch.int32, device="cpu")
+            numbers[members] = torch.arange(len(members), dtype=torch.int32, device="cpu")
+            banks.append(Bank(stacks, numbers.to(stacks[0].trellis.device) if len(alike) > 1 else None))
+        return cls(banks, hidden, inner, activation=activation)
+
+    def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
+        """x [rows, hidden]; ids and weights [rows, top_k]. An id that names no expert adds nothing."""
+        x, ids, weights = self.checked_input(x), top_k_index, top_k_weights
+        if ids.dim() != 2 or ids.shape != weights.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
+            shapes = f"{list(ids.shape)} and {list(weights.shape)}"
+            raise InputError(f"the experts' ids and weights must both be [{x.shape[0]}, top_k], not {shapes}")
+        if ids.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
+            raise InputError(f"ids must be int32 or int64 and weights floats, not {ids.dtype} and {weights.dtype}")
+        if not x.device == ids.device == weights.device:
+            raise InputError(f"the input is on {x.device}, ids on {ids.device} and weights on {weights.device}")
+        return refusing_gradient(self.mix(x, ids, weights), x, weights)
+
+    def checked_input(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dim() != 2 or x.shape[1] != self.hidden:
+            raise InputError(f"the experts take [rows, {self.hidden}], not {list(x.shape)}")
+        return checked_input(x, next(self.buffers()).device)
+
+    def stacks(self) -> list[Experts]:
+        """Each bank, as the operator takes it."""
+        return [bank.experts(self.inner, self.activation) for bank in self.banks]  # type: ignore[operator]
+
+    def mix(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        residual: torch.Tensor | None = None,
+        trusted: bool = False,
+    ) -> torch.Tensor:
+        """`experts_ops.mix` over all banks, with nothing checked."""
+        for experts in self.stacks():
+            residual = y = mix(x, ids, weights, experts, norm=norm, residual=residual, trusted=trusted)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"experts={self.num_experts}, hidden={self.hidden}, inner={self.inner}, activation={self.activation}"

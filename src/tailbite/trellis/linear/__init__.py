@@ -1,0 +1,1 @@
+"""The linear operator on packed weights, and a checkpoint's tensors of one layer."""

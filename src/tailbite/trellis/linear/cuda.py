@@ -1,0 +1,155 @@
+"""The linear operator on a GPU: fused kernels for few rows, and decoding followed by a matmul for many."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from tailbite.rowwise.reference import Norm
+from tailbite.runtime.device import card
+from tailbite.runtime.launch import Argument
+from tailbite.trellis.format.packing import rate_of
+from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear.plan import Format, Plan, dense_kernel, fused_plan, group_rows, most_fused_rows
+
+_SCRATCH_BYTES = 512 << 20  # for decoded weights, or for the sums of the fused kernels, whatever the layer's size
+
+
+class Matrix(NamedTuple):
+    """A layer's tensors, or those of all the experts of a mixture, stacked along a first axis."""
+
+    trellis: torch.Tensor
+    suh: torch.Tensor
+    svh: torch.Tensor
+    bias: torch.Tensor | None
+    out_features: int
+
+
+class Routes(NamedTuple):
+    """Groups of rows that go to one expert each. Row r of the output is made from row r // fan of the input.
+
+    A gated product reads them before the kernel ahead of it has ended, which must be a product with the same routes.
+    """
+
+    experts: torch.Tensor  # int32 [groups]; -1 for an idle group
+    places: torch.Tensor | None  # int32 [groups, rows]: rows of the output, or -1. None: group r is row r alone
+    fan: int
+
+
+def linear(
+    x: torch.Tensor,
+    trellis: torch.Tensor,
+    suh: torch.Tensor,
+    svh: torch.Tensor,
+    bias: torch.Tensor | None,
+    codebook: str,
+    out_features: int,
+) -> torch.Tensor:
+    """x: fp16 or bf16 [rows, in_features] -> [rows, out_features]."""
+    return joined(x, [Matrix(trellis, suh, svh, bias, out_features)], codebook)
+
+
+def joined(x: torch.Tensor, matrices: Sequence[Matrix], codebook: str) -> torch.Tensor:
+    """The outputs of up to three matrices of one rate, side by side, by the quickest route for x's rows."""
+    matrices = [
+        Matrix(_aligned(trellis), _aligned(suh), _aligned(svh), bias if bias is None else _aligned(bias), out_features)
+        for trellis, suh, svh, bias, out_features in matrices
+    ]
+    stored = sum(matrix.svh.shape[0] for matrix in matrices)
+    if 0 < x.shape[0] <= min(most_fused_rows(card(x.device)), _SCRATCH_BYTES // (8 * stored)):
+        return fused(_aligned_rows(x), matrices, codebook)
+    widths = [matrix.out_features for matrix in matrices]
+    y = x.new_empty(x.shape[0], sum(widths))
+    for matrix, out in zip(matrices, y.split(widths, 1), strict=True):
+        _decode_and_multiply(x, matrix, codebook, out)
+    return y
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """Kernels read weights 16 bytes at a time. Only a view at an odd place in a larger buffer needs the copy."""
+    if tensor.data_ptr() % 16 or not tensor.is_contiguous():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+def _aligned_rows(x: torch.Tensor) -> torch.Tensor:
+    """Kernels read inputs four at a time."""
+    rows, width = x.shape
+    if x.stride(1) == 1 and (x.data_ptr() // 2 | x.stride(0) | width) % 4 == 0:
+        return x
+    copy = x.new_zeros(rows, -(-width // 4) * 4)
+    copy[:, :width] = x
+    return copy
+
+
+def fused(
+    x: torch.Tensor,
+    matrices: Sequence[Matrix],
+    codebook: str,
+    *,
+    norm: Norm | None = None,
+    gate: str | None = None,
+    residual: torch.Tensor | None = None,
+    routes: Routes | None = None,
+    plan: Plan | None = None,
+) -> torch.Tensor:
+    """The outputs of up to three matrices of one rate, side by side, in one launch (three beyond four rows).
+
+    x is first normed, or its first half goes through the activation `gate` and multiplies its second. `residual`,
+    contiguous, is added to the result. Nothing is checked here: all is aligned, and 4 divides the input's width and a
+    residual's.
+    """
+    rows, k, device = x.shape[0] * (routes.fan if routes else 1), matrices[0].suh.shape[-1], x.device
+    if routes:
+        size, groups = 1 if routes.places is None else routes.places.shape[1], routes.experts.shape[0]
+    else:
+        size = plan.tiling.rows if plan else group_rows(rows, card(device))
+        groups = -(-rows // size)
+    if plan is None:
+        kind = gate or ("norm" if norm else "plain")
+        form = Format(rate_of(matrices[0].trellis), codebook, x.dtype == torch.bfloat16, kind, routes is not None)
+        plan = fused_plan(size, groups, k, tuple(matrix.svh.shape[-1] for matrix in matrices), form, card(device))
+    fields: list[Argument] = []
+    width = 0
+    for matrix, share in zip(matrices, plan.shares, strict=True):
+        fields += [*matrix[:4], matrix.svh.shape[-1], matrix.out_features, width, *share]
+        width += matrix.out_features
+    blocks, slots = plan.shares[-1][0], groups * plan.tiling.rows
+    assert residual is None or width % 4 == 0, "the kernels would leave the residual out"
+    y = x.new_empty(rows, width)
+    panels = sum(matrix.svh.shape[-1] for matrix in matrices) // BLOCK
+    sums = x.new_empty(slots * BLOCK * (blocks + panels if plan.finish else 2 * blocks), dtype=torch.float32)
+    prepared = x.new_empty(slots * len(matrices) * (k + 2)) if plan.prepare else None
+    fields += [x, norm.weight if norm else None, residual, y, sums, prepared, *(routes or (None, None, 1))]
+    fields += [
+        x.stride(0),
+        width,
+        rows,
+        x.shape[1] // 2 if gate else x.shape[1],
+        k,
+        *(norm[1:] if norm else (0.0, 0.0)),
+    ]
+    if plan.prepare:
+        plan.prepare.launch(device, (plan.tiling.rows, groups, len(matrices)), *fields)
+    plan.product.launch(device, (blocks, groups), *fields)
+    if plan.finish:
+        plan.finish.launch(device, (panels * plan.tiling.rows // 8, groups), *fields)
+    return y
+
+
+def _decode_and_multiply(x: torch.Tensor, matrix: Matrix, codebook: str, y: torch.Tensor) -> None:
+    trellis, suh, svh, bias, out_features = matrix
+    k, n = suh.shape[0], svh.shape[0]
+    kernel = dense_kernel(Format(rate_of(trellis), codebook, x.dtype == torch.bfloat16), card(x.device))
+    slabs = -(-2 * k * n // _SCRATCH_BYTES)
+    width = -(-n // (slabs * BLOCK)) * BLOCK
+    scratch = x.new_empty(k * width)
+    for start in range(0, out_features, width):
+        decoded = min(width, n - start)
+        kernel.launch(x.device, (decoded // BLOCK, k // BLOCK), trellis, suh, svh, scratch, n, start)
+        out = y[:, start : start + width]
+        weight = scratch[: k * decoded].view(k, decoded)[: x.shape[1], : out.shape[1]]
+        if bias is None:
+            torch.mm(x, weight, out=out)
+        else:
+            torch.addmm(bias[start : start + out.shape[1]].to(x.dtype), x, weight, out=out)

@@ -1,0 +1,180 @@
+"""Chooses the kernels of a product and their launch settings: pure functions of the shape and the card."""
+
+import functools
+from dataclasses import dataclass, replace
+
+from tailbite.runtime.device import Card
+from tailbite.runtime.launch import Kernel
+from tailbite.runtime.nvrtc import Program
+from tailbite.trellis.format.codebooks import CODEBOOKS
+from tailbite.trellis.format.rotation import BLOCK
+
+# What a kernel does to its input first: nothing, an RMSNorm, or an activation of one half times the other half.
+INPUTS = ("plain", "norm", "silu", "gelu_tanh")
+
+GEMV_ROWS = 4
+GROUP_ROWS = 64
+FUSED_ROWS = 128
+_HOPPER_ROWS = 32, 64, 128, 192, 256  # of a group, in gemm_hopper.cu
+_MOST_ROTATIONS = 8  # rows x runs of 128 inputs that a warp holds in registers; twice that with no gate
+_MOST_SHARERS = 8  # blocks on one panel: each four more cost a trip through the L2
+
+
+@dataclass(frozen=True)
+class Format:
+    """What the kernels are compiled for, shapes aside."""
+
+    bits: float
+    codebook: str
+    bf16: bool
+    input: str = "plain"
+    routed: bool = False
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"HALF_BITS": int(2 * self.bits), "CODEBOOK": CODEBOOKS.index(self.codebook), "IN_BF16": self.bf16}
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The constants of product.cuh, which also say which kernel runs."""
+
+    rows: int
+    warps: int
+    columns: int
+    blocks: int  # that fit a processor
+    rounds: int
+    stages: int = 3
+    held: int = 8  # rows (gemm.cu) or panels (gemv.cu) whose partial sums are added up in one pass
+
+    @property
+    def kernel(self) -> str:
+        return "gemv" if self.rows <= GEMV_ROWS else "gemm_hopper" if self.columns == 1 else "gemm"
+
+    def shared_bytes(self, bits: float) -> int:
+        def stage(tiles: int) -> int:
+            return 4 * ((tiles * int(32 * bits) + 95) // 128 * 128 + 32)
+
+        if self.kernel == "gemm_hopper":
+            return self.stages * (self.rows * 128 + stage(8) + 16)
+        rings = self.warps * self.stages * stage(self.columns)
+        partials = self.warps * self.columns // 8 * 132 * 4
+        if self.kernel == "gemm":
+            return rings + self.held * partials
+        return rings + self.rows * (2 * self.held * partials + self.rounds * self.warps * 260 + 16 + 8 * self.warps)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    tiling: Tiling
+    shares: tuple[tuple[int, int], ...]  # for each matrix: where its blocks end, and the units that each takes
+    prepare: Kernel | None
+    product: Kernel
+    finish: Kernel | None
+
+
+def most_fused_rows(card: Card) -> int:
+    """Beyond this, decoding the matrix once for cuBLAS is quicker."""
+    return 3 * _HOPPER_ROWS[-1] if card.capability == (9, 0) else FUSED_ROWS
+
+
+def group_rows(rows: int, card: Card) -> int:
+    """The size of the groups that `rows` are cut into: one of few, so that few variants are ever compiled."""
+    sizes = (1, 2, 4, 8, 16, *(_HOPPER_ROWS if card.capability == (9, 0) else (32, GROUP_ROWS)))
+    groups = -(-rows // sizes[-1])
+    return next(size for size in sizes if size * groups >= rows)
+
+
+def divide(k: int, widths: tuple[int, ...], blocks: int) -> tuple[tuple[int, int], ...]:
+    """Shares `blocks` among matrices by their widths, and each one's units among its blocks."""
+    shares, end, blocks = [], 0, max(blocks, len(widths))
+    for index, width in enumerate(widths):
+        due = round(blocks * sum(widths[: index + 1]) / sum(widths))
+        start, end = end, min(max(end + 1, due), blocks - len(widths[index + 1 :]))
+        panels = width // BLOCK
+        shares.append((end, -(-panels * (k // BLOCK) // min(end - start, _MOST_SHARERS * panels))))
+    return tuple(shares)
+
+
+@functools.cache
+def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tuple[Kernel | None, Kernel, Kernel | None]:
+    name, shared = tiling.kernel, tiling.shared_bytes(form.bits)
+    program = Program.of(
+        f"trellis/linear/{name}.cu",
+        **form.constants,
+        **{setting.upper(): getattr(tiling, setting) for setting in ("rows", "warps", "columns", "stages", "blocks")},
+        ROUNDS=tiling.rounds,
+        PASS=tiling.held,
+        MATRICES=matrices,
+        INPUT=INPUTS.index(form.input),
+        ROUTED=form.routed,
+        SHARED_BYTES=shared,
+    )
+    product = Kernel(program, name, 32 * (tiling.warps + 4 * (name == "gemm_hopper")), shared, overlap)
+    if name == "gemv":
+        return None, product, None
+    return Kernel(program, "prepare", 512, 128, overlap), product, Kernel(program, "finish", 256, 0, overlap)
+
+
+def plan_with(tiling: Tiling, shares: tuple[tuple[int, int], ...], form: Format, card: Card) -> Plan:
+    return Plan(tiling, shares, *_kernels(tiling, form, len(shares), card.capability == (9, 0)))
+
+
+def _fitted(tiling: Tiling, bits: float, card: Card) -> Tiling | None:
+    """With as many of its stages as the block's part of the shared memory holds, if that is two."""
+    part = (card.shared_bytes + 1024) // tiling.blocks - 1024  # the driver keeps 1 KB a block
+    deeper = (replace(tiling, stages=stages) for stages in range(tiling.stages, 1, -1))
+    return next((each for each in deeper if each.shared_bytes(bits) <= part), None)
+
+
+def _prepare_rounds(k: int) -> int:
+    return min(_MOST_ROTATIONS, -(-k // 2048))
+
+
+def _tilings(rows: int, k: int, units: int, form: Format, card: Card) -> list[Tiling]:
+    """In order of preference. `units` is the most that a block takes.
+
+    A block of 16 warps has its processor to itself. An overlapped launch puts blocks wherever there is room, so with
+    smaller ones some processors would get two and others none. Experts come in enough blocks to fill two places.
+    """
+    blocks = 2 if form.routed and card.capability == (9, 0) else 1
+    most = _MOST_ROTATIONS * (2 if blocks == 1 and form.input in ("plain", "norm") else 1)
+    tilings = []
+    shapes = [(8, 4, 3), (16, 4, 3), (16, 2, 3)] if form.routed else [(16, 4, 2), (16, 2, 3), (8, 2, 3)]
+    if units <= 8 and not form.routed:
+        del shapes[0]  # so short a run is shared better in narrower steps
+    for warps, columns, stages in shapes:
+        rounds = -(-min(units, k // BLOCK) // warps)
+        if rows <= GEMV_ROWS and rounds <= _MOST_ROTATIONS and rows * rounds <= most:
+            tilings.append(Tiling(rows, warps, columns, blocks, rounds, stages, held=2))
+    rows, rounds = max(8, rows), _prepare_rounds(k)
+    if rows <= 16:
+        tilings.append(Tiling(rows, 16, 4, 1, rounds, held=rows))
+    return [*tilings, Tiling(rows, 8, 4, 1, rounds, held=min(rows, 32)), Tiling(rows, 8, 2, 1, rounds)]
+
+
+@functools.cache
+def fused_plan(rows: int, groups: int, k: int, widths: tuple[int, ...], form: Format, card: Card) -> Plan:
+    """For `groups` of up to `rows` rows each, a size that `group_rows` gives."""
+    if card.capability == (9, 0) and rows in _HOPPER_ROWS:
+        # With few rows decoding is the limit, and a second block on each processor hides its latency.
+        blocks = 2 if rows <= 64 else 1
+        tiling = _fitted(Tiling(rows, 8, 1, blocks, _prepare_rounds(k), stages=8), form.bits, card)
+        assert tiling is not None
+        return plan_with(tiling, divide(k, widths, blocks * card.processors // groups), form, card)
+    shares = divide(k, widths, card.processors // groups)
+    units = max(units for _, units in shares)
+    fitting = (_fitted(tiling, form.bits, card) for tiling in _tilings(rows, k, units, form, card))
+    return plan_with(next(filter(None, fitting)), shares, form, card)
+
+
+@functools.cache
+def dense_kernel(form: Format, card: Card) -> Kernel:
+    shared = BLOCK * 136 * 2
+    return Kernel(
+        Program.of("trellis/linear/dense.cu", **form.constants, SHARED_BYTES=shared),
+        "dense",
+        256,
+        shared,
+        card.capability == (9, 0),
+    )

@@ -1,0 +1,73 @@
+import logging
+import re
+import sys
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from exl3_checkpoints import edit_tensors, pack, remove_layer, write_exl3
+from tiny_models import write_tiny_model
+
+import tailbite
+from tailbite import serving
+from tailbite.errors import InputError, UnsupportedError
+from tailbite.vllm_plugin.survey import survey
+
+
+def test_unknown_release_warns_and_stops_nothing(monkeypatch, caplog):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    register = EntryPoint("tailbite", project["entry-points"]["vllm.general_plugins"]["tailbite"], "").load()
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="9.0.0"))
+    with caplog.at_level(logging.WARNING):
+        register.__wrapped__()
+    assert "tested with vLLM 0.32.0, 0.35.0 and 0.36.0, not 9.0.0" in caplog.messages[0]
+    assert "EXL3 weights are not available" in caplog.messages[1]
+
+
+def test_the_release_of_the_integration_tests_gives_no_warning(monkeypatch, caplog):
+    (release,) = re.findall(r" vllm==(\S+)", (Path(__file__).parents[2] / "integration/run").read_text())
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=release))
+    with caplog.at_level(logging.WARNING):
+        serving.register.__wrapped__()
+    assert "is tested with" not in caplog.text
+
+
+def test_survey_tells_what_vllm_can_load_itself(tmp_path):
+    write_exl3(tmp_path, "phi3", intermediate_size=160, tie_word_embeddings=True)
+    first, keys = survey(str(tmp_path)), [f"model.layers.{i}.mlp.down_proj" for i in range(2)]
+    assert (first.plain, first.fused, first.own_head) == ({"model.embed_tokens"}, ["gate_up_proj", "qkv_proj"], True)
+
+    def unpack(tensors):
+        for key in (*keys, "lm_head"):
+            remove_layer(tensors, key)
+        tensors.update({f"{keys[0]}.weight": torch.zeros(128, 160), f"{keys[1]}.weight": torch.zeros(128, 256)})
+
+    edit_tensors(tmp_path, unpack)
+    second = survey(str(tmp_path))
+    assert (second.plain, second.own_head) == ({"model.embed_tokens", keys[0]}, False)
+    assert second.digest != first.digest
+
+
+def test_survey_refuses_what_would_go_wrong_in_silence(tmp_path):
+    with pytest.raises(InputError, match="has no EXL3 tensors"):
+        survey(str(write_tiny_model(tmp_path / "plain")))
+    write_exl3(tmp_path, intermediate_size=256)
+
+    def cut(tensors, key="model.layers.0.mlp.up_proj"):
+        remove_layer(tensors, key)
+        tensors.update(pack(f"{key}.slice.0", 128, 128)[0] | pack(f"{key}.slice.1", 128, 128)[0])
+
+    edit_tensors(tmp_path, cut)
+    with pytest.raises(UnsupportedError, match="is a slice of an MLP"):
+        survey(str(tmp_path))
+    edit_tensors(tmp_path, lambda tensors: tensors.pop("model.norm.weight"))
+    with pytest.raises(InputError, match=r"model\.norm\.weight is missing"):
+        survey(str(tmp_path))
+
+
+def test_experts_that_vllm_would_not_scale_back_are_refused(shared):
+    with pytest.raises(tailbite.UnsupportedError, match="scaled down"):
+        survey(str(shared / "golden/families/laguna"))
