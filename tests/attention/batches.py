@@ -1,6 +1,7 @@
 """Random batches in which everything that attention must not read is NaN, and their comparison with the reference."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from unittest import mock
 
@@ -76,6 +77,41 @@ def exact_tokens(device, queries, lengths, first, latest, heads, sizes, dtype):
         for tensor in ring.tensors:
             tensor[r, exact.slots(0, kept)] = torch.randn(len(kept), *tensor.shape[2:]).to(device, dtype)
     return exact
+
+
+def seated(kv, seats, dtype=torch.int32):
+    """The same batch in these seats of larger pools, whose other seats hold NaN. Keys and values share one ring."""
+    seats = torch.tensor(seats, device=kv.pages.device)
+    busy, pools = kv.lengths > 0, {}
+
+    def pool(rows):
+        wide = rows.new_full((int(seats.max()) + 2, *rows.shape[1:]), torch.nan)
+        wide[seats[busy]] = rows[busy]
+        return wide
+
+    if kv.exact:
+        halves = pool(torch.cat(kv.exact.pages.tensors, 3)).split([kv.pages.keys.size, kv.pages.values.size], 3)
+        pools["exact"] = replace(kv.exact, pages=Pages(*halves))
+    if kv.centring:
+        pools["centring"] = Centring(*map(pool, kv.centring.tensors), kv.centring.gains)
+    return replace(kv, seats=seats.to(dtype), **pools)
+
+
+def padded(q, kv, options):
+    """A ragged batch in larger buffers: rows of q that no request owns, and -1 after the end of its flat table."""
+    table = torch.cat([kv.table, kv.table.new_full((3,), -1)])
+    return torch.cat([q, torch.full_like(q, torch.nan).repeat(4, 1, 1)]), replace(kv, table=table), options
+
+
+def check_seats(q, kv, seats, dtype=torch.int32, **options):
+    """Seats change no bit of the result, and rows that no request owns are left alone."""
+    view, owned = seated(kv, seats, dtype), int(options.get("query_starts", [len(q)])[-1])
+    out, unseated = (attend(q, each, out=torch.full_like(q, 7), **options) for each in (view, kv))
+    expected = attend_reference(q, kv, **options)[0]
+    assert torch.equal(attend_reference(q, view, **options)[0], expected)
+    assert torch.equal(out, unseated) and (out[owned:] == 7).all()
+    assert (out - expected)[:owned].norm() <= 3 * 2**-11 * expected.norm()
+    return out
 
 
 def random_mask(queries, lengths, device, *, packed):

@@ -7,7 +7,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from attention.batches import paged_batch, random_mask
+from attention.batches import paged_batch, random_mask, seated
 
 from tailbite.attention import Rope, alibi_slopes
 from tailbite.attention.checks import describe
@@ -37,7 +37,7 @@ def launches(q, kv, **options):
 # Each card takes one side of every branch, since a variant takes seconds to compile.
 if card.capability == (9, 0):
     q, kv, _ = paged_batch("cpu", [1], [9], bits=(4, 3), exact=(4, 32), centred=True)
-    attention, merge = launches(q, kv)
+    attention, merge = launches(q, seated(kv, [1]))
     # Unpacked tiles that pass through shared memory would double it, and the time too.
     assert compiled(attention).metadata.shared < 12 << 10
     rows, slots = q[:, :2], kv.lengths

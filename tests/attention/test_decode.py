@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from attention.batches import check, ints, paged_batch
+from attention.batches import check, ints, paged_batch, seated
 from cuda_emulator import H100, emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailbite.attention import PagedKV, append_and_attend, ops
+from tailbite.attention import PagedKV, append_and_attend, attend, ops
 from tailbite.attention.checks import describe
 from tailbite.attention.decode import launch as decode
 from tailbite.attention.reference import attend_reference
@@ -31,7 +31,7 @@ CASES = {
 LENGTHS = [290, 1, 0, 37]
 
 
-def batch(device, *, turned=0, normed=False, cap=None, sinks=False, lengths=LENGTHS, **layout):
+def batch(device, *, turned=0, normed=False, cap=None, sinks=False, lengths=LENGTHS, seats=None, **layout):
     """The arguments of one step. The request of length 0 is padding."""
     q, kv, options = paged_batch(device, [1] * len(lengths), lengths, **({"heads": 1, "group": 2} | layout))
     pages, requests, last = kv.pages, torch.arange(len(lengths), device=device), (kv.lengths - 1).clamp(min=0)
@@ -40,6 +40,9 @@ def batch(device, *, turned=0, normed=False, cap=None, sinks=False, lengths=LENG
     slots = kv.table.flatten()[starts + last // pages.page_size] * pages.page_size + last % pages.page_size
     options |= {"soft_cap": cap, "sinks": torch.randn(q.shape[1]).to(q) if sinks else None, "v_scale": 0.5}
     written = {}
+    if seats:
+        kv = seated(kv, seats)
+        requests = kv.seats
     if kv.centring:
         kv, written["requests"] = replace(kv, centring=replace(kv.centring, gains=(1.1, 1.2))), requests.int()
     if kv.exact:
@@ -114,6 +117,31 @@ def test_a_step_stores_its_token_and_attends(place, case):
     check_step(*batch(place, **CASES[case]))
 
 
+@pytest.mark.parametrize("idle_page", [0, -1])
+def test_a_step_uses_its_seats(place, idle_page):
+    """More requests than a warp has lanes, most of them idle."""
+    for lengths, seats in [(LENGTHS, [5, 2, 0, 3]), ([0] * 32 + [70, 0, 5], [0] * 32 + [3, 0, 1])]:
+        arguments, written, options = batch(place, **CASES["default"], lengths=lengths, seats=seats)
+        arguments[4].table[arguments[4].lengths == 0] = idle_page
+        check_step(arguments, written, options)
+
+
+@pytest.mark.gpu
+def test_overlapped_steps_see_new_seats():
+    q, kv, _ = paged_batch("cuda", [1, 1], [2000, 700], bits=(4, 4), **KEPT)
+    view, expected = seated(kv, [2, 1]), attend(q, kv)
+    seats, graph, outs = view.seats.clone(), torch.cuda.CUDAGraph(), []
+    assert decode.suits(describe(q, view), q, None, card(q.device))
+    attend(q, view)
+    with torch.cuda.graph(graph):
+        for _ in range(10):
+            view.seats.fill_(2**30)
+            torch.add(seats, 0, out=view.seats)
+            outs.append(attend(q, view))
+    graph.replay()
+    assert all(torch.equal(out, expected) for out in outs)
+
+
 @settings(max_examples=10)
 @given(
     lengths=st.lists(st.integers(0, 300), min_size=1, max_size=3).filter(any),
@@ -177,13 +205,15 @@ def test_overlapped_steps_see_what_came_before():
         torch.testing.assert_close(actual, expected, atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("case", "target"), [("default", H100), ("plain", A100)])
-def test_the_kernels_compile(monkeypatch, case, target):
+@pytest.mark.parametrize(
+    ("case", "seats", "target"), [("default", None, H100), ("default", [5, 2, 0, 3], H100), ("plain", None, A100)]
+)
+def test_the_kernels_compile(monkeypatch, case, seats, target):
     pytest.importorskip("cuda.bindings")
     kernels = []
     monkeypatch.setattr(launch, "_launch", lambda kernel, *_: kernels.append(kernel))
     send_to_kernels(monkeypatch, target)
-    arguments, written, options = batch("cpu", **CASES[case])
+    arguments, written, options = batch("cpu", **CASES[case], seats=seats)
     append_and_attend(*arguments, **written, **options)
     assert compile_program(kernels[0].program, target.capability).startswith(b"\x7fELF")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attention.backends import CPU, interpret
-from attention.batches import check, ints, paged_batch, poison, random_mask, starts
+from attention.batches import check, check_seats, ints, padded, paged_batch, poison, random_mask, starts
 from cuda_emulator import H100, RTX_3090, emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -89,6 +89,14 @@ def test_packed_pages_are_unpacked_for_it(where, monkeypatch):
     monkeypatch.setattr(unpacking, "LEAST_ROWS", 40)
     q, kv, options = paged_batch(where, [20], [70], bits=(4, 4), heads=1, exact=(4, 32), centred=True, **PLAIN)
     check(q, kv, soft_cap=5.0, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_padded_batch_reads_its_seats(where, monkeypatch, dtype):
+    monkeypatch.setattr(unpacking, "LEAST_ROWS", 1)
+    layout = {"bits": (4, 4), "heads": 2, "exact": (4, 32), "centred": True, "flat_table": True, **EXACT}
+    q, kv, options = padded(*paged_batch(where, [1, 0, 40, 0], [50, 0, 90, 0], **layout))
+    check_seats(q, kv, [4, 0, 1, 0], dtype, **options)
 
 
 def test_keys_that_are_not_paged_and_views_of_larger_tensors(where):

@@ -86,7 +86,8 @@ def append_and_attend(
     """`kv.pages.write` of the queries' own keys and values, and then `attend`: in a decode step, one pass does both.
 
     The rows must be each request's last positions, which `kv.lengths` already counts. `exact_slots` says where they go
-    among kv's exact tokens. With a `rotary`, q must be its queries, and holds nothing of use afterwards.
+    among kv's exact tokens, and `requests` which row of the centring each takes: that of its request's seat. With a
+    `rotary`, q must be its queries, and holds nothing of use afterwards.
     """
     if not isinstance(kv, PagedKV):
         raise InputError(f"kv must be a PagedKV, not {type(kv).__name__}")

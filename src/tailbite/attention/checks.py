@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tailbite.attention.options import Mask, Rope
 from tailbite.attention.problem import Problem
-from tailbite.attention.views import PagedKV, RaggedKV
+from tailbite.attention.views import PagedKV, RaggedKV, count_seats
 from tailbite.cache.formats import PLAIN_TYPES
 from tailbite.cache.pages import Pages, check_indices, check_tensors
 from tailbite.errors import InputError, UnsupportedError
@@ -39,10 +39,11 @@ def describe(
     split: bool = True,
 ) -> Problem:
     """Checks all that can be checked without reading a tensor."""
-    table = starts = lengths = exact = centring = None
+    table = starts = lengths = exact = centring = seats = None
     if isinstance(kv, PagedKV):
         pages, requests = kv.pages, kv.lengths.shape[0]
         table, starts, lengths, exact, centring = kv.table, kv.table_starts, kv.lengths, kv.exact, kv.centring
+        seats = None if exact is None and centring is None else kv.seats
     elif isinstance(kv, RaggedKV):
         pages, requests, starts = _unpaged(kv.keys, kv.values), kv.starts.shape[0] - 1, kv.starts
     elif isinstance(kv, tuple | list) and len(kv) == 2:
@@ -67,7 +68,8 @@ def describe(
             raise UnsupportedError("exact tokens need causal attention; pass causal=True or a view without them")
         if q.dtype != torch.float32 and any(tensor.dtype != q.dtype for tensor in exact.pages.tensors):
             raise InputError(f"exact tokens must have the dtype of q, {q.dtype}")
-        _check_exact_room(exact.first + exact.latest, exact.pages.page_size, -(-tokens // max(requests, 1)))
+        if query_starts is None:  # or only its contents tell the longest request
+            _check_exact_room(exact.first + exact.latest, exact.pages.page_size, tokens // max(requests, 1))
     scale = size**-0.5 if scale is None else float(scale)
     score_scales = []
     for factor in (_scale("q_scale", q_scale, device), _scale("k_scale", k_scale, device)):
@@ -77,7 +79,7 @@ def describe(
             scale *= factor
     mask = _mask(mask, tokens, pages.count if table is None and starts is None else None, requests, device)
     return Problem(
-        q, pages, requests, table, starts, lengths, exact, centring, query_starts, bool(causal),
+        q, pages, requests, table, starts, lengths, exact, centring, seats, query_starts, bool(causal),
         None if window is None else min(int(window), MAX_LENGTH), scale, tuple(score_scales),
         _scale("v_scale", v_scale, device), None if soft_cap is None else float(soft_cap),
         _per_head("sinks", sinks, q), mask, _per_head("alibi", alibi, q), rope, split,
@@ -164,7 +166,7 @@ def _mask(
 
 def check_contents(problem: Problem) -> None:
     """Reads the index tensors, so on a GPU it waits for the device."""
-    pages = problem.pages
+    pages, seats = problem.pages, count_seats(problem.exact, problem.centring)
     _check_starts("query_starts", problem.query_starts, problem.q.shape[0])
     if problem.table is None:
         _check_starts("starts", problem.starts, pages.count)
@@ -175,6 +177,8 @@ def check_contents(problem: Problem) -> None:
         room = min(request.table.shape[0] * pages.page_size, MAX_LENGTH)
         if not 0 <= request.length <= room:
             raise InputError(f"lengths[{r}] is {request.length}, but its table has room for 0 to {room} tokens")
+        if seats is not None and not 0 <= request.seat < seats:
+            raise InputError(f"seats[{r}] is {request.seat}, but the exact tokens and the centring have {seats} seats")
         seen = problem.keys_seen(request, range(queries))
         if problem.table is not None and queries and seen:
             used = request.table[seen.start // pages.page_size : -(-seen.stop // pages.page_size)].tolist()

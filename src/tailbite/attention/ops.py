@@ -54,7 +54,17 @@ def _flatten(p: Problem) -> tuple[list[Tensor | None], list[int], list[float]]:
     """An operator takes only tensors and numbers. What is absent is None or 0."""
     keys, values, exact, centring, mask, rope = p.pages.keys, p.pages.values, p.exact, p.centring, p.mask, p.rope
     v_factor, v_scale = (1.0, p.v_scale) if isinstance(p.v_scale, Tensor) else (p.v_scale, None)
-    tensors = [keys.data, keys.scales, values.data, values.scales, p.table, p.starts, p.lengths, p.query_starts]
+    tensors = [
+        keys.data,
+        keys.scales,
+        values.data,
+        values.scales,
+        p.table,
+        p.starts,
+        p.lengths,
+        p.seats,
+        p.query_starts,
+    ]
     tensors += [None, None] if exact is None else [exact.pages.keys.data, exact.pages.values.data]
     tensors += [None] * 3 if centring is None else centring.tensors
     tensors += [None, None] if mask is None else [mask.data, mask.starts]
@@ -74,7 +84,7 @@ def _flatten(p: Problem) -> tuple[list[Tensor | None], list[int], list[float]]:
     schema="(Tensor q, Tensor?[] tensors, SymInt[] counts, float[] factors, Tensor(a!) out, Tensor(b!)? lse) -> ()",
 )
 def _attend(q: Tensor, tensors: list, counts: list[int], factors: list[float], out: Tensor, lse: Tensor | None) -> None:
-    keys, key_scales, values, value_scales, table, starts, lengths, query_starts, *tensors = tensors
+    keys, key_scales, values, value_scales, table, starts, lengths, seats, query_starts, *tensors = tensors
     exact_keys, exact_values, key_mean, key_spread, value_mean, mask, mask_starts, *tensors = tensors
     sinks, alibi, v_scale, *score_scales = tensors
     key_size, value_size, requests, causal, window, split, alibi_from_row, first, latest = counts
@@ -84,7 +94,7 @@ def _attend(q: Tensor, tensors: list, counts: list[int], factors: list[float], o
         requests, table, starts, lengths,
         ExactTokens(Pages(exact_keys, exact_values), first=first, latest=latest) if latest else None,
         None if key_mean is None else Centring(key_mean, key_spread, value_mean),
-        query_starts, bool(causal), window or None, scale, tuple(score_scales),
+        seats, query_starts, bool(causal), window or None, scale, tuple(score_scales),
         v_factor if v_scale is None else v_scale, soft_cap or None, sinks,
         None if mask is None else Mask(mask, mask_starts), alibi,
         Rope(theta=theta, scale=rope_scale) if theta else None, bool(split), bool(alibi_from_row),

@@ -16,6 +16,7 @@ from tailbite.cache.pages import Pages
 
 class Request(NamedTuple):
     number: int
+    seat: int  # its page of exact tokens and its row of the centring
     rows: slice  # of q
     length: int
     table: Tensor  # its pages, in order
@@ -37,6 +38,7 @@ class Problem:
     lengths: Tensor | None
     exact: ExactTokens | None
     centring: Centring | None
+    seats: Tensor | None  # only with exact tokens or centring
     query_starts: Tensor | None
     causal: bool
     window: int | None
@@ -61,12 +63,14 @@ class Problem:
         )
         starts = [0, self.pages.count] if self.starts is None else self.starts.tolist()
         lengths = None if self.lengths is None else self.lengths.tolist()
-        for r in range(self.requests):
+        seats = range(self.requests) if self.seats is None else self.seats.tolist()
+        for r, seat in enumerate(seats):
             if self.table is None:
                 table = torch.arange(starts[r], starts[r + 1], device=self.q.device)
             else:
                 table = self.table[r] if self.starts is None else self.table[starts[r] : starts[r + 1]]
-            found.append(Request(r, slice(rows[r], rows[r + 1]), len(table) if lengths is None else lengths[r], table))
+            length = len(table) if lengths is None else lengths[r]
+            found.append(Request(r, seat, slice(rows[r], rows[r + 1]), length, table))
         return found
 
     def host_scale(self) -> float:

@@ -40,7 +40,7 @@ def _restore(store: Store, slots: Tensor) -> Tensor:
 
 
 def _one_request(problem: Problem, request: Request) -> tuple[Tensor, Tensor]:
-    q, r, exact = problem.q[request.rows].double(), request.number, problem.exact
+    q, seat, exact = problem.q[request.rows].double(), request.seat, problem.exact
     rows, keys = torch.arange(len(q), device=q.device), torch.arange(request.length, device=q.device)
     positions = request.length - len(q) + rows
     age = positions[:, None] - keys
@@ -54,12 +54,12 @@ def _one_request(problem: Problem, request: Request) -> tuple[Tensor, Tensor]:
     copied = torch.zeros_like(visible) if exact is None else (keys < exact.first) | (age < exact.latest)
     used = keys[(visible & ~copied).any(0)]
     k, v = (_restore(store, problem.slots(request, used)) for store in (problem.pages.keys, problem.pages.values))
-    if problem.centring is not None:
-        k, v = k * problem.centring.key_spread[r] + problem.centring.key_mean[r], v + problem.centring.value_mean[r]
+    if (centring := problem.centring) is not None:
+        k, v = k * centring.key_spread[seat] + centring.key_mean[seat], v + centring.value_mean[seat]
     sources = [(used, k, v, (visible & ~copied).T[used])]
     if exact is not None:
         used = keys[(visible & copied).any(0)]
-        k, v = (_restore(store, exact.slots(r, used)) for store in (exact.pages.keys, exact.pages.values))
+        k, v = (_restore(store, exact.slots(seat, used)) for store in (exact.pages.keys, exact.pages.values))
         sources.append((used, k, v, (visible & copied).T[used]))
     keys, k, v, readers = (torch.cat(parts) for parts in zip(*sources, strict=True))
 

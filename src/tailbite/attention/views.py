@@ -14,7 +14,7 @@ from tailbite.errors import InputError
 class ExactTokens:
     """Unrounded copies of each request's first and latest tokens, which attention reads in place of the paged ones.
 
-    Request r owns page r of `pages`. Position j lies in row j if j < first; later positions go round the other rows.
+    A request owns the page of its seat. Position j lies in row j if j < first; later positions go round the other rows.
     A query at position p reads the copies of j < first and of j > p - latest, so a call with n queries a request
     needs page_size >= first + latest + n - 1.
     """
@@ -45,6 +45,9 @@ class PagedKV:
 
     Token j of request r lies in page table[r, j // page_size], or, with `table_starts` [requests + 1] and a flat table,
     in page table[table_starts[r] + j // page_size]. Entries for tokens that no query sees are never read.
+
+    Request r has page seats[r] of the exact tokens and row seats[r] of the centring; without `seats`, page and row r.
+    An idle request has length 0 and any seat that exists, and its queries give 0.
     """
 
     pages: Pages
@@ -54,6 +57,7 @@ class PagedKV:
     table_starts: Tensor | None = None
     exact: ExactTokens | None = None
     centring: Centring | None = None
+    seats: Tensor | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.pages, Pages):
@@ -66,14 +70,26 @@ class PagedKV:
         else:
             check_indices("table", self.table, (self.table.numel(),), pages.device)
             check_indices("table_starts", self.table_starts, (requests + 1,), pages.device)
+        if self.seats is not None:
+            check_indices("seats", self.seats, (requests,), pages.device)
         if self.centring is not None:
-            self.centring.check(pages.keys, pages.values, requests)
+            self.centring.check(pages.keys, pages.values, requests if self.seats is None else None)
         if self.exact is not None:
             have, want = ((p.heads, p.keys.size, p.values.size, p.device) for p in (self.exact.pages, pages))
-            if have != want or self.exact.pages.count < requests:
-                raise InputError(
-                    f"exact needs a page for each of {requests} requests, with the pages' heads and device"
-                )
+            if have != want:
+                raise InputError("exact must have the pages' heads, sizes and device")
+            if self.seats is None and self.exact.pages.count < requests:
+                raise InputError(f"exact needs a page for each of {requests} requests, or pass seats")
+        if requests and count_seats(self.exact, self.centring) == 0:
+            raise InputError("seats needs at least one page of exact tokens and one row of centring to point to")
+
+
+def count_seats(exact: ExactTokens | None, centring: Centring | None) -> int | None:
+    """How many seats both have, or None if there is neither."""
+    if centring is None:
+        return None if exact is None else exact.pages.count
+    rows = centring.key_mean.shape[0]
+    return rows if exact is None else min(rows, exact.pages.count)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class _QueryBlock:
             if paged and problem.pages.values.bits:
                 sums = codes.rotate(sums)[..., : out.shape[2]]
             if paged and problem.centring is not None:
-                sums = sums + total * problem.centring.value_mean[self.request.number, :, None]
+                sums = sums + total * problem.centring.value_mean[self.request.seat, :, None]
             state = (top, total, sums) if state is None else _join(state, (top, total, sums))
         if state is None:
             zeros = self.q.new_zeros(*self.q.shape[:2], 1)
@@ -86,24 +86,24 @@ class _QueryBlock:
         if exact is not None and seen:
             recent = max(seen.start, first, seen.stop - len(self.rows) + 1 - latest)
             keys = torch.tensor([*range(seen.start, min(first, seen.stop)), *range(recent, seen.stop)])
-            scores, values = self._read(exact.pages, exact.slots(request.number, keys), keys, paged=False)
+            scores, values = self._read(exact.pages, exact.slots(request.seat, keys), keys, paged=False)
             yield self._bias_and_mask(scores, keys, paged=False), values, False
 
     def _read(self, pages: Pages, slots: Tensor, keys: Tensor, *, paged: bool) -> tuple[Tensor, Tensor]:
-        q, rope, r = self.q, self.problem.rope, self.request.number
+        q, rope, seat = self.q, self.problem.rope, self.request.seat
         centring = self.problem.centring if paged else None
         k, v = gather(pages.keys, slots), gather(pages.values, slots).transpose(0, 1)
         if rope is not None:
             if pages.keys.bits:
                 k = codes.rotate(k)[..., : q.shape[2]]
             if centring is not None:
-                k = k * centring.key_spread[r] + centring.key_mean[r]
+                k = k * centring.key_spread[seat] + centring.key_mean[seat]
             return q @ apply_rope(k, keys, rope).permute(1, 2, 0), v
         if centring is not None:
-            q = q * centring.key_spread[r, :, None]
+            q = q * centring.key_spread[seat, :, None]
         scores = (codes.rotate(q) if pages.keys.bits else q) @ k.permute(1, 2, 0)
         if centring is not None:
-            scores += self.q @ centring.key_mean[r, :, :, None]
+            scores += self.q @ centring.key_mean[seat, :, :, None]
         return scores, v
 
     def _bias_and_mask(self, scores: Tensor, keys: Tensor, *, paged: bool) -> Tensor:

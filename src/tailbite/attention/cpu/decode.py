@@ -34,12 +34,12 @@ BLOCK = 16  # keys that are unpacked together
 
 # The numbers of a job. Stores: the paged keys and values, then the exact ones. Addresses of what is absent are 0.
 PAGED, EXACT, VIEWS = range(ARGUMENTS, ARGUMENTS + 6 * STORE_FIELDS, 2 * STORE_FIELDS)
-Q, OUT, LSE, SINKS, LENGTHS, COUNTS = range(VIEWS, VIEWS + 6 * VIEW_FIELDS, VIEW_FIELDS)
+Q, OUT, LSE, SINKS, LENGTHS, SEATS, COUNTS = range(VIEWS, VIEWS + 7 * VIEW_FIELDS, VIEW_FIELDS)
 (
     HEADS, MEMBERS, KEY_SIZE, VALUE_SIZE, PAGE_SIZE, CAUSAL, WINDOW, FIRST, LATEST, RING,
     KEY_MEAN, KEY_SPREAD, VALUE_MEAN, FACTORS, TABLE_KIND, QUERY_COUNT, QUERIES,
 ) = range(COUNTS, COUNTS + 17)  # fmt: skip
-# Of each query, from QUERIES on. The view of lengths, if there is one, overrides LENGTH, so a job can be replayed.
+# Of each query, from QUERIES on. The views of lengths and seats are read as a job runs, so that it can be replayed.
 REQUEST, ROW, LATER_QUERIES, LENGTH, TABLE, QUERY_FIELDS = range(6)
 SCALE, VALUE_SCALE, SOFT_CAP = range(3)  # the float64 numbers at FACTORS
 TOP, TOTAL, SHIFT = range(3)  # the float64 numbers kept for each head of a group
@@ -54,7 +54,7 @@ def run(problem: Problem, requests: list[Request], out: Tensor, lse: Tensor | No
     q, pages, exact, centring = problem.q, problem.pages, problem.exact, problem.centring
     factors = array("d", (problem.host_scale(), float(problem.v_scale), problem.soft_cap or 0.0))
     queries: list[int] = []
-    for number, rows, length, table in requests:
+    for number, _, rows, length, table in requests:
         for row in range(rows.start, rows.stop):
             queries += number, row, rows.stop - row - 1, length, table.data_ptr()
     job = [*store_fields(pages.keys), *store_fields(pages.values)]
@@ -63,7 +63,7 @@ def run(problem: Problem, requests: list[Request], out: Tensor, lse: Tensor | No
     else:
         job += *store_fields(exact.pages.keys), *store_fields(exact.pages.values)
     job += *view_fields(q), *view_fields(out), *view_fields(lse), *view_fields(problem.sinks)
-    job += view_fields(problem.lengths)
+    job += *view_fields(problem.lengths), *view_fields(problem.seats)
     job += pages.heads, q.shape[1] // pages.heads, pages.keys.size, pages.values.size, pages.page_size
     job += problem.causal, problem.window or 0
     job += (0, 0, 1) if exact is None else (exact.first, exact.latest, exact.pages.page_size - exact.first)
@@ -106,15 +106,22 @@ def _widths(job: Any) -> tuple[int, int]:
 
 
 @subroutine
+def _seat(job: Any, query: int) -> int:
+    request = job[query + REQUEST]
+    return index_at(job[SEATS], job[SEATS + 1], request) if job[SEATS] else request
+
+
+@subroutine
 def _add_keys(job: Any, store: int, query: int, head: int, start: int, stop: int, scratch: Scratch) -> None:
     """Steps of the running softmax over these positions, for all heads of a group."""
     (key_width, value_width), (state, q, sums, keys) = _widths(job), scratch
     values, weights = keys + 4 * BLOCK * key_width, keys + 4 * BLOCK * (key_width + value_width)
     cap, scores = pointer(job[FACTORS], np.float64)[SOFT_CAP], pointer(weights, np.float32)
+    seat = _seat(job, query)
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
         for i in range(count):
-            key, page = first + i, job[query + REQUEST]
+            key, page = first + i, seat
             if store == PAGED:
                 entry, row = divmod(key, job[PAGE_SIZE])
                 page = index_at(job[TABLE_KIND], job[query + TABLE], entry)
@@ -143,7 +150,7 @@ def _add_keys(job: Any, store: int, query: int, head: int, start: int, stop: int
 @subroutine
 def _load_queries(job: Any, query: int, head: int, key_mean: int, scratch: Scratch) -> None:
     size, members, scale = job[KEY_SIZE], job[MEMBERS], pointer(job[FACTORS], np.float64)[SCALE]
-    at = 4 * (job[query + REQUEST] * job[HEADS] + head) * size
+    at = 4 * (_seat(job, query) * job[HEADS] + head) * size
     mean, spread = pointer(key_mean + at, np.float32), pointer(job[KEY_SPREAD] + at, np.float32)
     for member in range(members):
         floats, shift = scratch[1] + 4 * member * _widths(job)[0], 0.0
@@ -206,8 +213,8 @@ def _attend(job: Any) -> None:
         _add_keys(job, integer(PAGED), query, head, max(start, first), stop - latest, scratch)
         if job[PAGED + STORE_FIELDS] < HALF:
             rotate_groups(0, (sums, members * value_width // GROUP))
-        mean = pointer(job[VALUE_MEAN] + 4 * (request * heads + head) * job[VALUE_SIZE], np.float32)
-        for member in range(members if job[VALUE_MEAN] else 0):
+        mean = pointer(job[VALUE_MEAN] + 4 * (_seat(job, query) * heads + head) * job[VALUE_SIZE], np.float32)
+        for member in range(members if job[VALUE_MEAN] and length else 0):  # an idle request's seat may hold NaN
             for i in range(job[VALUE_SIZE]):
                 values[member * value_width + i] += kept[3 * member + TOTAL] * mean[i]
 

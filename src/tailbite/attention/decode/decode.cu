@@ -54,9 +54,9 @@ template <int NORM> __device__ void load_turned(Head& x, const Arguments& a, int
 template <typename Keys, bool CENTRING> struct Query {
   Head x, mean, spread;
 
-  __device__ void load(const Arguments& a, int request, int member) {
-    if (CENTRING) load_head<3>(mean, a.key_mean + a.channels(request, key_head()));
-    if (CENTRING) load_head<3>(spread, a.key_spread + a.channels(request, key_head()));
+  __device__ void load(const Arguments& a, int request, int seat, int member) {
+    if (CENTRING) load_head<3>(mean, a.key_mean + a.channels(seat, key_head()));
+    if (CENTRING) load_head<3>(spread, a.key_spread + a.channels(seat, key_head()));
     load_turned<QUERY_NORM_KIND>(x, a, request, a.q.at(request, blockIdx.x * CHUNK + member), a.query_norm);
   }
 
@@ -167,7 +167,7 @@ template <typename Source> __device__ void attend(const Arguments& a, Source& so
   Stage* stages = Ring::stages(warp);
   Query<typename Stage::Keys, Source::CENTRING> query;
   UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(tile + i * WORKERS);
-  if (warp < CHUNK) query.load(a, source.request, warp);
+  if (warp < CHUNK) query.load(a, source.request, source.seat, warp);
   UNROLL for (int i = 0; i < STAGES; i++) {
     if (tile + i * WORKERS < end) source.fetch(stages[i], tile + i * WORKERS, pages[i]);
     commit_copies();
@@ -207,18 +207,19 @@ struct Piece {
   static constexpr bool CENTRING = CENTRED;
   const Arguments& a;
   Span span{a, 0};
-  int request, begin, end;
+  int request, seat, begin, end;
   u32 table;
 
   __device__ Piece(const Arguments& a) : a(a) {}
 
   __device__ void take(Work work) {
-    request = work.pieces ? work.request : -1, span = Span(a, work.length), table = table_start();
+    request = work.pieces ? work.request : -1, span = Span(a, work.length), table = table_start(), seat = own_seat();
     const u32 piece = blockIdx.y - work.first_piece, share = span.tiles() / u32(max(work.pieces, 1));
     const u32 rest = span.tiles() - share * work.pieces;
     begin = span.start / TILE + piece * share + min(piece, rest), end = begin + share + (piece < rest);
   }
 
+  __device__ int own_seat() const { return CENTRED ? seat_of(a, request) : 0; }
   __device__ u32 table_start() const { return FLAT_TABLE ? __ldcg(a.table_starts + max(request, 0)) : request * int(a.table_stride); }
 
   __device__ int page(int tile) const {
@@ -240,7 +241,7 @@ struct Piece {
 
   // This warp's first tile, and the statistics.
   __device__ void prefetch_start() const {
-    if (const u32 at = a.channels(request, key_head()) + threadIdx.x; CENTRED && threadIdx.x < SIZE && request >= 0)
+    if (const u32 at = a.channels(seat, key_head()) + threadIdx.x; CENTRED && threadIdx.x < SIZE && request >= 0)
       prefetch(a.key_mean + at), prefetch(a.key_spread + at);
     const int tile = begin + threadIdx.x / 32, row = u32(tile) % (PAGE_SIZE / TILE) * TILE + lane_id() % TILE;
     const Store& store = lane_id() < TILE ? a.key_pages : a.value_pages;
@@ -262,15 +263,16 @@ struct Recent {
   using Ring = Rings<Stage, 3, 1>;
   static constexpr bool CENTRING = false;
   const Arguments& a;
-  int request, length, skipped, count, begin = 0, end;  // skipped: the keys between the first tokens and the latest
+  int request, seat, length, skipped, count, begin = 0, end;  // skipped: the keys between the first tokens and the latest
   Head fresh;
 
-  __device__ Recent(const Arguments& a, int request) : a(a), request(request), length(length_of(a, request)) {
+  __device__ Recent(const Arguments& a, int request)
+      : a(a), request(request), seat(seat_of(a, request)), length(length_of(a, request)) {
     skipped = max(length - int(a.latest) - int(a.first), 0), count = length - skipped, end = (count + TILE - 1) / TILE;
   }
 
   __device__ int key(int tile, int row) const { return tile * TILE + row + (tile * TILE + row < int(a.first) ? 0 : skipped); }
-  __device__ int page(int) const { return request; }
+  __device__ int page(int) const { return seat; }
   __device__ bool live(int tile, int row) const { return key(tile, row) < length && key(tile, row) >= length - int(a.window); }
 
   __device__ void fetch(Stage& stage, int tile, int page) const {
@@ -287,11 +289,11 @@ struct Recent {
     }
   }
 
-  __device__ static void prefetch_start(const Arguments& a, int request) {
-    if (CENTRED && threadIdx.x < SIZE) prefetch(a.value_mean + a.channels(request, key_head()) + threadIdx.x);
+  __device__ static void prefetch_start(const Arguments& a, int seat) {
+    if (CENTRED && threadIdx.x < SIZE) prefetch(a.value_mean + a.channels(seat, key_head()) + threadIdx.x);
     for (int i = threadIdx.x; EXACT && i < int(a.exact_rows) * GROUPS; i += 32 * WARPS) {
-      prefetch(a.exact_keys.at(request, i / GROUPS, key_head()) + i % GROUPS * 64);
-      prefetch(a.exact_values.at(request, i / GROUPS, key_head()) + i % GROUPS * 64);
+      prefetch(a.exact_keys.at(seat, i / GROUPS, key_head()) + i % GROUPS * 64);
+      prefetch(a.exact_values.at(seat, i / GROUPS, key_head()) + i % GROUPS * 64);
     }
   }
 
@@ -316,8 +318,8 @@ struct Recent {
     const bool value = warp % 2;
     const int slot = a.slots[request], exact_slot = EXACT ? a.exact_slots[request] : -1;
     Head mean, spread;
-    if (CENTRED) load_head<3>(mean, (value ? a.value_mean : a.key_mean) + a.channels(request, key_head()));
-    if (CENTRED) load_head<3>(spread, a.key_spread + a.channels(request, key_head()));
+    if (CENTRED) load_head<3>(mean, (value ? a.value_mean : a.key_mean) + a.channels(seat, key_head()));
+    if (CENTRED) load_head<3>(spread, a.key_spread + a.channels(seat, key_head()));
     if (const u32 rows = a.exact_rows; exact_slot >= 0 && exact_slot / rows < a.exact_pages)
       Tile<PLAIN>::write({value ? a.exact_values : a.exact_keys}, exact_slot / rows, exact_slot % rows, key_head(), fresh);
     UNROLL for (int j = 0; j < GROUPS * CENTRED; j++)
@@ -333,7 +335,7 @@ struct Recent {
 // kernel before may still be writing the indices then, and they are read again afterwards.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) attend_parts(const __grid_constant__ Arguments a) {
   if (const int request = blockIdx.y - a.recent_part(0); RECENT && request >= 0) {
-    if (PREFETCHING) Recent::prefetch_start(a, request);
+    if (PREFETCHING) Recent::prefetch_start(a, seat_of(a, request));
     await_previous_kernel(), admit_next_kernel();
     Recent source(a, request);
     attend(a, source);
@@ -347,6 +349,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) attend_parts(co
     if (settled) break;
     source.prefetch_start();
     await_previous_kernel(), admit_next_kernel();
+    if (SEATED) source.seat = source.own_seat();
     const bool changed = length != length_of(a, lane_id()) || source.table != source.table_start();
     if (!__any_sync(ALL_LANES, changed || int(a.requests) > 32)) break;
   }
@@ -383,7 +386,7 @@ template <int MOST> __device__ State load_parts(const Arguments& a, int first, i
 extern "C" __global__ void __launch_bounds__(SIZE) merge_parts(const __grid_constant__ Arguments a) {
   admit_next_kernel();
   const int request = blockIdx.y, head = blockIdx.x;
-  const float mean = CENTRED ? a.value_mean[a.channels(request, head / MEMBERS) + threadIdx.x] : 0;
+  const float mean = CENTRED ? a.value_mean[a.channels(seat_of(a, request), head / MEMBERS) + threadIdx.x] : 0;
   const float sink = SINK_KIND > 0 ? number<SINK_KIND>(a.sinks, head) * LOG2_E : 0;
   const Work work = find_work<true>(a, request, length_of(a, lane_id()));
   await_previous_kernel();
@@ -400,7 +403,7 @@ extern "C" __global__ void __launch_bounds__(SIZE) merge_parts(const __grid_cons
       state.join(load_parts<32>(a, work.first_piece + piece, work.pieces - piece));
   }
   if (VALUE_FORMAT != PLAIN) state.sum = rotate(state.sum);
-  state.sum += state.total * mean;
+  if (!SEATED || work.length) state.sum += state.total * mean;  // an idle request's seat may hold NaN
   if (RECENT) state.join(recent);
   if (SINK_KIND > 0) state.join({sink, 1, 0});
   // The best key's weight is 1, so the floor only meets a query that saw nothing.

@@ -29,10 +29,12 @@ struct Arguments {
   double key_gain, value_gain, eps, scale, v_factor, soft_cap;
   float* sums;  // of each part: [heads, parts, SIZE]
   float2* weights;  // [heads, parts]: the largest score in units of log2, and the sum of the weights
+  const int* seats;
+  i64 last_seat;
 
   __device__ int recent_part(int request) const { return int(budget + requests) + request; }
   __device__ u32 part_at(int head, int part) const { return head * recent_part(RECENT ? requests : 0) + part; }
-  __device__ u32 channels(int request, int key_head) const { return (request * (u32(heads) / MEMBERS) + key_head) * SIZE; }
+  __device__ u32 channels(int seat, int key_head) const { return (seat * (u32(heads) / MEMBERS) + key_head) * SIZE; }
 };
 
 // The positions that are read from the pages.
@@ -47,6 +49,11 @@ struct Work { int request, length, first_piece, pieces; };
 
 __device__ inline int length_of(const Arguments& a, int request) {
   return request < int(a.requests) ? max(__ldcg(a.lengths + request), 0) : 0;
+}
+
+// A request's page of exact tokens and row of statistics. Clamped, since a prefetch may read a stale index.
+__device__ inline int seat_of(const Arguments& a, int request) {
+  return SEATED ? min(u32(__ldcg(a.seats + max(request, 0))), u32(a.last_seat)) : request;
 }
 
 // The request that has the piece of this number or, BY_REQUEST, that has this number. It has no pieces if there is none.

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tailbite.attention.checks import MAX_LENGTH
 from tailbite.attention.problem import Problem
+from tailbite.attention.views import count_seats
 from tailbite.cache.codes import GROUP
 from tailbite.cache.formats import Store
 from tailbite.cache.transfer import Transfer
@@ -46,7 +47,7 @@ def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer
     if any(x is not None for x in (problem.query_starts, problem.mask, problem.alibi, problem.rope)):
         return False
     stores = [pages.keys, pages.values, *(() if exact is None else (exact.pages.keys, exact.pages.values))]
-    indices, rows = [table, problem.starts, problem.lengths], [q, out, lse]
+    indices, rows = [table, problem.starts, problem.lengths, problem.seats], [q, out, lse]
     if transfer is not None:
         indices += transfer.place.slots, transfer.copy and transfer.copy.slots
         rows += transfer.keys, transfer.values, *_tables(transfer)
@@ -102,6 +103,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
     arguments += (None, None, None, 1.0, 1.0) if centring is None else (*centring.tensors, *map(float, centring.gains))
     arguments += float(rotary.eps) if rotary else 0.0, problem.scale, float(problem.v_scale), problem.soft_cap
     arguments += scratch, scratch.data_ptr() + 4 * parts * heads * size
+    arguments += problem.seats, (count_seats(exact, centring) or 1) - 1
     attend_parts.launch(q.device, (chunks, parts), *arguments)
     merge_parts.launch(q.device, (heads, requests), *arguments)
 
@@ -119,7 +121,7 @@ def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> t
         EXACT=problem.exact is not None, CENTRED=problem.centring is not None, CAPPED=problem.soft_cap is not None,
         SINK_KIND=_kind(problem.sinks), APPENDING=transfer is not None, TURNED=0 if cos is None else cos.shape[1],
         COS_KIND=_kind(cos), SIN_KIND=_kind(sin),
-        QUERY_NORM_KIND=_kind(query_norm), KEY_NORM_KIND=_kind(key_norm),
+        QUERY_NORM_KIND=_kind(query_norm), KEY_NORM_KIND=_kind(key_norm), SEATED=problem.seats is not None,
     )  # fmt: skip
 
 

@@ -110,7 +110,7 @@ def plan(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, *, least
         arguments += tensor, row_stride, head_stride, page_stride
     for rows in (q, out, lse):
         arguments += (None, 0, 0) if rows is None else (rows, *(s * rows.itemsize for s in rows.stride()[:2]))
-    for indices in (problem.query_starts, table, problem.starts, problem.lengths):
+    for indices in (problem.query_starts, table, problem.starts, problem.lengths, problem.seats):
         arguments += indices, indices is not None and indices.dtype == torch.int64
     arguments += requests, pages.heads, tokens // requests if problem.query_starts is None else tokens, least_queries
     arguments += pages.count, *((0, pages.count) if table is None else (table.stride(0), pages.page_size))

@@ -35,7 +35,7 @@ struct Exact {
   __device__ int page_size() const { return a.exact_rows; }
   __device__ Place place(int slot) const {
     const u32 first = a.first;
-    return {w.request, int(slot < first ? slot : first + (key(slot) - first) % (page_size() - first))};
+    return {w.seat, int(slot < first ? slot : first + (key(slot) - first) % (page_size() - first))};
   }
 };
 

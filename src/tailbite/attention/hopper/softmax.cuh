@@ -16,7 +16,7 @@ __device__ inline int own_row() { return (threadIdx.x - 128) / 32 * 16 + lane_id
 
 // This thread's first two of a head's statistics; the next two lie 8 further on.
 __device__ inline const float2* channels(const float* statistic, const Arguments& a, const Work& w) {
-  return reinterpret_cast<const float2*>(statistic + (w.request * a.heads + w.head) * SIZE) + lane_id() % 4;
+  return reinterpret_cast<const float2*>(statistic + (w.seat * a.heads + w.head) * SIZE) + lane_id() % 4;
 }
 
 template <typename Join> __device__ float across_row(float x, Join join) {

@@ -37,7 +37,7 @@ struct Arguments {
   Source sources[SOURCES];
   Rows<const u8> q;
   Rows<u8> out, lse;
-  Indices query_starts, table, starts, lengths;
+  Indices query_starts, table, starts, lengths, seats;
   i64 requests, heads;
   i64 queries;  // of each request; with query_starts, of all
   i64 least_queries;  // with query_starts, a request that has fewer is left to another kernel
@@ -56,7 +56,7 @@ struct Arguments {
 
 struct Work {
   int blocks;  // 0 ends the kernel
-  int request, head;
+  int seat, head;        // the seat only with EXACT
   int first_query;       // the request's first row of q
   int first_row, rows;   // where the tile starts among the request's rows, and how many those are
   int offset;            // the position of the request's first query
@@ -131,7 +131,8 @@ struct Schedule {
     if (!early) number -= odd * tiles;
     const int width = early ? odd : full;
     const int unit = (early ? 0 : odd) + number / width / tiles * width + number % width;
-    const int owner = w.request = request + unit / heads;
+    const int owner = request + unit / heads;
+    w.seat = EXACT && a.seats.data ? a.seats[owner] : owner;
     if (!ragged) w.first_query = owner * queries;
     w.head = unit % heads, w.rows = queries * GROUP, w.first_row = (tiles - 1 - number / width % tiles) * ROWS;
 

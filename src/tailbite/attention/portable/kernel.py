@@ -28,6 +28,9 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
     if pieces == 0:
         return
     first_row, queries, length = request_span(a, request)
+    seat = request
+    if a.seats is not None:
+        seat = tl.load(a.seats + request).to(tl.int32)
     query, member = tile_rows(queries, tile, tl.arange(0, C.block_rows), C)
     real, q_row, q_head = query < queries, (first_row + query).to(tl.int64), head * C.group + member
     q_at = a.q.data + q_row * a.q.stride0 + q_head.to(tl.int64) * a.q.stride1
@@ -69,10 +72,10 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
             clear_start,
             clear_stop,
         )
-        top, total, sums = _attend_pages(a, q_at, real, scale, rows, request, head, span, C)
+        top, total, sums = _attend_pages(a, q_at, real, scale, rows, request, seat, head, span, C)
     if a.exact_keys is not None and end > blocks:
         share = (tl.maximum(begin - blocks, 0), end - blocks, skipped, oldest, newest)
-        top, total, sums = _attend_exact(a, (top, total, sums), q_at, real, scale, rows, request, head, share, C)
+        top, total, sums = _attend_exact(a, (top, total, sums), q_at, real, scale, rows, seat, head, share, C)
     # The best key's weight is about 1, so the floor only meets rows that saw nothing.
     result, lse = sums * (1 / tl.maximum(total, 1e-30))[:, None], top + tl.log2(total)
     column = tl.arange(0, C.value_block)
@@ -87,14 +90,14 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
 @triton.jit
 def _attend_pages(
     a: tl.tuple, q_at: tl.tensor, real: tl.tensor, scale: tl.tensor, rows: tl.tuple,
-    request: tl.tensor, head: tl.tensor, span: tl.tuple, C: tl.constexpr,
+    request: tl.tensor, seat: tl.tensor, head: tl.tensor, span: tl.tuple, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     begin, start, stop, clear_start, clear_stop = span
     table = request.to(tl.int64) * a.table_stride
     if a.starts is not None:
         table = tl.load(a.starts + request).to(tl.int64)
     pages = _look_up(a, table, begin, stop, C)
-    channels = request * a.heads + head
+    channels = seat * a.heads + head
     q, turned, factor, shift = _prepare_queries(a, q_at, real, scale, rows[0], channels, True, C)
     top = tl.full((C.block_rows,), FLOOR, tl.float32)
     total = tl.zeros_like(top)
@@ -158,7 +161,7 @@ def _attend_pages(
 @triton.jit
 def _attend_exact(
     a: tl.tuple, state: tl.tuple, q_at: tl.tensor, real: tl.tensor, scale: tl.tensor, rows: tl.tuple,
-    request: tl.tensor, head: tl.tensor, share: tl.tuple, C: tl.constexpr,
+    seat: tl.tensor, head: tl.tensor, share: tl.tuple, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     top, total, sums = state
     begin, end, skipped, oldest, newest = share
@@ -172,8 +175,8 @@ def _attend_exact(
             live &= key > oldest - a.window
             seen &= age < a.window
         row = tl.where(key < a.first, key, a.first + (key - a.first) % a.ring)
-        k = load_rows(_at(a.exact_keys, request, row, head), live, C.key_size, C.key_block).to(q.dtype)
-        v = load_rows(_at(a.exact_values, request, row, head), live, C.value_size, C.value_block).to(q.dtype)
+        k = load_rows(_at(a.exact_keys, seat, row, head), live, C.key_size, C.key_block).to(q.dtype)
+        v = load_rows(_at(a.exact_values, seat, row, head), live, C.value_size, C.value_block).to(q.dtype)
         scores = dot(q, tl.trans(k)) if a.rope_rate is None else _rope_scores(a, q, turned, k, key, C)
         scores, multiplier = _bias(a, scores, factor, shift, rows, key, real[:, None] & live, C)
         top, total, weights, shrink = _weigh(top, total, tl.where(seen, scores, -float("inf")), multiplier)

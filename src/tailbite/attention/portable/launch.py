@@ -53,6 +53,7 @@ class Arguments(NamedTuple):
     key_mean: Tensor | None
     key_spread: Tensor | None
     value_mean: Tensor | None
+    seats: Tensor | None
     window: int | None
     scale: float
     q_scale: Tensor | None
@@ -109,7 +110,7 @@ def _settings(tiling: Tiling, group: int, page_size: int, paged: bool, *others: 
 _NOT_MERGED: dict[str, Any] = dict.fromkeys([
     "q", "key_data", "key_scales", "value_data", "value_scales", "table", "exact_keys", "exact_values", "key_mean",
     "key_spread", "value_mean", "q_scale", "k_scale", "soft_cap", "alibi", "mask", "mask_starts", "rope_rate",
-    "rope_decay",
+    "rope_decay", "seats",
 ])  # fmt: skip
 
 
@@ -232,7 +233,7 @@ def plan(
 
 
 def _layout(problem: Problem) -> list[Any]:
-    """The arguments from `table` to `value_mean`."""
+    """The arguments from `table` to `seats`."""
     table, exact, centring = problem.table, problem.exact, problem.centring
     fields: list[Any] = [table, 0 if table is None else table.stride(0), problem.starts, problem.lengths]
     fields.append(problem.pages.count)
@@ -241,7 +242,7 @@ def _layout(problem: Problem) -> list[Any]:
     else:
         fields += *map(strided, exact.pages.tensors), exact.first, exact.latest, exact.pages.page_size - exact.first
     fields += (None, None, None) if centring is None else centring.tensors
-    return fields
+    return [*fields, problem.seats]
 
 
 def _options(problem: Problem) -> list[Any]:
