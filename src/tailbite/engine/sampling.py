@@ -1,65 +1,92 @@
-"""Choosing the next token from logits."""
+"""The options by which a request's tokens are chosen. It needs no torch."""
 
-import math
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
-
-import torch
+from numbers import Integral, Real
+from typing import Any
 
 from tailbite.errors import InputError
-from tailbite.rowwise import kernels as rowwise
+from tailbite.rowwise.choice.rules import LONGEST_MATCH, MOST_LOGPROBS, Logprobs, Rules
+
+__all__ = ["MOST_LOGPROBS", "Logprobs", "Sampling"]
+
+_LARGEST_ID = 2**31 - 1
+_LARGEST_BIAS = 10_000  # fp32 still tells logits 0.001 apart there
+
+# Each option's least and largest value, and how a message says so.
+_NUMBERS = {
+    "temperature": (0, 1e6, "0 or more, up to 1000000"),
+    "top_p": (5e-324, 1, "above 0 and at most 1"),
+    "min_p": (0, 1, "between 0 and 1"),
+    "repetition_penalty": (0.001, 1000, "between 0.001 and 1000"),
+    "presence_penalty": (-100, 100, "between -100 and 100"),
+    "frequency_penalty": (-100, 100, "between -100 and 100"),
+    "dry_multiplier": (0, 1000, "between 0 and 1000"),
+    "dry_base": (1, 1000, "between 1 and 1000"),
+}
+_WHOLE_NUMBERS = {
+    "top_k": (1, 2**63 - 1, "1 or more, a whole number below 2^63"),
+    "repetition_range": (1, 2**63 - 1, "1 or more, a whole number below 2^63"),
+    "dry_allowed_length": (1, LONGEST_MATCH, f"a whole number from 1 to {LONGEST_MATCH}"),
+    "seed": (0, 2**63 - 1, "between 0 and 2^63 - 1, a whole number"),
+    "logprobs": (0, MOST_LOGPROBS, f"a whole number from 0 to {MOST_LOGPROBS}"),
+}
+_OPTIONAL = {"top_k", "repetition_range", "seed", "logprobs"}
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """Temperature, then top-k, then top-p. A temperature of 0 takes the likeliest token."""
+@dataclass(frozen=True, kw_only=True)
+class Sampling(Rules):
+    """Rules that have been checked, and a seed.
 
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
+    They apply in this order: bias, repetition, presence and frequency, DRY, temperature, min-p, top-k, top-p.
+    A temperature of 0 takes the best token after the penalties.
+    """
+
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"temperature must be 0 or more, not {self.temperature}")
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top_k must be 1 or more, not {self.top_k}")
-        if not 0 < self.top_p <= 1:
-            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
-        if self.seed is not None and not 0 <= self.seed < 2**63:
-            raise InputError(f"seed must be between 0 and 2^63 - 1, not {self.seed}")
-
-    def generator(self, device: torch.device) -> torch.Generator | None:
-        return None if self.seed is None else torch.Generator(device).manual_seed(self.seed)
-
-    def choose(self, logits: torch.Tensor, generator: torch.Generator | None) -> tuple[torch.Tensor, torch.Tensor]:
-        """logits [batch, vocabulary] -> tokens [batch], and each row's largest logit. The host waits for no GPU."""
-        if self.temperature == 0:
-            quick = logits.is_cuda and logits.itemsize == 2 and rowwise.in_reach(logits)
-            peaks, tokens = rowwise.largest(logits) if quick else logits.max(-1)
-            return tokens, peaks
-        order = total = None
-        if self.top_k is not None and self.top_k < logits.shape[1]:
-            logits, order = logits.topk(self.top_k)
-        elif self.top_p < 1 and logits.is_cuda:
-            logits, order = logits.sort(descending=True)
-        elif self.top_p < 1:  # a CPU would sort for milliseconds, and tokens this rare cannot add up to 1 - top_p
-            weights = self._weights(logits, logits.amax(-1, keepdim=True))
-            total = weights.sum(-1, keepdim=True, dtype=torch.float64)
-            candidates = (weights >= total * (1 - self.top_p) / logits.shape[1]).sum(-1)
-            logits, order = logits.topk(max(int(candidates.max()), 1))
-        peaks = logits.amax(-1, keepdim=True) if order is None else logits[:, :1]
-        running = self._weights(logits, peaks).cumsum(-1, dtype=torch.float64)
-        kept = running[:, -1:]
-        if self.top_p < 1:
-            kept = running.gather(-1, _first_reaching(running, (kept if total is None else total) * self.top_p))
-        share = 1 - torch.rand(kept.shape, generator=generator, dtype=kept.dtype, device=kept.device)
-        drawn = _first_reaching(running, share * kept)
-        return (drawn if order is None else order.gather(-1, drawn))[:, 0], peaks[:, 0]
-
-    def _weights(self, logits: torch.Tensor, peaks: torch.Tensor) -> torch.Tensor:
-        return (logits.float() - peaks).div_(max(self.temperature, torch.finfo(torch.float32).tiny)).exp_()
+        checked: dict[str, Any] = {"dry_breakers": _breakers(self.dry_breakers), "logit_bias": _bias(self.logit_bias)}
+        for name, limits in _NUMBERS.items():
+            checked[name] = float(_within(name, getattr(self, name), Real, *limits))
+        for name, limits in _WHOLE_NUMBERS.items():
+            if getattr(self, name) is not None or name not in _OPTIONAL:
+                checked[name] = int(_within(name, getattr(self, name), Integral, *limits))
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
 
 
-def _first_reaching(running: torch.Tensor, amounts: torch.Tensor) -> torch.Tensor:
-    """[batch, 1]: a column in each row, even if the row is not finite."""
-    return torch.searchsorted(running, amounts).clamp_(max=running.shape[1] - 1)
+def _within(name: str, given: Any, kind: type, least: float, most: float, wanted: str) -> Any:
+    if isinstance(given, bool) or not isinstance(given, kind) or not least <= given <= most:  # type: ignore[operator]
+        raise InputError(f"{name} must be {wanted}, not {_shown(given)}")
+    return given
+
+
+def _shown(given: object) -> str:
+    try:
+        return f"{given!r:.80}"
+    except ValueError:  # Python prints no number of over 4300 digits
+        return "a number so long"
+
+
+def _token(name: str, given: object) -> int:
+    if type(given) is int and 0 <= given <= _LARGEST_ID:
+        return given
+    return int(_within(f"each token of {name}", given, Integral, 0, _LARGEST_ID, "an id, a whole number from 0 up"))
+
+
+def _breakers(given: object) -> frozenset[int]:
+    if not isinstance(given, Set | list | tuple):
+        raise InputError(f"dry_breakers must be a set of token ids, not {_shown(given)}")
+    return frozenset(_token("dry_breakers", token) for token in given)
+
+
+def _bias(given: object) -> dict[int, float] | None:
+    if given is None:
+        return None
+    if not isinstance(given, Mapping):
+        raise InputError(f"logit_bias must map token ids to numbers, not {_shown(given)}")
+    limits = -_LARGEST_BIAS, _LARGEST_BIAS, f"between -{_LARGEST_BIAS} and {_LARGEST_BIAS}"
+    return {
+        _token("logit_bias", token): float(_within("each value of logit_bias", bias, Real, *limits))
+        for token, bias in given.items()
+    }
