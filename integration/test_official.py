@@ -28,7 +28,7 @@ from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.utils import allocate_kv_cache
 
 import tailbite
-from tailbite import serving
+from tailbite import vllm_plugin
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.vllm_plugin.attention import TailbiteBackend, TailbiteBuilder, TailbiteImpl
 from tailbite.vllm_plugin.config import Exl3Config
@@ -86,7 +86,7 @@ def logits_of(model, config, ids):
 
 def test_entry_point_registers_the_method_once():
     load_general_plugins()
-    serving.register()
+    vllm_plugin.register()
     assert get_quantization_config("exl3") is Exl3Config
 
 

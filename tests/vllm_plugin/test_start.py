@@ -12,7 +12,7 @@ from exl3_checkpoints import edit_tensors, pack, remove_layer, write_exl3
 from tiny_models import write_tiny_model
 
 import tailbite
-from tailbite import serving
+from tailbite import vllm_plugin
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.vllm_plugin.survey import survey
 
@@ -31,7 +31,7 @@ def test_the_release_of_the_integration_tests_gives_no_warning(monkeypatch, capl
     (release,) = re.findall(r" vllm==(\S+)", (Path(__file__).parents[2] / "integration/run").read_text())
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=release))
     with caplog.at_level(logging.WARNING):
-        serving.register.__wrapped__()
+        vllm_plugin.register.__wrapped__()
     assert "is tested with" not in caplog.text
 
 

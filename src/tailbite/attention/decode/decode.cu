@@ -1,5 +1,5 @@
 // Attention of one query a request on 16-bit or packed pages and, if APPENDING, all else that a layer does between its
-// projections: norms, RoPE, and the write of the new token. decode.py lists the constants.
+// projections: norms, RoPE, and the write of the new token. launch.py lists the constants.
 //
 // `attend_parts` has a block for each part (see decode.cuh) and each CHUNK query heads that share a key head. Its warps
 // take tiles in turn, each through its own ring in shared memory. `merge_parts` joins the parts' results.

@@ -1,7 +1,7 @@
 // What the Hopper prefill kernel is given, what its blocks share, and how a batch is cut into tiles.
 //
 // Constants: SIZE of a head, BFLOAT16, GROUP query heads to a key head, CAPPED, EXACT, BOX rows in one copy, and
-// hopper.py's Shape. A tile is ROWS rows of (query, head of one group) of one request, and meets its keys in blocks of
+// launch.py's Shape. A tile is ROWS rows of (query, head of one group) of one request, and meets its keys in blocks of
 // KEYS. With EXACT, its first blocks hold exact tokens: the request's first ones, filled up to whole boxes, and then the
 // recent ones. They are numbered as if they were the keys before `begin`.
 #pragma once

@@ -1,7 +1,7 @@
 """The attention kernel, for prefill and decode and for every page format. schedule.py says what a program does.
 
-Scores are in units of log2. `a` is gpu.Arguments and `C` is gpu.Settings. A state is the largest score of each row,
-the sum of its weights, and its weighted sum of values.
+Scores are in units of log2. `a` is launch.Arguments and `C` is launch.Settings. A state is the largest score of each
+row, the sum of its weights, and its weighted sum of values.
 """
 
 import math

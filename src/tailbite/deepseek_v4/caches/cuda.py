@@ -1,4 +1,4 @@
-"""Launches the kernels of cache_copies.cu, compress.cu and rotary.cu. Each has a twin in reference.py."""
+"""Launches the kernels of copies.cu, compress.cu and rotary.cu. Each has a twin in reference.py."""
 
 import functools
 

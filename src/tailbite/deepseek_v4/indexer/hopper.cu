@@ -34,7 +34,7 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-// Tiles are numbered as `tile_range` in indexer_gpu.py says.
+// Tiles are numbered as `tile_range` in gpu.py says.
 __device__ inline Job find_job(const Arguments& a, i64 index, int& request) {
   if (index >= a.tiles * a.chunks) return {};
   const int tile = a.first_tile + u32(index) / u32(a.chunks), entry = u32(index) % u32(a.chunks) * int(a.chunk_steps) * STEP;

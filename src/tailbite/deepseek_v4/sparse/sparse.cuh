@@ -10,7 +10,7 @@ constexpr int BLOCK_HEADS = 64;
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float FLOOR = -3e38f;  // a row's largest score before it sees a key: finite, since -inf - -inf is NaN
 
-// Divides numbers below 2^31 by a multiplication. Made by sparse_gpu.py.
+// Divides numbers below 2^31 by a multiplication. Made by gpu.py.
 struct Divisor {
   i64 value;
   u32 multiplier, shift;

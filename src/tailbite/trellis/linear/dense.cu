@@ -14,7 +14,7 @@ struct Dense {
 };
 
 using Transposed = u16[128][136];  // [column][row] of P Q; 8 spare entries keep the columns in different banks
-static_assert(sizeof(Transposed) == SHARED_BYTES, "linear_plan.py must agree");
+static_assert(sizeof(Transposed) == SHARED_BYTES, "plan.py must agree");
 
 using Quad = float[4];
 

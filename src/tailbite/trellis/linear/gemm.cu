@@ -11,7 +11,7 @@ struct Memory {
   WeightStream::Ring rings[WARPS];
   Partials partials[LAYERS][PASS];
 };
-static_assert(sizeof(Memory) == SHARED_BYTES, "linear_plan.py must agree");
+static_assert(sizeof(Memory) == SHARED_BYTES, "plan.py must agree");
 
 // Rows past the last hold whatever the scratch did, and reach no other row.
 extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) gemm(const __grid_constant__ Product p) {

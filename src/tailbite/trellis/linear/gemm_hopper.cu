@@ -17,7 +17,7 @@ struct Memory {
   u8 weights[STAGES][4][bank_stride(PANEL_BYTES)];
   Ring<STAGES> ring;
 };
-static_assert(sizeof(Memory) == SHARED_BYTES, "linear_plan.py must agree");
+static_assert(sizeof(Memory) == SHARED_BYTES, "plan.py must agree");
 
 // One thread's job. The first weights are on their way before the inputs are ready; more would slow `prepare`.
 __device__ void fetch(const Product& p, const Share& share, Memory& memory) {

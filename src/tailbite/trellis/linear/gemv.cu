@@ -21,7 +21,7 @@ struct Memory {
   u32 peaks[ROWS][WARPS];
   float squares[ROWS][WARPS];
 };
-static_assert(sizeof(Memory) == SHARED_BYTES, "linear_plan.py must agree");
+static_assert(sizeof(Memory) == SHARED_BYTES, "plan.py must agree");
 
 template <bool BYTES> struct Accumulator { using type = float; };
 template <> struct Accumulator<true> { using type = int; };

@@ -9,7 +9,7 @@
 // 32g .. 32g + 31 of tile row t: all 16 inputs of the tile's columns g and g + 8.
 //
 // Grid (blocks of all matrices, groups of ROWS rows). Constants: those of format.cuh; IN_BF16; MATRICES that share the
-// input; INPUT, an index of linear_plan.INPUTS; ROUTED, whether the matrices are stacks of experts; ROWS; WARPS;
+// input; INPUT, an index of plan.INPUTS; ROUTED, whether the matrices are stacks of experts; ROWS; WARPS;
 // COLUMNS; STAGES of the stream; BLOCKS that fit a processor; SHARED_BYTES.
 #pragma once
 #include "trellis/format/format.cuh"

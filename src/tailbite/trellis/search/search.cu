@@ -41,7 +41,7 @@ struct SweepMemory {
   pair targets[256];
   u32 lowest[THREADS / 32];
 };
-static_assert(sizeof(SweepMemory) == SHARED_BYTES, "search_cuda.py must agree");
+static_assert(sizeof(SweepMemory) == SHARED_BYTES, "cuda.py must agree");
 
 __device__ inline int first_state(int group) { return (group * THREADS + threadIdx.x) * RUN; }
 
