@@ -12,9 +12,10 @@ from tailbite.attention.decode import launch as decode
 from tailbite.attention.options import Mask, Rope
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import PagedKV
-from tailbite.cache.formats import MAX_HEAD_SIZE, PLAIN_TYPES
+from tailbite.cache.formats import MAX_HEAD_SIZE
 from tailbite.cache.transfer import Rotary
 from tailbite.errors import InputError
+from tailbite.runtime.checks import FLOATS, check_not_expanded
 from tailbite.runtime.device import card
 
 
@@ -73,8 +74,8 @@ def attend(  # type: ignore[misc]
         lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None
     elif lse.shape != shape[:2] or lse.dtype != torch.float32 or lse.device != q.device:
         raise InputError(f"lse must be fp32 {list(shape[:2])} on {q.device}")
-    elif _is_expanded(lse):
-        raise InputError("lse is an expanded view, whose elements share memory; call .contiguous() on it")
+    else:
+        check_not_expanded("lse", lse)
     ops.run(problem, out, lse)
     return (out, lse) if return_lse and lse is not None else out
 
@@ -108,15 +109,10 @@ def _output(problem: Problem, out: Tensor | None) -> Tensor:
     shape = (q.shape[0], q.shape[1], problem.pages.values.size)
     if out is None:
         return q.new_empty(shape)
-    if out.shape != shape or out.dtype not in PLAIN_TYPES or out.device != q.device or out.stride(2) != 1:
+    if out.shape != shape or out.dtype not in FLOATS or out.device != q.device or out.stride(2) != 1:
         raise InputError(f"out must be fp16, bf16 or fp32 {list(shape)} on {q.device}, with a dense last axis")
-    if _is_expanded(out):
-        raise InputError("out is an expanded view, whose elements share memory; call .contiguous() on it")
+    check_not_expanded("out", out)
     return out
-
-
-def _is_expanded(tensor: Tensor) -> bool:
-    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def precompile(q: Tensor, kv: KV, *, return_lse: bool = False, **options: Any) -> None:
@@ -143,7 +139,7 @@ def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     outs: [tokens, states, heads, size] and lses: fp32 [tokens, states, heads], natural logarithms, as `attend` returns
     them. Gives (out, lse) without the axis of states. A state whose LSE is -inf is ignored, whatever it holds.
     """
-    if outs.ndim != 4 or outs.dtype not in PLAIN_TYPES or not 0 < outs.shape[3] <= MAX_HEAD_SIZE:
+    if outs.ndim != 4 or outs.dtype not in FLOATS or not 0 < outs.shape[3] <= MAX_HEAD_SIZE:
         raise InputError(
             f"outs must be floats [tokens, states, heads, size <= {MAX_HEAD_SIZE}], not {outs.dtype} {list(outs.shape)}"
         )

@@ -10,9 +10,9 @@ from torch import Tensor
 from tailbite.attention.options import Mask, Rope
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import PagedKV, RaggedKV, count_seats
-from tailbite.cache.formats import PLAIN_TYPES
-from tailbite.cache.pages import Pages, check_indices, check_tensors
+from tailbite.cache.pages import Pages
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.runtime.checks import FLOATS, check_indices, check_tensors
 
 KV: TypeAlias = tuple[Tensor, Tensor] | RaggedKV | PagedKV
 Scale: TypeAlias = float | Tensor | None
@@ -104,14 +104,14 @@ def _check_queries(q: Tensor, pages: Pages) -> None:
         raise InputError(
             f"q must be [tokens, heads, {pages.keys.size}] on {pages.device} like the keys, not {_text(q)}"
         )
-    if q.dtype not in PLAIN_TYPES:
+    if q.dtype not in FLOATS:
         raise InputError(f"q must be fp16, bf16 or fp32, not {q.dtype}")
     if q.shape[1] % pages.heads or not q.shape[1]:
         raise InputError(f"q has {q.shape[1]} heads, which is not a multiple of the {pages.heads} heads of the keys")
     if q.stride(2) != 1 and q.shape[2] > 1:
         raise InputError("the last axis of q must be dense; call .contiguous() on it")
     for name, store in (("keys", pages.keys), ("values", pages.values)):
-        if store.data.dtype in PLAIN_TYPES and store.data.dtype != q.dtype:
+        if store.data.dtype in FLOATS and store.data.dtype != q.dtype:
             raise InputError(f"q is {q.dtype} but the {name} are {store.data.dtype}; give both one dtype")
 
 
@@ -123,7 +123,7 @@ def _check_exact_room(kept: int, rows: int, queries: int) -> None:
 def _per_head(name: str, tensor: Tensor | None, q: Tensor) -> Tensor | None:
     if tensor is None:
         return None
-    if tensor.shape != q.shape[1:2] or tensor.dtype not in PLAIN_TYPES or tensor.device != q.device:
+    if tensor.shape != q.shape[1:2] or tensor.dtype not in FLOATS or tensor.device != q.device:
         raise InputError(f"{name} must be floats [{q.shape[1]}] on {q.device}, not {_text(tensor)}")
     return tensor.contiguous()
 
@@ -133,7 +133,7 @@ def _scale(name: str, scale: Scale, device: torch.device) -> float | Tensor:
         return 1.0 if scale is None else float(scale)
     if (
         scale.numel() != 1
-        or scale.dtype not in (*PLAIN_TYPES, torch.float64)
+        or scale.dtype not in (*FLOATS, torch.float64)
         or not (scale.is_cpu or scale.device == device)
     ):
         raise InputError(f"{name} must be a float or a tensor of one float on {device}, not {_text(scale)}")

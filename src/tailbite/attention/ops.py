@@ -11,9 +11,9 @@ from tailbite.attention.problem import Problem
 from tailbite.attention.views import ExactTokens
 from tailbite.cache import ops as cache_ops
 from tailbite.cache.formats import Centring, Store
-from tailbite.cache.ops import checks_indices
 from tailbite.cache.pages import Pages
 from tailbite.cache.transfer import Transfer
+from tailbite.runtime.checks import checks_indices
 from tailbite.runtime.device import card
 
 

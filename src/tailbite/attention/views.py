@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from tailbite.cache.formats import PLAIN_TYPES, Centring
-from tailbite.cache.pages import Pages, check_indices, check_tensors
+from tailbite.cache.formats import Centring
+from tailbite.cache.pages import Pages
 from tailbite.errors import InputError
+from tailbite.runtime.checks import FLOATS, check_indices, check_tensors
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class ExactTokens:
                 f"exact tokens need first >= 0, latest >= 1 and first + latest <= {self.pages.page_size}, "
                 f"their page size, not {self.first} and {self.latest}"
             )
-        if any(tensor.dtype not in PLAIN_TYPES for tensor in self.pages.tensors):
+        if any(tensor.dtype not in FLOATS for tensor in self.pages.tensors):
             raise InputError("exact tokens must be stored in 16 bits, not packed or in FP8")
 
     def slots(self, requests: Tensor | int, positions: Tensor) -> Tensor:

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tailbite.cache.codes import GROUP, group_count
 from tailbite.errors import InputError
+from tailbite.runtime.checks import FLOATS
 
 Width: TypeAlias = int | Literal["fp8"]
 Bits: TypeAlias = Width | tuple[Width, Width]
 
-PLAIN_TYPES = (torch.float16, torch.bfloat16, torch.float32)
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 MAX_HEAD_SIZE = 512
 
@@ -43,7 +43,7 @@ class Store:
             raise InputError(f"pages must be [pages, page_size, heads, size], not {list(data.shape)}")
         self.data, self.scales = data, scales
         self.bits = 0 if scales is None else _packed_width(data, scales)  # 0: not packed
-        if scales is None and data.dtype not in PLAIN_TYPES + FP8_TYPES:
+        if scales is None and data.dtype not in FLOATS + FP8_TYPES:
             raise InputError(f"keys and values must be fp16, bf16, fp32, FP8 or codes with scales, not {data.dtype}")
         held = data.shape[3] if scales is None else scales.shape[3] * GROUP
         self.size = held if size is None else size

@@ -1,6 +1,5 @@
 """Sends a checked transfer to the CPU path or the kernel, and is the torch.library operator of the write."""
 
-import os
 from typing import cast
 
 import torch
@@ -9,17 +8,9 @@ from torch import Tensor
 from tailbite.cache import cpu
 from tailbite.cache.formats import Centring, Store
 from tailbite.cache.transfer import Place, Rotary, Transfer
-from tailbite.errors import InputError, UnsupportedError
+from tailbite.errors import InputError
+from tailbite.runtime.checks import checks_indices
 from tailbite.runtime.device import card
-
-
-def checks_indices(device: torch.device) -> bool:
-    """Whether to check the contents of index tensors, for which the host must wait on a GPU."""
-    if device.type == "cuda":
-        return os.environ.get("TAILBITE_CHECK_INDICES") == "1" and not torch.cuda.is_current_stream_capturing()
-    if device.type != "cpu":
-        raise UnsupportedError(f"tailbite has no attention for {device.type} tensors: move them to cpu or cuda")
-    return True
 
 
 def check_slots(transfer: Transfer) -> None:

@@ -6,28 +6,10 @@ import torch
 from torch import Tensor
 
 from tailbite.cache import ops
-from tailbite.cache.formats import PLAIN_TYPES, Bits, Centring, Store, parse_bits
+from tailbite.cache.formats import Bits, Centring, Store, parse_bits
 from tailbite.cache.transfer import Place, Rotary, Transfer
 from tailbite.errors import InputError
-
-INDEX_TYPES = (torch.int32, torch.int64)
-
-
-def check_tensors(**given: object) -> None:
-    for name, value in given.items():
-        if not isinstance(value, Tensor):
-            raise InputError(f"{name} must be a torch tensor, not {type(value).__name__}")
-
-
-def check_indices(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    check_tensors(**{name: tensor})
-    if tensor.dtype not in INDEX_TYPES or tensor.shape != shape or tensor.device != device:
-        raise InputError(
-            f"{name} must be int32 or int64 {list(shape)} on {device}, "
-            f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
-        )
-    if tensor.stride(-1) != 1 and tensor.shape[-1] > 1:
-        raise InputError(f"the last axis of {name} must be dense; call .contiguous() on it")
+from tailbite.runtime.checks import FLOATS, check_indices, check_tensors
 
 
 class Pages:
@@ -127,11 +109,11 @@ class Pages:
                 raise InputError("centring needs requests, the request of each row")
             check_indices("requests", requests, slots.shape, self.device)
         second = None
-        if (centring or copy or rotary) and not (keys.dtype in PLAIN_TYPES and values.dtype in PLAIN_TYPES):
+        if (centring or copy or rotary) and not (keys.dtype in FLOATS and values.dtype in FLOATS):
             raise InputError("FP8 rows are stored as they are: centring, copy and rotary need 16-bit ones")
         if copy is not None:
             copy[0]._check_rows(keys, values, copy[1])
-            if any(tensor.dtype not in PLAIN_TYPES for tensor in copy[0].tensors):
+            if any(tensor.dtype not in FLOATS for tensor in copy[0].tensors):
                 raise InputError("copy must be pages of 16 bits, not packed or FP8 ones")
             second = Place(copy[0].keys, copy[0].values, copy[1])
         if rotary is not None:
@@ -163,7 +145,7 @@ class Pages:
                 raise InputError(
                     f"{name} must be {list(shape)} on {self.device}, not {list(rows.shape)} on {rows.device}"
                 )
-            if rows.dtype not in PLAIN_TYPES and (store.bits or rows.dtype != store.data.dtype):
+            if rows.dtype not in FLOATS and (store.bits or rows.dtype != store.data.dtype):
                 raise InputError(f"{name} must be fp16, bf16 or fp32, not {rows.dtype}")
             if rows.stride(2) != 1 and store.size > 1:
                 raise InputError(f"the last axis of {name} must be dense; call .contiguous() on it")

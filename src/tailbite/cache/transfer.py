@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tailbite.cache.formats import PLAIN_TYPES, Centring, Store
+from tailbite.cache.formats import Centring, Store
 from tailbite.errors import InputError
+from tailbite.runtime.checks import FLOATS
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Rotary:
         for name, shape in zip(("queries", "cos", "sin", "query_norm", "key_norm"), shapes, strict=True):
             x = getattr(self, name)
             if x is not None and (
-                x.shape != shape or x.dtype not in PLAIN_TYPES or x.device != keys.device or x.stride(-1) != 1
+                x.shape != shape or x.dtype not in FLOATS or x.device != keys.device or x.stride(-1) != 1
             ):
                 raise InputError(f"rotary.{name} must be floats {list(shape)} on {keys.device}, the last axis dense")
 

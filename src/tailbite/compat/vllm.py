@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from tailbite.deepseek_v4 import IndexerCache, KeyCache
-from tailbite.deepseek_v4.checks import INDICES, check_tensor
 from tailbite.errors import InputError
+from tailbite.runtime.checks import INDICES, check_tensor
 
 __all__ = [
     "cp_gather_indexer_k_quant_cache",

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tailbite.deepseek_v4.caches import codes
-from tailbite.deepseek_v4.checks import FLOATS, check_count, check_tensor
 from tailbite.deepseek_v4.compressor.api import Compressor
 from tailbite.deepseek_v4.indexer.api import choose_entries, quantize_queries
 from tailbite.deepseek_v4.layer_cache import LayerCache, Step
@@ -18,6 +17,7 @@ from tailbite.deepseek_v4.rotary import rope_frequencies, rotate_in_place, rotat
 from tailbite.deepseek_v4.sparse.api import sparse_attend
 from tailbite.deepseek_v4.sparse.keys import Keys
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.runtime.checks import FLOATS, check_count, check_tensor
 
 _PARTS = "config", "q_a_proj", "q_a_norm", "q_b_proj", "kv_proj", "kv_norm", "o_a_proj", "o_b_proj", "sinks"
 

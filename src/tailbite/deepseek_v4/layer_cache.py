@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from tailbite.deepseek_v4.caches.api import IndexerCache, KeyCache
-from tailbite.deepseek_v4.checks import check_count
 from tailbite.deepseek_v4.compressor.api import Compressor
 from tailbite.deepseek_v4.compressor.compression import MAX_LENGTH
 from tailbite.errors import CapacityError, InputError, UnsupportedError
+from tailbite.runtime.checks import check_count
 from tailbite.runtime.device import free_bytes
 
 MAX_SEQUENCES = 65536

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from tailbite.cache import Pages, Store
 from tailbite.cache.codes import GROUP
-from tailbite.cache.pages import check_indices
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.runtime.checks import check_indices
 
 _GROUPS_IN_A_HEAD = (4, 2, 1)  # the calls do not say where heads end, so the widths of the tensors decide
 _SPARSE = 16  # with fewer than one token in so many to pack, copying them out is quicker than passing over the rest

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailbite.cache.formats import FP8_TYPES, PLAIN_TYPES
-from tailbite.cache.pages import INDEX_TYPES, Pages
+from tailbite.cache.formats import FP8_TYPES
+from tailbite.cache.pages import Pages
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.runtime.checks import FLOATS, INDICES
 
 Cache: TypeAlias = Tensor | tuple[Tensor, Tensor]
 DType: TypeAlias = str | torch.dtype | None
@@ -58,7 +59,7 @@ def refuse_unbuilt(**options: object) -> None:
 
 def data_type(name: str, value: DType) -> torch.dtype:
     dtype = getattr(torch, value, None) if isinstance(value, str) else value
-    if not isinstance(dtype, torch.dtype) or dtype not in PLAIN_TYPES + FP8_TYPES:
+    if not isinstance(dtype, torch.dtype) or dtype not in FLOATS + FP8_TYPES:
         raise InputError(f"{name} must be float16, bfloat16, float32, float8_e4m3fn or float8_e5m2, not {value!r}")
     return dtype
 
@@ -78,7 +79,7 @@ def check_rank(name: str, tensor: Tensor, *axes: str) -> None:
 def check_array(name: str, array: Tensor | None, length: int | None = None) -> Tensor:
     if (
         not isinstance(array, Tensor)
-        or array.dtype not in INDEX_TYPES
+        or array.dtype not in INDICES
         or array.ndim != 1
         or length not in (None, array.shape[0])
     ):

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from tailbite import attention
-from tailbite.cache.formats import PLAIN_TYPES
 from tailbite.compat.flashinfer._arguments import check_rank, shown
 from tailbite.compat.flashinfer._variant import LOG2_E
 from tailbite.errors import InputError
+from tailbite.runtime.checks import FLOATS
 
 __all__ = ["merge_state", "merge_state_in_place", "merge_states"]
 
@@ -47,7 +47,7 @@ def _merge_pair(a: str, v_a: Tensor, s_a: Tensor, b: str, v_b: Tensor, s_b: Tens
 
 def _check_state(suffix: str, v: Tensor, s: Tensor, *axes: str) -> None:
     check_rank(f"v{suffix}", v, *axes)
-    if v.dtype not in PLAIN_TYPES:
+    if v.dtype not in FLOATS:
         raise InputError(f"v{suffix} must be fp16, bf16 or fp32, not {v.dtype}")
-    if not isinstance(s, Tensor) or s.shape != v.shape[:-1] or s.dtype not in PLAIN_TYPES or s.device != v.device:
+    if not isinstance(s, Tensor) or s.shape != v.shape[:-1] or s.dtype not in FLOATS or s.device != v.device:
         raise InputError(f"s{suffix} must be floats {list(v.shape[:-1])} on {v.device}, not {shown(s)}")

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from tailbite.cache.ops import checks_indices
 from tailbite.compat.flashinfer._arguments import (
     LAYOUTS,
     Cache,
@@ -16,6 +15,7 @@ from tailbite.compat.flashinfer._arguments import (
 )
 from tailbite.compat.flashinfer._batch import Batch
 from tailbite.errors import InputError
+from tailbite.runtime.checks import checks_indices
 
 __all__ = ["append_paged_kv_cache", "get_batch_indices_positions", "get_seq_lens"]
 

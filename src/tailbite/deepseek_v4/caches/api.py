@@ -5,13 +5,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from tailbite.cache.ops import checks_indices
 from tailbite.deepseek_v4 import reference
+from tailbite.deepseek_v4.alignment import alignment
 from tailbite.deepseek_v4.caches import codes
 from tailbite.deepseek_v4.caches import ops as cache_ops
 from tailbite.deepseek_v4.caches.pool import Pool
-from tailbite.deepseek_v4.checks import INDICES, alignment, check_count, check_not_expanded, check_tensor
 from tailbite.errors import InputError
+from tailbite.runtime.checks import INDICES, check_count, check_not_expanded, check_tensor, checks_indices
 
 
 class KeyCache(Pool):

@@ -5,10 +5,11 @@ import functools
 import torch
 from torch import Tensor
 
+from tailbite.deepseek_v4.alignment import aligned, alignment
 from tailbite.deepseek_v4.caches import codes
 from tailbite.deepseek_v4.caches.pool import Pool
-from tailbite.deepseek_v4.checks import FLOATS, aligned, alignment
 from tailbite.deepseek_v4.compressor.compression import MAX_LENGTH, Compression
+from tailbite.runtime.checks import FLOATS
 from tailbite.runtime.device import card
 from tailbite.runtime.launch import Argument, Kernel
 from tailbite.runtime.nvrtc import Program

@@ -6,11 +6,11 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from tailbite.cache.ops import checks_indices
 from tailbite.deepseek_v4 import reference
 from tailbite.deepseek_v4.caches import cuda as cache_cuda
 from tailbite.deepseek_v4.caches.pool import Pool
 from tailbite.errors import InputError
+from tailbite.runtime.checks import checks_indices
 
 
 def implementation(device: torch.device) -> ModuleType:

@@ -5,8 +5,8 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
-from tailbite.deepseek_v4.checks import check_count
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.runtime.checks import check_count
 from tailbite.runtime.device import resolve_device
 
 MAX_SLOTS = 2**31 - 1  # slots, entry numbers and positions are 32-bit in the kernels; byte offsets are not

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
-from tailbite.cache.ops import checks_indices
 from tailbite.deepseek_v4.caches import codes
 from tailbite.deepseek_v4.caches import ops as cache_ops
 from tailbite.deepseek_v4.caches.api import IndexerCache, KeyCache, wrap
 from tailbite.deepseek_v4.caches.pool import MAX_SLOTS, Pool
-from tailbite.deepseek_v4.checks import FLOATS, INDICES, check_count, check_tensor
 from tailbite.deepseek_v4.compressor.compression import MAX_LENGTH, Compression
 from tailbite.deepseek_v4.rotary import rope_frequencies
 from tailbite.errors import InputError
+from tailbite.runtime.checks import FLOATS, INDICES, check_count, check_tensor, checks_indices
 
 SERIES = {4: 2, 128: 1}  # ratio: the groups of tokens that an entry pools
 

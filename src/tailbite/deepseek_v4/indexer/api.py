@@ -5,11 +5,11 @@ from torch import Tensor
 
 from tailbite.deepseek_v4.caches.api import IndexerCache
 from tailbite.deepseek_v4.caches.codes import INDEXER_SIZE
-from tailbite.deepseek_v4.checks import FLOATS, check_count, check_tensor
 from tailbite.deepseek_v4.indexer import cpu as indexer_cpu
 from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
 from tailbite.deepseek_v4.indexer.cpu import Queries
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.runtime.checks import FLOATS, check_count, check_tensor
 
 MAX_HEADS = 128
 MAX_TOP_K = 1 << 16

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from tailbite.deepseek_v4.alignment import aligned
 from tailbite.deepseek_v4.caches.codes import INDEXER_SIZE
-from tailbite.deepseek_v4.checks import aligned
 from tailbite.deepseek_v4.indexer.cpu import Queries
 from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Kernel

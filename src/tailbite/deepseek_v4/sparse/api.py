@@ -9,11 +9,11 @@ from torch import Tensor
 
 from tailbite.deepseek_v4.caches.api import KeyCache
 from tailbite.deepseek_v4.caches.codes import KEY_SIZE
-from tailbite.deepseek_v4.checks import FLOATS, check_count, check_not_expanded, check_tensor
 from tailbite.deepseek_v4.sparse import cpu as sparse_cpu
 from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
 from tailbite.deepseek_v4.sparse.keys import Keys
 from tailbite.errors import InputError
+from tailbite.runtime.checks import FLOATS, check_count, check_not_expanded, check_tensor
 
 __all__ = ["Keys", "sparse_attend"]
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tailbite.deepseek_v4.alignment import aligned, alignment
 from tailbite.deepseek_v4.caches.codes import KEY_SIZE
-from tailbite.deepseek_v4.checks import aligned, alignment
 from tailbite.deepseek_v4.sparse.keys import Keys
 from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Argument, Kernel

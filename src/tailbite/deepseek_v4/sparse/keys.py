@@ -7,8 +7,8 @@ from torch import Tensor
 
 from tailbite.deepseek_v4 import reference
 from tailbite.deepseek_v4.caches.api import KeyCache
-from tailbite.deepseek_v4.checks import check_tensor
 from tailbite.errors import InputError
+from tailbite.runtime.checks import check_tensor
 
 MAX_KEYS = 1 << 24  # of one token in one cache
 
