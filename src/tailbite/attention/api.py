@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from tailbite.attention import ops
-from tailbite.attention.checks import KV, Scale, describe
+from tailbite.attention.checks import KV, describe
 from tailbite.attention.decode import launch as decode
-from tailbite.attention.options import Mask, Rope
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import PagedKV
 from tailbite.cache.formats import MAX_HEAD_SIZE
@@ -25,33 +24,15 @@ def attend(q: Tensor, kv: KV, *, return_lse: Literal[False] = False, **options: 
 def attend(q: Tensor, kv: KV, *, return_lse: Literal[True], **options: Any) -> tuple[Tensor, Tensor]: ...
 @overload
 def attend(q: Tensor, kv: KV, *, return_lse: bool, **options: Any) -> Tensor | tuple[Tensor, Tensor]: ...
-def attend(  # type: ignore[misc]
-    q: Tensor,
-    kv: KV,
-    *,
-    query_starts: Tensor | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    scale: float | None = None,
-    q_scale: Scale = None,
-    k_scale: Scale = None,
-    v_scale: Scale = None,
-    soft_cap: float | None = None,
-    sinks: Tensor | None = None,
-    mask: Tensor | Mask | None = None,
-    alibi: Tensor | None = None,
-    alibi_from_row: bool = False,
-    rope: Rope | None = None,
-    split: bool = True,
-    out: Tensor | None = None,
-    lse: Tensor | None = None,
-    return_lse: bool = False,
+def attend(
+    q: Tensor, kv: KV, *, out: Tensor | None = None, lse: Tensor | None = None, return_lse: bool = False, **options: Any
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention of q [tokens, heads, size] over kv; returns [tokens, heads, value size].
 
     kv: (keys, values), each [tokens, kv heads, size], for one request; or a RaggedKV or a PagedKV for a batch.
     query_starts: [requests + 1]; request r owns these rows of q, and rows that none owns are not written.
         By default the rows divide evenly. A request's queries are its last positions.
+    causal: a query sees no later key; true by default.
     window: a query sees its own token and the window - 1 before it (and later ones, unless causal).
     scale: multiplies q . k, with q_scale and k_scale; by default 1 / sqrt(size). v_scale multiplies the output.
     soft_cap: scores become soft_cap * tanh(score / soft_cap).
@@ -59,16 +40,14 @@ def attend(  # type: ignore[misc]
     mask: bool [queries, keys] or a Mask; hides keys in addition to `causal` and `window`.
     alibi: [heads] slopes; adds slope * (key position - query position) before the soft cap.
     alibi_from_row: the query's row in its request takes the place of its position there, as in FlashInfer.
-    split: lets a GPU divide a request's keys among processors. Without, its bits do not depend on the other requests.
+    rope: a Rope, which rotates queries and keys on the fly.
+    split: lets a GPU divide a request's keys among processors, as it does by default. Without, a request's bits do
+        not depend on the other requests.
     out, lse: buffers to fill. The LSE is a natural logarithm, fp32 [tokens, heads].
 
     A query that sees no key gives 0, with an LSE of -inf.
     """
-    problem = describe(
-        q, kv, query_starts=query_starts, causal=causal, window=window, scale=scale, q_scale=q_scale, k_scale=k_scale,
-        v_scale=v_scale, soft_cap=soft_cap, sinks=sinks, mask=mask, alibi=alibi, alibi_from_row=alibi_from_row,
-        rope=rope, split=split,
-    )  # fmt: skip
+    problem = describe(q, kv, **options)
     out, shape = _output(problem, out), q.shape
     if lse is None:
         lse = q.new_empty(shape[:2], dtype=torch.float32) if return_lse else None

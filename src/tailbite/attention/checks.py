@@ -38,7 +38,7 @@ def describe(
     rope: Rope | None = None,
     split: bool = True,
 ) -> Problem:
-    """Checks all that can be checked without reading a tensor."""
+    """Takes the options that `attend` explains, and checks all that can be checked without reading a tensor."""
     table = starts = lengths = exact = centring = seats = None
     if isinstance(kv, PagedKV):
         pages, requests = kv.pages, kv.lengths.shape[0]
