@@ -16,6 +16,8 @@ for capability, tokens, starts in ((8, 0), 9, ints[0]), ((9, 0), 1, None), ((10,
     assert kernel.metadata.shared <= card.shared_bytes
 for capability in (8, 0), (9, 0):
     compile_program(indexer_gpu.select_kernel(False).program, capability)
-    compile_program(indexer_gpu.quantize_kernel(torch.float16, capability).program, capability)
+    compile_program(
+        indexer_gpu.quantize_kernel(torch.float16, Card("any", capability, 80, 99 << 10)).program, capability
+    )
 for tile in 1, 6:
     compile_program(indexer_gpu.hopper_kernel(tile).program, (9, 0))

@@ -12,6 +12,7 @@ from tailbite.compat import vllm
 from tailbite.deepseek_v4 import IndexerCache, KeyCache, reference
 from tailbite.deepseek_v4.caches import codes
 from tailbite.deepseek_v4.caches import cuda as cache_cuda
+from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import compile_program
 
 # ruff: noqa: F811
@@ -223,13 +224,11 @@ def test_insertion_is_one_operator_of_a_compiled_graph(device):
 def test_kernels_compile(capability, tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TAILBITE_CACHE", str(tmp_path))
-    native = capability == (9, 0)
+    native, card = capability == (9, 0), Card("any", capability, 80, 99 << 10)
     for kernel in (
-        cache_cuda.copy_kernel("insert", 512, 16 if native else 4, capability),
-        cache_cuda.copy_kernel("insert", 128, 16, capability, half=not native),
-        cache_cuda.compress_kernel(
-            *((512, 128, torch.float32) if native else (128, 4, torch.bfloat16)), 16, capability
-        ),
+        cache_cuda.copy_kernel("insert", 512, 16 if native else 4, card),
+        cache_cuda.copy_kernel("insert", 128, 16, card, half=not native),
+        cache_cuda.compress_kernel(*((512, 128, torch.float32) if native else (128, 4, torch.bfloat16)), 16, card),
         cache_cuda.rotary_kernel(torch.bfloat16 if native else torch.float16),
     ):
         assert compile_program(kernel.program, capability).startswith(b"\x7fELF")

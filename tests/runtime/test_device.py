@@ -5,6 +5,7 @@ import torch
 
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.runtime import device
+from tailbite.runtime.device import Card
 
 
 def card_of(monkeypatch, major, minor, stand_in):
@@ -30,3 +31,12 @@ def test_a_stand_in_that_cannot_run_is_refused(monkeypatch, major, stand_in):
 def test_a_card_that_is_too_old_is_refused(monkeypatch):
     with pytest.raises(UnsupportedError, match="sm_75"):
         card_of(monkeypatch, 7, 5, "")
+
+
+@pytest.mark.parametrize(
+    ("capability", "facts"),
+    [((8, 6), (0, 0, 0)), ((8, 9), (1, 0, 0)), ((9, 0), (1, 1, 1)), ((10, 0), (1, 1, 0)), ((12, 0), (1, 1, 0))],
+)
+def test_what_a_card_can_do(capability, facts):
+    card = Card("any", capability, 80, 99 << 10)
+    assert (card.has_fp8, card.overlaps, card.is_hopper) == facts

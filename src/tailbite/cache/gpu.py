@@ -96,7 +96,7 @@ def plan(writing: bool, transfer: Transfer, card: Card) -> Launch:
         group, turned = rotary.queries.shape[1] // heads, rotary.cos.shape[1]
         fields += map(strided, (rotary.queries, rotary.cos, rotary.sin))
         fields += rotary.query_norm, rotary.key_norm, float(rotary.eps)
-    overlap = card.capability >= (9, 0) and not INTERPRETED
+    overlap = card.overlaps and not INTERPRETED
     settings = _settings(writing, step_rows, page_size, overlap, turned, *formats)
     grid = (-(-blocks // steps) * heads, 2 + group, 1)
     return Launch(kernel.copy_rows, grid, Arguments._make(fields), settings, WARPS, STAGES, overlap)

@@ -24,7 +24,7 @@ def as_bytes(data: Tensor, card: Card | None = None) -> tuple[Tensor, int]:
     """A store's data as a kernel takes it, and its FP8 constant. Given a card that converts e4m3, that type stays."""
     if data.dtype == torch.float8_e5m2:
         return data.view(torch.uint8), 2
-    if data.dtype == torch.float8_e4m3fn and (card is None or card.capability < (8, 9)):
+    if data.dtype == torch.float8_e4m3fn and (card is None or not card.has_fp8):
         return data.view(torch.uint8), 3
     return data, 0
 

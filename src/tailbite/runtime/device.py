@@ -23,6 +23,21 @@ class Card:
     processors: int
     shared_bytes: int  # the most shared memory that one block can ask for
 
+    @property
+    def is_hopper(self) -> bool:
+        """Has wgmma, which later cards lack, and is the card that launch settings were measured on."""
+        return self.capability == (9, 0)
+
+    @property
+    def overlaps(self) -> bool:
+        """Can start a kernel before the one ahead of it has ended."""
+        return self.capability >= (9, 0)
+
+    @property
+    def has_fp8(self) -> bool:
+        """Converts FP8 in one instruction, and multiplies it."""
+        return self.capability >= (8, 9)
+
 
 @functools.cache
 def _remark(line: str) -> None:

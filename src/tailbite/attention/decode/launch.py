@@ -127,7 +127,7 @@ def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> t
 
 @cache
 def _kernels(card: Card, **constants: int) -> tuple[Kernel, Kernel]:
-    size, overlap = GROUP * constants["GROUPS"], card.capability >= (9, 0)
+    size, overlap = GROUP * constants["GROUPS"], card.overlaps
     blocks = _blocks(size)
     # More was no quicker, and would keep the kernels before and after off the processor.
     enough = (52 if constants["KEY_FORMAT"] + constants["VALUE_FORMAT"] <= 8 else 84) * max(size // 128, 1) << 10

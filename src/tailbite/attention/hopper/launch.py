@@ -56,7 +56,7 @@ class Prefill(NamedTuple):
 
 def takes(problem: Problem, out: Tensor, card: Card) -> bool:
     q, pages, centring, sources = problem.q, problem.pages, problem.centring, _sources(problem)
-    if card.capability != (9, 0) or q.shape[2] not in SHAPES or q.dtype == torch.float32 or not problem.requests:
+    if not card.is_hopper or q.shape[2] not in SHAPES or q.dtype == torch.float32 or not problem.requests:
         return False
     if any(option is not None for option in (problem.mask, problem.alibi, problem.rope)):
         return False

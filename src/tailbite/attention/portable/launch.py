@@ -186,7 +186,7 @@ def plan(
     chosen = ((0, few) if few_rows else (few + 1, tokens)) if sort else (0, tokens)
     tiling = tiling or _tiling(problem, card, few_rows)
     (keys, key_fp8), (values, value_fp8) = as_bytes(k.data, card), as_bytes(v.data, card)
-    overlap = card.capability >= (9, 0) and not INTERPRETED
+    overlap = card.overlaps and not INTERPRETED
     settings = _settings(
         tiling, group, pages.page_size, problem.table is not None, problem.causal,
         problem.scale < 0 or bool(problem.score_scales), problem.alibi_from_row,

@@ -10,24 +10,23 @@ from tailbite.deepseek_v4.caches import codes
 from tailbite.deepseek_v4.caches.pool import Pool
 from tailbite.deepseek_v4.compressor.compression import MAX_LENGTH, Compression
 from tailbite.runtime.checks import FLOATS
-from tailbite.runtime.device import card
+from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Argument, Kernel
 from tailbite.runtime.nvrtc import Program
 
 THREADS, ROWS = 128, 2  # of a block that copies, and of each of its threads
 DEPTH, RESIDENT_THREADS = 8, 768  # the compressor's tokens in flight, and the threads that must fit on a processor
-NATIVE_FP8 = (8, 9)  # the first cards that convert to and from FP8 in one instruction
 
 
 @functools.cache
-def copy_kernel(name: str, size: int, access: int, capability: tuple[int, int], half: bool = False) -> Kernel:
-    constants = {"SIZE": size, "ALIGNMENT": access, "NATIVE_FP8": capability >= NATIVE_FP8, "HALF": half}
+def copy_kernel(name: str, size: int, access: int, facts: Card, half: bool = False) -> Kernel:
+    constants = {"SIZE": size, "ALIGNMENT": access, "NATIVE_FP8": facts.has_fp8, "HALF": half}
     program = Program.of("deepseek_v4/caches/copies.cu", THREADS=THREADS, ROWS=ROWS, **constants)
-    return Kernel(program, name, THREADS, overlap=capability >= (9, 0))
+    return Kernel(program, name, THREADS, overlap=facts.overlaps)
 
 
 @functools.cache
-def compress_kernel(size: int, ratio: int, dtype: torch.dtype, access: int, capability: tuple[int, int]) -> Kernel:
+def compress_kernel(size: int, ratio: int, dtype: torch.dtype, access: int, facts: Card) -> Kernel:
     threads = size // 4
     program = Program.of(
         "deepseek_v4/compressor/compress.cu",
@@ -35,7 +34,7 @@ def compress_kernel(size: int, ratio: int, dtype: torch.dtype, access: int, capa
         RATIO=ratio,
         TYPE=FLOATS.index(dtype),
         ALIGNMENT=access,
-        NATIVE_FP8=capability >= NATIVE_FP8,
+        NATIVE_FP8=facts.has_fp8,
         MAX_LENGTH=MAX_LENGTH,
         DEPTH=DEPTH,
         RESIDENT=RESIDENT_THREADS // threads,
@@ -72,24 +71,20 @@ def _blocks(rows: int, row_bytes: int) -> int:
 
 def insert(cache: Pool, rows: Tensor, slots: Tensor, scale_format: str) -> None:
     rows, count = aligned(rows), slots.shape[0]
-    kernel = copy_kernel(
-        "insert", cache.SIZE, cache.alignment, card(cache.device).capability, rows.dtype == torch.float16
-    )
+    kernel = copy_kernel("insert", cache.SIZE, cache.alignment, card(cache.device), rows.dtype == torch.float16)
     arguments = *_pool(cache), rows, rows.stride(0), count, *_indices(slots), codes.SCALE_FORMATS.index(scale_format)
     kernel.launch(cache.device, (_blocks(count, 2 * cache.SIZE),), *arguments)
 
 
 def gather_keys(cache: Pool, out: Tensor, table: Tensor, lengths: Tensor, counts: Tensor) -> None:
-    kernel = copy_kernel("gather_keys", cache.SIZE, min(cache.alignment, alignment(out)), card(cache.device).capability)
+    kernel = copy_kernel("gather_keys", cache.SIZE, min(cache.alignment, alignment(out)), card(cache.device))
     blocks = _blocks(out.shape[1], 2 * cache.SIZE)
     source = *_pool(cache), *_table(table), *_indices(lengths), *_indices(counts)
     kernel.launch(cache.device, (lengths.shape[0] * blocks,), *source, out, *_strides(out), out.shape[1], blocks)
 
 
 def gather_codes(cache: Pool, out: Tensor, scales: Tensor, table: Tensor, starts: Tensor) -> None:
-    kernel = copy_kernel(
-        "gather_codes", cache.SIZE, min(cache.alignment, alignment(out)), card(cache.device).capability
-    )
+    kernel = copy_kernel("gather_codes", cache.SIZE, min(cache.alignment, alignment(out)), card(cache.device))
     source = *_pool(cache), *_table(table), *_indices(starts), table.shape[0]
     rows = min(out.shape[0], scales.shape[0])
     target: tuple[Argument, ...] = out, scales, *_strides(out), *_strides(scales), rows
@@ -98,7 +93,7 @@ def gather_codes(cache: Pool, out: Tensor, scales: Tensor, table: Tensor, starts
 
 def compress(cache: Pool, job: Compression) -> None:
     values, gates, requests = aligned(job.values), aligned(job.gates), len(job.lengths)
-    kernel = compress_kernel(cache.SIZE, job.ratio, values.dtype, cache.alignment, card(cache.device).capability)
+    kernel = compress_kernel(cache.SIZE, job.ratio, values.dtype, cache.alignment, card(cache.device))
     kernel.launch(
         cache.device, (len(values) // job.ratio + requests * job.series,), *_pool(cache), *_table(job.table),
         *_indices(job.lengths), *_indices(job.starts), *_indices(job.state_rows), requests, len(values),

@@ -25,12 +25,12 @@ _TEAMS = 3
 
 
 @functools.cache
-def quantize_kernel(weights: torch.dtype, capability: tuple[int, int]) -> Kernel:
+def quantize_kernel(weights: torch.dtype, facts: Card) -> Kernel:
     program = Program.of(
-        "deepseek_v4/indexer/queries.cu", SIZE=INDEXER_SIZE, ALIGNMENT=16, NATIVE_FP8=capability >= (8, 9),
+        "deepseek_v4/indexer/queries.cu", SIZE=INDEXER_SIZE, ALIGNMENT=16, NATIVE_FP8=facts.has_fp8,
         WEIGHT_BYTES=weights.itemsize, BFLOAT_WEIGHTS=weights == torch.bfloat16,
     )  # fmt: skip
-    return Kernel(program, "quantize", 128, overlap=capability >= (9, 0))
+    return Kernel(program, "quantize", 128, overlap=facts.overlaps)
 
 
 @functools.cache
@@ -52,7 +52,7 @@ def hopper_kernel(tile: int) -> Kernel:
 
 def quantize(q: Tensor, weights: Tensor, factor: float, codes: Tensor, folded: Tensor) -> None:
     q, rows = aligned(q), weights.numel()
-    quantize_kernel(weights.dtype, card(q.device).capability).launch(
+    quantize_kernel(weights.dtype, card(q.device)).launch(
         q.device, (-(-rows // 16),), q, *q.stride()[:2], weights.contiguous(), codes, folded, rows, q.shape[1], factor
     )
 
@@ -60,7 +60,7 @@ def quantize(q: Tensor, weights: Tensor, factor: float, codes: Tensor, folded: T
 def uses_hopper(queries: Queries, facts: Card) -> bool:
     cache = queries.cache
     fits = queries.codes.shape[1] == _HEADS and cache.block_size % _STEP == 0 and cache.alignment == 16
-    return facts.capability == (9, 0) and fits and cache.blocks > 0
+    return facts.is_hopper and fits and cache.blocks > 0
 
 
 def tile_range(queries: Queries, first: int, stop: int, tile: int) -> range:
@@ -120,7 +120,7 @@ def plan_portable(queries: Queries, top_k: int, scores: Tensor, first: int, stop
     tokens, heads, _ = codes.shape
     padded_heads = max(16, 1 << (heads - 1).bit_length())
     tile = 1 if tokens <= len(table) else 128 // padded_heads
-    settings = indexer_portable.Settings(heads, padded_heads, tile, 128, cache.block_size, facts.capability >= (8, 9))
+    settings = indexer_portable.Settings(heads, padded_heads, tile, 128, cache.block_size, facts.has_fp8)
     tiles, steps = tile_range(queries, first, stop, tile), -(-queries.capacity // settings.entries)
     chunk_steps = _chunk_steps(len(tiles), steps, facts.processors)
     arguments = indexer_portable.Arguments(
@@ -151,7 +151,7 @@ def score(queries: Queries, top_k: int, scores: Tensor, first: int, stop: int) -
 
 
 def select(queries: Queries, scores: Tensor, first: int, stop: int, chosen: Tensor) -> None:
-    select_kernel(card(scores.device).capability >= (9, 0)).launch(
+    select_kernel(card(scores.device).overlaps).launch(
         scores.device, (stop - first,), scores, scores.stride(0), queries.capacity, queries.visible, queries.starts,
         len(queries.table), first, chosen, chosen.shape[1],
     )  # fmt: skip

@@ -47,7 +47,7 @@ def portable_kernels(wide_loads: bool, overlap: bool) -> Kernels:
 
 
 def uses_hopper(sets: Sequence[Keys], facts: Card) -> bool:
-    return facts.capability == (9, 0) and all(keys.cache.alignment == 16 for keys in sets)
+    return facts.is_hopper and all(keys.cache.alignment == 16 for keys in sets)
 
 
 def share_work(tokens: int, heads: int, tiles: int, processors: int) -> tuple[int, int]:
@@ -96,7 +96,7 @@ def attend(
 ) -> None:
     facts, (tokens, heads, _) = card(q.device), q.shape
     hopper, wide_loads = uses_hopper(sets, facts), all(keys.cache.alignment == 16 for keys in sets)
-    kernels = hopper_kernels() if hopper else portable_kernels(wide_loads, facts.capability >= (9, 0))
+    kernels = hopper_kernels() if hopper else portable_kernels(wide_loads, facts.overlaps)
     tiles = sum(-(-keys.indices.shape[1] // kernels.tile) for keys in sets)
     splits, block_heads = share_work(tokens, heads, tiles, facts.processors)
     head_blocks, rows = -(-heads // block_heads), tokens * splits * heads

@@ -36,7 +36,7 @@ class Kernels(NamedTuple):
 @functools.cache
 def kernels(dtype: torch.dtype, card: Card) -> Kernels:
     program = Program.of("trellis/experts/experts.cu", BF16=dtype == torch.bfloat16, MAX_EXPERTS=MAX_EXPERTS)
-    overlap = card.capability == (9, 0)
+    overlap = card.is_hopper
     return Kernels(
         Kernel(program, "route", 128, 4 * MAX_EXPERTS + 16 * (_BLOCK_EXPERTS + 1), overlap),
         Kernel(program, "group", MAX_EXPERTS, 4 * (MAX_EXPERTS + MAX_EXPERTS // 32), overlap),
@@ -97,7 +97,7 @@ def _group_rows(pairs: int, top_k: int, count: int, units: int, card: Card) -> i
 def _blocks(rows: int, groups: int, top_k: int, units: int, card: Card) -> int:
     """For each group. One row's groups are all busy and start at once; others are cut finer, so as to end together."""
     if rows == 1 and groups == top_k:
-        twice = units >= _LARGE_UNITS and card.capability == (9, 0)  # Mixtral's take 83 us in place of 132
+        twice = units >= _LARGE_UNITS and card.is_hopper  # Mixtral's take 83 us in place of 132
         return max(1, (1 + twice) * card.processors // groups)
     # The blocks that a processor holds, and the least work that repays starting one.
     places, least = (2, 32) if rows <= GEMV_ROWS else (1, 96)

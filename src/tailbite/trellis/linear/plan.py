@@ -75,12 +75,12 @@ class Plan:
 
 def most_fused_rows(card: Card) -> int:
     """Beyond this, decoding the matrix once for cuBLAS is quicker."""
-    return 3 * _HOPPER_ROWS[-1] if card.capability == (9, 0) else FUSED_ROWS
+    return 3 * _HOPPER_ROWS[-1] if card.is_hopper else FUSED_ROWS
 
 
 def group_rows(rows: int, card: Card) -> int:
     """The size of the groups that `rows` are cut into: one of few, so that few variants are ever compiled."""
-    sizes = (1, 2, 4, 8, 16, *(_HOPPER_ROWS if card.capability == (9, 0) else (32, GROUP_ROWS)))
+    sizes = (1, 2, 4, 8, 16, *(_HOPPER_ROWS if card.is_hopper else (32, GROUP_ROWS)))
     groups = -(-rows // sizes[-1])
     return next(size for size in sizes if size * groups >= rows)
 
@@ -117,7 +117,7 @@ def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tupl
 
 
 def plan_with(tiling: Tiling, shares: tuple[tuple[int, int], ...], form: Format, card: Card) -> Plan:
-    return Plan(tiling, shares, *_kernels(tiling, form, len(shares), card.capability == (9, 0)))
+    return Plan(tiling, shares, *_kernels(tiling, form, len(shares), card.is_hopper))
 
 
 def _fitted(tiling: Tiling, bits: float, card: Card) -> Tiling | None:
@@ -137,7 +137,7 @@ def _tilings(rows: int, k: int, units: int, form: Format, card: Card) -> list[Ti
     A block of 16 warps has its processor to itself. An overlapped launch puts blocks wherever there is room, so with
     smaller ones some processors would get two and others none. Experts come in enough blocks to fill two places.
     """
-    blocks = 2 if form.routed and card.capability == (9, 0) else 1
+    blocks = 2 if form.routed and card.is_hopper else 1
     most = _MOST_ROTATIONS * (2 if blocks == 1 and form.input in ("plain", "norm") else 1)
     tilings = []
     shapes = [(8, 4, 3), (16, 4, 3), (16, 2, 3)] if form.routed else [(16, 4, 2), (16, 2, 3), (8, 2, 3)]
@@ -156,7 +156,7 @@ def _tilings(rows: int, k: int, units: int, form: Format, card: Card) -> list[Ti
 @functools.cache
 def fused_plan(rows: int, groups: int, k: int, widths: tuple[int, ...], form: Format, card: Card) -> Plan:
     """For `groups` of up to `rows` rows each, a size that `group_rows` gives."""
-    if card.capability == (9, 0) and rows in _HOPPER_ROWS:
+    if card.is_hopper and rows in _HOPPER_ROWS:
         # With few rows decoding is the limit, and a second block on each processor hides its latency.
         blocks = 2 if rows <= 64 else 1
         tiling = _fitted(Tiling(rows, 8, 1, blocks, _prepare_rounds(k), stages=8), form.bits, card)
@@ -176,5 +176,5 @@ def dense_kernel(form: Format, card: Card) -> Kernel:
         "dense",
         256,
         shared,
-        card.capability == (9, 0),
+        card.is_hopper,
     )
