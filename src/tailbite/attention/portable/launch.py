@@ -170,10 +170,9 @@ def _tiling(problem: Problem, card: Card, few_rows: bool) -> Tiling:
 
 
 def plan(
-    problem: Problem, out: Tensor, lse: Tensor | None, card: Card, *, few_rows: bool | None = None,
-    tiling: Tiling | None = None, sort: bool = False,
-) -> list[Launch]:  # fmt: skip
-    """Depends on shapes alone. `few_rows` picks the decode or the prefill settings, and `tiling` overrides either.
+    problem: Problem, out: Tensor, lse: Tensor | None, card: Card, *, few_rows: bool | None = None, sort: bool = False
+) -> list[Launch]:
+    """Depends on shapes alone. `few_rows` picks the decode or the prefill settings.
 
     With `sort`, the launches serve only the requests that would get these settings alone.
     """
@@ -184,7 +183,7 @@ def plan(
     if few_rows is None:
         few_rows = tokens <= few * requests
     chosen = ((0, few) if few_rows else (few + 1, tokens)) if sort else (0, tokens)
-    tiling = tiling or _tiling(problem, card, few_rows)
+    tiling = _tiling(problem, card, few_rows)
     (keys, key_fp8), (values, value_fp8) = as_bytes(k.data, card), as_bytes(v.data, card)
     overlap = card.overlaps and not INTERPRETED
     settings = _settings(
