@@ -8,6 +8,7 @@ from attention.batches import check_seats, ints, padded, paged_batch, seated
 
 from tailbite.attention import attend
 from tailbite.attention.portable import unpacking
+from tailbite.attention.views import ring_slots
 from tailbite.cache import Pages
 from tailbite.errors import InputError
 from tailbite.runtime.cpu import recording, replay
@@ -35,6 +36,13 @@ def test_a_padded_ragged_batch_reads_its_seats(backend, monkeypatch, unpacked):
         monkeypatch.setattr(unpacking, "SCRATCH_BYTES", 20 << 10)  # one head at a time
     q, kv, options = padded(*paged_batch(backend, [1, 0, 9, 0], [30, 0, 40, 0], flat_table=True, **KEPT))
     check_seats(q, kv, [4, 0, 1, 0], **options)
+
+
+def test_later_tokens_go_round_the_ring_of_their_seat():
+    positions, expected = torch.arange(9, dtype=torch.int32), [10, 11, 12, 13, 14, 12, 13, 14, 12]
+    for given in (positions, positions.numpy()):
+        slots = ring_slots(2, given, first=2, rows=5)
+        assert slots.tolist() == expected and slots.dtype == given.dtype
 
 
 def test_a_replayed_call_follows_new_seats():

@@ -1,14 +1,23 @@
 """Typed views of a batch's keys and values: where each request's tokens lie, and how many it has."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import TypeVar
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from tailbite.cache.formats import Centring
 from tailbite.cache.pages import Pages
 from tailbite.errors import InputError
 from tailbite.runtime.checks import FLOATS, check_indices, check_tensors
+
+Indices = TypeVar("Indices", Tensor, np.ndarray)
+
+
+def ring_slots(seats: Indices | int, positions: Indices, *, first: int, rows: int) -> Indices:
+    """The slots of exact tokens, in pages of `rows` rows that keep the `first` tokens. For torch and numpy alike."""
+    later, cycle = positions - first, rows - first
+    return seats * rows + positions - (later > 0) * (later // cycle * cycle)
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,8 @@ class ExactTokens:
             raise InputError("exact tokens must be stored in 16 bits, not packed or in FP8")
 
     def slots(self, requests: Tensor | int, positions: Tensor) -> Tensor:
-        """Where `pages.write` puts these positions. One write must not hold two positions with the same slot."""
-        ring = self.first + (positions - self.first) % (self.pages.page_size - self.first)
-        return requests * self.pages.page_size + torch.where(positions < self.first, positions, ring)
+        """Where `pages.write` puts these positions of the requests in these seats. No write may hold a slot twice."""
+        return ring_slots(requests, positions, first=self.first, rows=self.pages.page_size)
 
 
 @dataclass(frozen=True)
