@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from tailbite.trellis.linear import cuda as linear_cuda
 from tailbite.trellis.linear.cuda import Matrix
 from tailbite.trellis.linear.module import TrellisLinear
+from tailbite.trellis.linear.sharing import shared_launches
 from tailbite.vllm_plugin.shards import Piece
 
-_MOST_MATRICES = 3  # in one launch
 _library = torch.library.Library("tailbite", "FRAGMENT")
 _library.define("joined_linear(Tensor x, Tensor[] tensors, str codebook, int[] widths) -> Tensor")
 
@@ -81,12 +81,7 @@ class JoinedShards(nn.Module):
 
     def __init__(self, pieces: Sequence[Piece], dtype: torch.dtype) -> None:
         super().__init__()
-        runs: list[list[Piece]] = []
-        for piece in pieces:
-            if runs and len(runs[-1]) < _MOST_MATRICES and _alike(runs[-1][0].layer, piece.layer):
-                runs[-1].append(piece)
-            else:
-                runs.append([piece])
+        runs = [pieces[run] for run in shared_launches([piece.layer for piece in pieces])]
         self.runs = nn.ModuleList(
             _PlainRun(first.to(dtype)) if isinstance(first := run[0].layer, Tensor) else _PackedRun(run) for run in runs
         )
@@ -96,7 +91,3 @@ class JoinedShards(nn.Module):
         y = _side_by_side([columns for run in self.runs for columns in run(rows)])
         y = y.view(*x.shape[:-1], y.shape[1])
         return y if bias is None else y + bias
-
-
-def _alike(a: TrellisLinear | Tensor, b: TrellisLinear | Tensor) -> bool:
-    return not isinstance(a, Tensor) and not isinstance(b, Tensor) and (a.bits, a.codebook) == (b.bits, b.codebook)
