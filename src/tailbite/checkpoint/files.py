@@ -20,7 +20,7 @@ MAX_INDEX_BYTES = 2**26
 MAX_HEADER_BYTES = 2**25
 MAX_DIMENSIONS = 8
 _AGAIN = "download or convert the model again"
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -39,6 +39,15 @@ _DTYPES = {
 def first_line(error: BaseException) -> str:
     """Another library's message, cut to fit into one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def as_bytes(tensor: torch.Tensor) -> memoryview:
+    """Of a contiguous tensor on the CPU, its own memory; of any other, a copy."""
+    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
+def truncated(file: Path, error: BaseException) -> InputError:
+    return InputError(f"{file} is truncated or damaged ({first_line(error)}); {_AGAIN}")
 
 
 def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
@@ -88,25 +97,35 @@ def weight_files(folder: Path) -> list[Path]:
 class TensorFiles(Mapping[str, torch.Tensor]):
     """Tensors by name, over any number of safetensors files. Each look-up reads a new CPU tensor from disk.
 
-    Opening checks every header against its file's length. `meta` holds all shapes and dtypes as meta tensors.
+    Opening checks every header against its file's length. `meta` holds all shapes and dtypes as meta tensors, of
+    which those that are alike are one object. `starts` has each tensor's file, by its number, and its offset there.
     """
 
     def __init__(self, files: list[Path]) -> None:
         self.files = files
         self.meta: dict[str, torch.Tensor] = {}
-        self._handles: dict[str, Any] = {}
-        for file in files:
-            handle = _open(file)
+        self.starts: dict[str, tuple[int, int]] = {}
+        self._handles: list[Any] = []
+        kinds: dict[tuple[Any, ...], torch.Tensor] = {}
+        for number, file in enumerate(files):
+            handle, offset = _open(file)
+            self._handles.append(handle)
             names = handle.offset_keys()
             for name in names:
-                meta = _meta(file, name, handle.get_slice(name))
+                if not name.isprintable():
+                    raise InputError(f"{file} has a tensor with the unprintable name {name[:80]!r}; {_AGAIN}")
+                header = handle.get_slice(name)
+                kind = header.get_dtype(), *header.get_shape()
+                if (meta := kinds.get(kind)) is None:
+                    meta = kinds[kind] = _meta(file, name, header.get_dtype(), header.get_shape())
                 if name in self.meta:
                     raise InputError(f"tensor {name} is in two files of {file.parent}; remove the stale one")
-                self.meta[name], self._handles[name] = meta, handle
+                self.meta[name], self.starts[name] = meta, (number, offset)
+                offset += meta.nbytes  # the library has checked that the tensors lie end to end
             self._refuse_zeroed_end(file, names)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        return self._handles[name].get_tensor(name)
+        return self._handles[self.starts[name][0]].get_tensor(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self.meta
@@ -140,27 +159,26 @@ class TensorFiles(Mapping[str, torch.Tensor]):
             )
 
 
-def _open(file: Path) -> Any:
+def _open(file: Path) -> tuple[Any, int]:
+    """The library's handle, and the offset of the first tensor."""
     if not file.is_file():
         raise InputError(f"{file} is missing; {_AGAIN}")
     try:
         with file.open("rb") as stream:
-            if MAX_HEADER_BYTES < int.from_bytes(stream.read(8), "little") < file.stat().st_size:
-                raise InputError(f"{file} has a header past the limit of {MAX_HEADER_BYTES >> 20} MiB; {_AGAIN}")
+            length = int.from_bytes(stream.read(8), "little")
+        if MAX_HEADER_BYTES < length < file.stat().st_size:
+            raise InputError(f"{file} has a header past the limit of {MAX_HEADER_BYTES >> 20} MiB; {_AGAIN}")
         # Not mapped: pages of a mapping stay resident, and a converter reads more than it may hold.
-        return safe_open(file, framework="pt", backend="pread")
+        return safe_open(file, framework="pt", backend="pread"), 8 + length
     except PermissionError as error:
         raise InputError(f"{file} cannot be read ({error.strerror}); change its permissions") from error
     except (SafetensorError, OSError) as error:
         foreign.refuse_stand_in(file)
-        raise InputError(f"{file} is truncated or damaged ({first_line(error)}); {_AGAIN}") from error
+        raise truncated(file, error) from error
 
 
-def _meta(file: Path, name: str, header: Any) -> torch.Tensor:
-    dtype, shape = header.get_dtype(), header.get_shape()
-    if not name.isprintable():
-        raise InputError(f"{file} has a tensor with the unprintable name {name[:80]!r}; {_AGAIN}")
-    if dtype not in _DTYPES:
+def _meta(file: Path, name: str, dtype: str, shape: list[int]) -> torch.Tensor:
+    if dtype not in DTYPES:
         raise UnsupportedError(
             f"tensor {name} in {file} has type {dtype}, which is not read; it is usual in models that MLX or another "
             "method has quantized, so get an EXL3 or a 16-bit edition"
@@ -168,4 +186,4 @@ def _meta(file: Path, name: str, header: Any) -> torch.Tensor:
     # The file's length bounds the sides of any tensor but an empty one.
     if len(shape) > MAX_DIMENSIONS or (0 in shape and math.prod(filter(None, shape)) >= 2**48):
         raise InputError(f"tensor {name} in {file} has the impossible shape {shape[: MAX_DIMENSIONS + 1]}; {_AGAIN}")
-    return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
+    return torch.empty(shape, dtype=DTYPES[dtype], device="meta")

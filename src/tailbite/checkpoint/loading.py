@@ -8,9 +8,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from tailbite.checkpoint import foreign
+from tailbite.checkpoint.assembly import read_weights
 from tailbite.checkpoint.files import first_line
 from tailbite.checkpoint.folder import Checkpoint
-from tailbite.checkpoint.matching import Layout
+from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import stored_names
 from tailbite.checkpoint.placement import Device, DeviceMap, Placement, block_paths, enclosing, place, requested
 from tailbite.checkpoint.plain_matching import check_plain
@@ -102,14 +103,15 @@ def load_checkpoint(
 
 def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> Any:
     model = empty_model(checkpoint.config, dtype)
-    layout = Layout(model, checkpoint.tensors)
-    for path in layout.replaced:
-        model.set_submodule(path, layout.module(path, dtype).to(placement[path]))
-    for name, wanted in layout.others.items():
-        _assign(model, name, layout.tensors[name].to(placement[name], wanted.dtype))
-    for name, source in layout.tied.items():
+    matching = Matching(model, checkpoint.tensors)
+    modules, others = read_weights(matching, dtype, placement.__getitem__)
+    for path, module in modules.items():
+        model.set_submodule(path, module)
+    for name, tensor in others.items():
+        _assign(model, name, tensor)
+    for name, source in matching.tied.items():
         _assign(model, name, model.get_parameter(source))
-    mark_quantized(model, checkpoint.quantization, keeps_names=layout.keeps_names)
+    mark_quantized(model, checkpoint.quantization, keeps_names=matching.keeps_names)
     return model
 
 

@@ -1,8 +1,9 @@
 """Matching an EXL3 checkpoint to a transformers model: every weight is accounted for before any is read."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,32 +12,16 @@ from tailbite.checkpoint import exllamav3_habits
 from tailbite.checkpoint.experts import activation_of, expert_paths
 from tailbite.checkpoint.files import TensorFiles
 from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, is_linear, linear_parts, stored_names
+from tailbite.checkpoint.split_linear import JoinedLinear, SummedLinear
 from tailbite.checkpoint.unused import MEND, dropped, no_place
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.layers.split_linear import JoinedLinear, SummedLinear
-from tailbite.trellis.experts.module import TrellisExperts, check_sizes
+from tailbite.trellis.experts.module import check_sizes
 from tailbite.trellis.format.rotation import BLOCK, padded
 from tailbite.trellis.linear.module import TrellisLinear
-from tailbite.trellis.linear.tensors import read_layer
+from tailbite.trellis.linear.tensors import SUFFIXES, read_layer
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-
-
-class _Renamed(Mapping[str, torch.Tensor]):
-    def __init__(self, tensors: Mapping[str, torch.Tensor], names: dict[str, str]) -> None:
-        self._tensors, self._names = tensors, names
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._tensors[self._names[name]]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
+_READ = (*(suffix for suffix in SUFFIXES if suffix != "scale"), "weight")
 
 
 @dataclass(frozen=True)
@@ -68,6 +53,13 @@ class StoredLayer:
         return layer
 
 
+class ExpertBank(NamedTuple):
+    """The experts of a block that are stored alike, and so are stacked."""
+
+    members: list[int]
+    projections: list[list[StoredLayer]]  # gate, up and down, each with one layer for each member
+
+
 def _check(name: str, stored: torch.Tensor, wanted: torch.Tensor, *, may_be_padded: bool = False) -> None:
     fits = stored.dim() == wanted.dim() and all(
         size == true or (may_be_padded and size == padded(true))
@@ -79,7 +71,7 @@ def _check(name: str, stored: torch.Tensor, wanted: torch.Tensor, *, may_be_padd
         raise InputError(f"tensor {name} has type {stored.dtype}, not {wanted.dtype}; {MEND}")
 
 
-class Layout:
+class Matching:
     """Where each weight of `model`, which is on the meta device, lies in `files`.
 
     Making one checks all names, shapes and types, unties the model's head if the checkpoint has its own, and gives the
@@ -87,8 +79,13 @@ class Layout:
     """
 
     def __init__(self, model: Any, files: TensorFiles) -> None:
-        names = stored_names(model, files)
-        self.meta, self.tensors = _Renamed(files.meta, names), _Renamed(files, names)
+        self.files, self.names = files, stored_names(model, files)
+        self.meta = {name: files.meta[stored] for name, stored in self.names.items()}
+        self._by_key: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # `meta` by key, and then by suffix
+        for name, meta in self.meta.items():
+            key, _, suffix = name.rpartition(".")
+            self._by_key[key][suffix] = meta
+        self._checked: dict[tuple[int, ...], nn.Module] = {}
         self._refuse_unbuilt()
         self.expert_divisor = exllamav3_habits.expert_divisor(model.config)
         exllamav3_habits.adopt_window(model)
@@ -102,7 +99,7 @@ class Layout:
             path for path, layers in self.linears.items() if layers[0].inputs != model.get_submodule(path).in_features
         }
         self.experts = {path: self._stored_experts(model, path) for path in expert_paths(model)}
-        self._activations = {path: activation_of(model.get_submodule(path)) for path in self.experts}
+        self.activations = {path: str(activation_of(model.get_submodule(path))) for path in self.experts}
         self.replaced = self.linears | self.experts  # the stored layers of each module that is replaced whole
         self._refuse_unused(model)
         self.others = {
@@ -115,36 +112,51 @@ class Layout:
                 exllamav3_habits.refuse_left_out(model.config, name)
                 raise InputError(f"tensor {name} is missing; {MEND}")
             _check(name, self.meta[name], wanted)
-        for path in self.replaced:
-            self.module(path, torch.float16, meta=True)
+        for layer in (layer for layers in self.linears.values() for layer in layers):
+            self.checked(layer)
+        self.banks = {path: self._banks(layers) for path, layers in self.experts.items()}
 
     @property
     def keeps_names(self) -> bool:
         """Whether every layer is stored under the name of its module: none is split, sliced or stacked."""
         return all(layers[0].key == path for path, layers in self.replaced.items())
 
-    def module(self, path: str, dtype: torch.dtype, *, meta: bool = False) -> nn.Module:
-        """What takes the place of the linear layer or the experts at `path`, on the CPU or on the meta device."""
-        layers = self.replaced[path]
-        parts: list[Any] = [layer.read(self.meta if meta else self.tensors, dtype) for layer in layers]
-        if activation := self._activations.get(path):
-            if self.expert_divisor != 1 and not meta:
-                for down in parts[2::3]:  # undone after the product of gate and up, which it keeps within fp16
-                    down.svh = down.svh * self.expert_divisor
-            return TrellisExperts.of([parts[i : i + 3] for i in range(0, len(parts), 3)], activation=activation)
+    def suffixes(self, layer: StoredLayer) -> list[str]:
+        """Those of the tensors that are read for a layer."""
+        return [suffix for suffix in _READ if suffix in self._by_key[layer.key]]
+
+    def is_packed(self, layer: StoredLayer) -> bool:
+        return "trellis" in self._by_key[layer.key]
+
+    def checked(self, layer: StoredLayer) -> nn.Module:
+        """The layer on the meta device. Layers that are stored alike share one, so each kind is checked only once."""
+        stored = map(self._by_key[layer.key].get, _READ)
+        kind = layer.inputs, layer.outputs, layer.has_bias, *map(id, stored)  # alike meta tensors are one object
+        if kind not in self._checked:
+            self._checked[kind] = layer.read(self.meta, torch.float16)
+        return self._checked[kind]
+
+    def joined(self, path: str, parts: Sequence[nn.Module]) -> nn.Module:
+        """What takes the place of the linear layer at `path`, given a module for each of its stored layers."""
+        layers = self.linears[path]
         if path in self._summed:
             return SummedLinear(parts, [layer.inputs for layer in layers], layers[0].outputs)
         if len(parts) > 1:
             return JoinedLinear(parts, layers[0].inputs, sum(layer.outputs for layer in layers))
         return parts[0]
 
+    def _banks(self, layers: list[StoredLayer]) -> list[ExpertBank]:
+        kinds, alike = list(map(self.checked, layers)), defaultdict(list)
+        for number in range(len(layers) // 3):
+            alike[tuple(kinds[3 * number : 3 * number + 3])].append(number)
+        return [ExpertBank(each, [[layers[3 * n + i] for n in each] for i in range(3)]) for each in alike.values()]
+
     def _has_matrix(self, key: str) -> bool:
         return f"{key}.trellis" in self.meta or f"{key}.weight" in self.meta
 
     def _refuse_unbuilt(self) -> None:
-        for name in self.meta:
-            key, _, suffix = name.rpartition(".")
-            if suffix == "signs" and f"{key}.trellis" in self.meta:
+        for key, stored in self._by_key.items():
+            if "signs" in stored and "trellis" in stored:
                 raise UnsupportedError(f"{key} is a quantized embedding, which is not read; convert with it at 16 bits")
 
     def _settle_ties(self, model: Any) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """How the modules of a transformers model are named in a checkpoint."""
 
+import functools
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -9,6 +11,8 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 # An expert's gate, up and down layers, stored as `<experts>.<number>.<name>`: in most models, and in Mixtral.
 EXPERT_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+_ANY_EXPERT = ".experts.999999."
 
 
 class Part(NamedTuple):
@@ -64,9 +68,13 @@ def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
         if name.endswith("_weight")
     }
     modules = {path for path, _ in model.named_modules()}
+    rename = functools.cache(lambda name: rename_source_key(name, renamings, [])[0])
     result = {}
     for name in names:
-        renamed = rename_source_key(name, renamings, [])[0]
+        if expert := _EXPERT.search(name):  # the patterns are slow, and treat all of a block's experts alike
+            renamed = rename(name.replace(expert[0], _ANY_EXPERT, 1)).replace(_ANY_EXPERT, expert[0], 1)
+        else:
+            renamed = rename(name)
         if renamed != name and name.rpartition(".")[0] in modules and renamed.rpartition(".")[0] not in modules:
             renamed = name  # it was the model's name already, and a pattern for an older one matched it too
         renamed = f"{model.base_model_prefix}.{renamed}" if renamed.partition(".")[0] in inner else renamed

@@ -70,35 +70,40 @@ class Exl3Quantizer(HfQuantizer):
         self, model: Any, *, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         # These bring the kernels' modules, and may be the very ones whose import of transformers has led here.
+        from tailbite.checkpoint.assembly import empty_module
         from tailbite.checkpoint.files import TensorFiles
-        from tailbite.checkpoint.matching import Layout
+        from tailbite.checkpoint.matching import Matching
 
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             raise InputError("EXL3 weights are read from safetensors files only; give a folder or a hub id")
         self.validate_environment(device_map=kwargs.get("device_map"))
         self._dtype = model.dtype
-        self._layout = Layout(model, TensorFiles([Path(file) for file in checkpoint_files]))
-        for path in self._layout.replaced:
-            model.set_submodule(path, _Reserved(self._layout.module(path, self._dtype, meta=True)))
+        self._matching = Matching(model, TensorFiles([Path(file) for file in checkpoint_files]))
+        for path in self._matching.replaced:
+            model.set_submodule(path, _Reserved(empty_module(self._matching, path, self._dtype)))
         for module in model.modules():  # some would initialise the weights of the layers that have just gone
             if not module._non_persistent_buffers_set:
                 module._is_hf_initialized = True
-        linears = [layer.key for layers in self._layout.linears.values() for layer in layers]
-        keys = "|".join(map(re.escape, [*linears, *self._layout.experts]))
+        linears = [layer.key for layers in self._matching.linears.values() for layer in layers]
+        keys = "|".join(map(re.escape, [*linears, *self._matching.experts]))
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), rf"^({keys})\."}
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), r"\.reserved_bytes$"}
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        layout = self.__dict__.pop("_layout")  # its open files must not live on in the model
+        from tailbite.checkpoint.assembly import read_weights
+
+        matching = self.__dict__.pop("_matching")  # its open files must not live on in the model
         self.validate_environment(device_map=getattr(model, "hf_device_map", None))
-        for path in layout.replaced:
-            device = model.get_submodule(path).reserved_bytes.device
+        devices = {name: model.get_parameter_or_buffer(name).device for name in matching.others}
+        for path in matching.replaced:
+            devices[path] = model.get_submodule(path).reserved_bytes.device
             model.set_submodule(path, nn.Identity())  # frees the reserved bytes first
-            model.set_submodule(path, layout.module(path, self._dtype).to(device).eval())
-        for name, wanted in layout.others.items():  # transformers does not cast what it renames, nor know all names
-            tensor = model.get_parameter_or_buffer(name)
-            tensor.data = layout.tensors[name].to(tensor.device, wanted.dtype)
-        self.keeps_names = layout.keeps_names
+        modules, others = read_weights(matching, self._dtype, devices.__getitem__)
+        for path, module in modules.items():
+            model.set_submodule(path, module.eval())
+        for name, tensor in others.items():  # transformers does not cast what it renames, nor know all names
+            model.get_parameter_or_buffer(name).data = tensor
+        self.keeps_names = matching.keeps_names
         return model.requires_grad_(False)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import check_format
-from tailbite.checkpoint.matching import Layout, StoredLayer
+from tailbite.checkpoint.matching import Matching, StoredLayer
 from tailbite.checkpoint.plain_matching import check_plain
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.trellis.linear.module import TrellisLinear
@@ -61,9 +61,9 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     layers: list[Layer] = []
     head: list[Layer] = []
     if checkpoint.is_exl3:
-        layout = Layout(model, checkpoint.tensors)
-        for path in layout.replaced:
-            found = [_describe(layout, stored) for stored in layout.replaced[path]]
+        matching = Matching(model, checkpoint.tensors)
+        for path in matching.replaced:
+            found = [_describe(matching, stored) for stored in matching.replaced[path]]
             (head if model.get_submodule(path) is model.get_output_embeddings() else layers).extend(found)
     else:
         check_plain(model, checkpoint.tensors)
@@ -89,10 +89,10 @@ def _plain_format(checkpoint: Checkpoint) -> str:
     return "empty" if largest is None else str(largest.dtype).removeprefix("torch.")
 
 
-def _describe(layout: Layout, stored: StoredLayer) -> Layer:
-    module = stored.read(layout.meta, torch.float16)
+def _describe(matching: Matching, stored: StoredLayer) -> Layer:
+    module = matching.checked(stored)
     if isinstance(module, TrellisLinear):
         size = sum(tensor.nbytes for tensor in module.state_dict().values())
         return Layer(stored.key, stored.inputs, stored.outputs, module.bits, module.codebook, size)
-    weight = layout.meta[f"{stored.key}.weight"]
+    weight = matching.meta[f"{stored.key}.weight"]
     return Layer(stored.key, stored.inputs, stored.outputs, 8 * weight.element_size(), None, weight.nbytes)

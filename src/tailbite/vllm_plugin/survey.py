@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from tailbite.checkpoint.folder import Checkpoint
-from tailbite.checkpoint.matching import Layout
+from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import stored_names
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.errors import InputError, UnsupportedError
@@ -32,7 +32,7 @@ def survey(model: str, revision: str | None = None) -> Survey:
     if not any(name.endswith(".trellis") for name in files):
         raise InputError(f"{model} has no EXL3 tensors: convert it with `tailbite quantize`")
     skeleton = empty_model(checkpoint.config, torch.float16)
-    layout, names = Layout(skeleton, files), stored_names(skeleton, files)
+    layout, names = Matching(skeleton, files), stored_names(skeleton, files)
     if layout.expert_divisor != 1:
         raise UnsupportedError(
             f"the experts of {model} are stored scaled down, which only tailbite.load undoes, not vLLM"

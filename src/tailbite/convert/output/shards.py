@@ -9,22 +9,23 @@ from pathlib import Path
 
 import torch
 
-from tailbite.checkpoint.files import INDEX, WEIGHTS
+from tailbite.checkpoint.files import DTYPES, INDEX, WEIGHTS, as_bytes
 from tailbite.convert.output.work import flush
-from tailbite.convert.source.stored import as_bytes
 
 SHARD_BYTES = 8192 * 2**20
-_TYPES = {
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
+
+
+def header_of(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, int]]:
+    """The bytes that a file of these meta tensors starts with, and each tensor's offset from the end of them."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offsets, end = {}, 0
+    for name, meta in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps all aligned
+        offsets[name], end = end, end + meta.nbytes
+        header[name] = {"dtype": _CODES[meta.dtype], "shape": meta.shape, "data_offsets": [offsets[name], end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text, offsets
 
 
 class ShardWriter:
@@ -94,16 +95,11 @@ class ShardWriter:
             raise RuntimeError(f"{min(self._pending)} was laid out but never written")
 
     def _start(self, file: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        offsets, end = {}, 0
-        for name, meta in sorted(tensors.items(), key=lambda item: -item[1].element_size()):  # keeps all aligned
-            offsets[name], end = end, end + meta.nbytes
-            header[name] = {"dtype": _TYPES[meta.dtype], "shape": meta.shape, "data_offsets": [offsets[name], end]}
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
+        header, offsets = header_of(tensors)
+        end = len(header) + sum(meta.nbytes for meta in tensors.values())
         file.touch()
         with file.open("r+b") as stream:
-            stream.write(struct.pack("<Q", len(text)) + text)
-            if stream.seek(0, os.SEEK_END) > 8 + len(text) + end:  # an earlier run's layout was longer
-                stream.truncate(8 + len(text) + end)
-        self._places |= {name: (file, 8 + len(text) + offset, tensors[name]) for name, offset in offsets.items()}
+            stream.write(header)
+            if stream.seek(0, os.SEEK_END) > end:  # an earlier run's layout was longer
+                stream.truncate(end)
+        self._places |= {name: (file, len(header) + offset, tensors[name]) for name, offset in offsets.items()}

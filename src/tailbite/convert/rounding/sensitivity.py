@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from tailbite.checkpoint.files import as_bytes
 from tailbite.convert.blocks import BlockRunner, batch_tokens, by_position, overflow
 from tailbite.convert.output.work import Piece
 from tailbite.convert.plan import Plan
@@ -22,7 +23,6 @@ from tailbite.convert.rounding.hessian import OutputHessian
 from tailbite.convert.rounding.matrix import Problem, sensitivity
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.model import Layer
-from tailbite.convert.source.stored import as_bytes
 
 # Later tokens attend to a row's first ones so much that, in SmolLM2's values, those weigh up to 20000 times as much.
 # They count in the input Hessian by their weight, and are left out of the output Hessian, which they would swamp.

@@ -12,6 +12,7 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
+from tailbite.checkpoint.files import as_bytes
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import stored_names
 from tailbite.errors import InputError, UnsupportedError
@@ -194,10 +195,6 @@ def checksum(tensors: Iterable[torch.Tensor]) -> int:
     for tensor in tensors:
         total = zlib.crc32(as_bytes(tensor), total)
     return total
-
-
-def as_bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def ahead(pool: ThreadPoolExecutor, work: Callable[[Any], Any], items: Iterable[Any], count: int) -> Iterator[Any]:
