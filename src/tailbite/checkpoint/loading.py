@@ -12,8 +12,8 @@ from tailbite.checkpoint.assembly import read_weights
 from tailbite.checkpoint.files import first_line
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.matching import Matching
-from tailbite.checkpoint.naming import stored_names
-from tailbite.checkpoint.placement import Device, DeviceMap, Placement, block_paths, enclosing, place, requested
+from tailbite.checkpoint.naming import block_paths, stored_names
+from tailbite.checkpoint.placement import Device, DeviceMap, Placement, enclosing, place, requested
 from tailbite.checkpoint.plain_matching import check_plain
 from tailbite.checkpoint.quantizer import mark_quantized
 from tailbite.checkpoint.skeleton import empty_model
@@ -73,7 +73,10 @@ def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
 def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
     """`weight_bytes` by block, with the rest under ''."""
     model = empty_model(checkpoint.config, dtype)
-    sizes = dict.fromkeys(["", *block_paths(model)], 0)
+    if not (blocks := block_paths(model)):
+        count = model.config.get_text_config().num_hidden_layers
+        raise UnsupportedError(f"{type(model).__name__} has no list of {count} blocks to spread; give one device")
+    sizes = dict.fromkeys(["", *blocks], 0)
     for name, stored in stored_names(model, checkpoint.tensors).items():
         sizes[enclosing(name, sizes)] += _loaded_bytes(name, checkpoint.tensors.meta[stored], dtype)
     return sizes

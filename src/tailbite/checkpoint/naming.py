@@ -23,6 +23,17 @@ class Part(NamedTuple):
     stop: int
 
 
+def block_paths(model: Any) -> list[str]:
+    """The paths of the language model's blocks; none if it has no list of as many as its configuration says."""
+    text = model.config.get_text_config()
+    count = getattr(text, "num_hidden_layers", None)
+    inside = None if text is model.config else set(model.get_decoder().modules())  # a tower may have as many blocks
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count and (inside is None or module in inside):
+            return [f"{path}.{index}" for index in range(len(module))]
+    return []
+
+
 def is_linear(module: nn.Module) -> bool:
     """Whether a packed layer can take its place. Other subclasses of `nn.Linear` compute something else."""
     return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"

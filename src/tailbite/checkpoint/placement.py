@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tailbite.errors import CapacityError, InputError, UnsupportedError
+from tailbite.errors import CapacityError, InputError
 from tailbite.runtime.device import free_bytes, resolve_device, usable_gpus
 
 Device = str | int | torch.device
@@ -24,14 +24,6 @@ _FILL = 0.85  # of a GPU's free memory, before blocks spill to the CPU; the cach
 
 def device_of(module: nn.Module) -> torch.device:
     return next(itertools.chain(module.parameters(), module.buffers())).device
-
-
-def block_paths(model: Any) -> list[str]:
-    count, inside = model.config.get_text_config().num_hidden_layers, set(model.get_decoder().modules())
-    for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == count and module in inside:
-            return [f"{path}.{index}" for index in range(count)]
-    raise UnsupportedError(f"{type(model).__name__} has no list of {count} blocks to spread; give one device")
 
 
 def check_fits(what: str, needed: int, *devices: torch.device) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 
 from tailbite.checkpoint.experts import expert_paths
 from tailbite.checkpoint.folder import Checkpoint
-from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, is_linear, linear_parts, stored_names
+from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, block_paths, is_linear, linear_parts, stored_names
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.convert.source.experts import SplitExperts
 from tailbite.convert.source.stored import Stack, StoredTensors, ahead, check_not_quantized
@@ -62,7 +62,9 @@ class Source:
         self.model = empty_model(checkpoint.config, self.dtype)
         self.config = self.model.config.get_text_config()
         self.vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
-        self.block_paths = self._find_blocks()
+        self.block_paths = block_paths(self.model)
+        if not self.block_paths:
+            raise self.unsupported("it has no single list of decoder blocks")
         self._experts: dict[str, SplitExperts] = {}
         stacks = self._split_experts()
         head = self.model.get_output_embeddings()
@@ -215,15 +217,6 @@ class Source:
         if isinstance(self._meta[name], nn.Parameter) and not isinstance(tensor, nn.Parameter):
             tensor = nn.Parameter(tensor, False)
         setattr(self.model.get_submodule(path), leaf, tensor)
-
-    def _find_blocks(self) -> list[str]:
-        count = getattr(self.config, "num_hidden_layers", None)
-        decoder = self.model.get_decoder() if self._is_multimodal else self.model
-        inside = set(decoder.modules())
-        for path, module in self.model.named_modules():
-            if isinstance(module, nn.ModuleList) and len(module) == count and count and module in inside:
-                return [f"{path}.{index}" for index in range(count)]
-        raise self.unsupported("it has no single list of decoder blocks")
 
     def _split_experts(self) -> dict[str, Stack]:
         """Put `SplitExperts` into the model. Returns where each of their weights lies if the source stacks them."""
