@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from time import monotonic
 
-from tailbite.cli.output import size
+from tailbite.cli.output import size, table
 from tailbite.convert import Report, estimate
 from tailbite.convert.effort import PRUNING_COST
 from tailbite.convert.job import Job
@@ -89,9 +89,7 @@ def summary(report: Report, seconds: float) -> list[str]:
         mean = sum(errors) / len(errors)
         rows.append((kind, str(len(layers)), f"{bits:.2f}", stored, f"{mean:.5f}", f"{max(errors):.5f}"))
     rows.append(("unquantized", "", "16.00", size(report.size - sum(layer.size for layer in report.layers)), "", ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-
+    lines = table(rows, numbers=True)
     lines += ["", f"Error is the share of a layer's output energy, on {report.calibration_tokens} calibration tokens."]
     if damped := [f"{layer.key} ({layer.damping:g})" for layer in report.layers if layer.damping > DAMPING]:
         lines.append(f"These needed more damping than {DAMPING:g}: {_listed(damped)}.")

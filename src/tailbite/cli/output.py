@@ -28,10 +28,16 @@ def say_json(content: Any) -> None:
     print(json.dumps(content, indent=2))  # escapes everything outside printable ASCII
 
 
-def say_table(rows: Sequence[Sequence[str]]) -> None:
+def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> list[str]:
+    """The lines of aligned columns. With `numbers`, all but the first are set to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    align = str.rjust if numbers else str.ljust
+    return ["  ".join([row[0].ljust(widths[0]), *map(align, row[1:], widths[1:])]).rstrip() for row in rows]
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    for line in table(rows):
+        say(line)
 
 
 def size(count: float) -> str:
