@@ -1,5 +1,6 @@
 import csv
 import re
+import sys
 from importlib import import_module
 from xml.etree import ElementTree
 
@@ -103,3 +104,15 @@ def test_progress_tells_the_time_left(monkeypatch, capsys):
             now = 60 * done
             meter.show("Quantizing", done, 100)
     assert capsys.readouterr().err == "Quantizing: 25%, 1:15:00 left\nQuantizing: done in 1:40:00\n"
+
+
+def test_a_terminal_gets_a_bar_that_an_error_clears(monkeypatch, capsys):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    stream = sys.stderr
+    with pytest.raises(KeyboardInterrupt), conversion.Meter() as meter:
+        meter.show("Quantizing", 0, 100)
+        meter.show("Quantizing", 25, 100)
+        raise KeyboardInterrupt
+    drawn, _, after = capsys.readouterr().err.partition("\x1b[?25h")  # the cursor is shown again
+    assert "Quantizing: 25%" in drawn and after.endswith("\x1b[2K") and sys.stderr is stream

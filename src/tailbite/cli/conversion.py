@@ -4,7 +4,10 @@ import sys
 from collections import Counter
 from time import monotonic
 
-from tailbite.cli.output import size, table
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from tailbite.cli.output import note, size, table
 from tailbite.convert import Report, estimate
 from tailbite.convert.effort import PRUNING_COST
 from tailbite.convert.job import Job
@@ -37,11 +40,13 @@ def forecast(job: Job) -> list[tuple[str, str]]:
 
 
 class Meter:
-    """One line a stage on a terminal, rewritten as it goes; in a log, a line every tenth of a long stage."""
+    """A bar on a terminal; in a log, a line every tenth of a long stage. A long stage leaves a line with its time."""
 
     def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
-        self._stage, self._open = "", False
+        self._console = Console(stderr=True)
+        self._is_live = sys.stderr.isatty() and self._console.is_interactive
+        self._bar: Progress | None = None
+        self._stage = ""
         self._started = self._shown = monotonic()
         self._first = self._tenth = 0
 
@@ -49,26 +54,37 @@ class Meter:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._open:  # an error gets a line of its own
-            sys.stderr.write("\n")
+        self._clear()
 
     def show(self, stage: str, done: int, total: int) -> None:
         now, tenth = monotonic(), 10 * done // total
         if stage != self._stage:
             self._stage, self._started, self._shown, self._first, self._tenth = stage, now, now, done, 0
-        due = now - self._shown >= (0.2 if self._live else 2) and (self._live or tenth > self._tenth)
         if done == total:
-            if now - self._started < 1 and not self._open:
-                return  # a refusal that follows the quick checks stays one line
-            line = f"{stage}: done in {_clock(now - self._started)}"
-        elif due and done > self._first:
+            self._clear()
+            if now - self._started >= 1:  # a refusal that follows the quick checks stays one line
+                note(f"{stage}: done in {_clock(now - self._started)}")
+        elif done > self._first:
             left = (now - self._started) * (total - done) / (done - self._first)
             line = f"{stage}: {100 * done // total}%, {_clock(left)} left"
-        else:
-            return
-        self._shown, self._tenth, self._open = now, tenth, self._live and done < total
-        sys.stderr.write((f"\r{line:<56}" if self._live else line) + ("" if self._open else "\n"))
-        sys.stderr.flush()
+            if self._is_live:
+                self._draw(line, done / total)
+            elif now - self._shown >= 2 and tenth > self._tenth:
+                self._shown, self._tenth = now, tenth
+                note(line)
+
+    def _draw(self, line: str, share: float) -> None:
+        if self._bar is None:
+            columns = BarColumn(), TextColumn("{task.description}", markup=False)
+            self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
+            self._bar.add_task(line, total=1)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], description=line, completed=share)
+
+    def _clear(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        self._bar = None
 
 
 def _clock(seconds: float) -> str:
