@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailbite.convert.rounding.allocation import allocate, allocate_by_cost
-from tailbite.convert.source.model import Layer
+from tailbite.convert.source.model import SourceLayer
 from tailbite.trellis.format.packing import allowed_rates
 
 SHAPES = {
@@ -17,7 +17,7 @@ SHAPES = {
     "mlp.up_proj": (576, 1536),
     "mlp.down_proj": (1536, 576),
 }
-BLOCKS = [[Layer(f"{i}.{name}", "", 0, n, k, False) for name, (k, n) in SHAPES.items()] for i in range(30)]
+BLOCKS = [[SourceLayer(f"{i}.{name}", "", 0, n, k, False) for name, (k, n) in SHAPES.items()] for i in range(30)]
 LAYERS = [layer for block in BLOCKS for layer in block]
 
 

@@ -7,7 +7,7 @@ from tiny_models import ARCHITECTURES, MIXTURES, VOCABULARY, tiny_model, write_t
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert.blocks import BlockRunner
 from tailbite.convert.effort import EFFORTS
-from tailbite.convert.plan import Plan
+from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding.sensitivity import Measured, measure
 from tailbite.convert.source.driver import Driver
@@ -65,7 +65,7 @@ def test_first_tokens_count_by_their_emphasis(tmp_path):
 def test_the_output_hessians_foretell_the_kl(tmp_path, on_disk):
     options = {"final_logit_softcapping": 2.0, "sliding_window": 8}
     source = Source(Checkpoint(write_tiny_model(tmp_path, "gemma3_text", **options)), CPU)
-    plan = Plan(source, replace(EFFORTS["normal"], panel=128), 4, 6, "mul1", 0)
+    plan = ConversionPlan(source, replace(EFFORTS["normal"], panel=128), 4, 6, "mul1", 0)
     rows, model = torch.randint(VOCABULARY, (24, 64)), tiny_model("gemma3_text", **options)
     files = set(tmp_path.iterdir())
     pieces = dict(measure(plan, Driver(source), rows, Ranks("cpu"), tmp_path if on_disk else None, lambda *_: None))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tailbite.convert.rounding import factors
 from tailbite.convert.rounding.hessian import Hessian, OutputHessian
-from tailbite.convert.rounding.matrix import DAMPING, Problem, quantize_matrices, sensitivity, solve
+from tailbite.convert.rounding.matrix import DAMPING, RoundingProblem, quantize_matrices, sensitivity, solve
 from tailbite.convert.rounding.scales import GAINS
 from tailbite.trellis.format.codebooks import SPREAD
 from tailbite.trellis.format.packing import allowed_rates
@@ -91,7 +91,7 @@ def test_the_output_hessian_pays_and_the_cost_is_foreseen(device, widest):
         error = solve([problem], "mul1", prune=True)[0].to(device).layer().weight_matrix() - weight
         return float((moment(x) @ error * (error @ torch.block_diag(*outputs))).sum()) / 2
 
-    informed = Problem(weight, moment(x), outputs, 4, 0)
+    informed = RoundingProblem(weight, moment(x), outputs, 4, 0)
     assert loss(informed) < 0.6 * loss(replace(informed, output_hessian=None))
     searched = (1.25 if device.type == "cpu" else 1.13) * 4.0**-4  # pruning costs a CPU a tenth, and a GPU a hundredth
     assert loss(informed) == pytest.approx(float(sensitivity(informed, "mul1")) * searched, rel=0.15)
@@ -100,7 +100,7 @@ def test_the_output_hessian_pays_and_the_cost_is_foreseen(device, widest):
 def test_no_error_is_steered_into_padding(device):
     weight, outputs = torch.randn(128, 64, device=device), torch.eye(128, device=device)[None].clone()
     outputs[:, 64:] = 0
-    problems = [Problem(weight, torch.eye(128, device=device), each, 4, 0) for each in (outputs, None)]
+    problems = [RoundingProblem(weight, torch.eye(128, device=device), each, 4, 0) for each in (outputs, None)]
     informed, blind = solve(problems, "mul1", prune=True)
     whole = convert(torch.randn(128, 128, device=device), torch.eye(128, device=device))[0]
     assert [informed.error, blind.error] == pytest.approx([whole.error] * 2, rel=0.06)

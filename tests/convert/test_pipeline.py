@@ -12,7 +12,7 @@ from tailbite.checkpoint.loading import load
 from tailbite.convert import quantize
 from tailbite.convert.effort import EFFORTS
 from tailbite.convert.output import shards
-from tailbite.convert.plan import Plan
+from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.source.model import Source
 from tailbite.trellis.linear.module import TrellisLinear
 
@@ -49,7 +49,7 @@ def test_the_layout_is_the_peers(tmp_path, shared):
     widths = {"hidden_size": 640, "intermediate_size": 1536, "num_attention_heads": 12, "num_key_value_heads": 4}
     folder = write_tiny_model(tmp_path, "mistral", head_dim=64, vocab_size=1024, tie_word_embeddings=True, **widths)
     source = Source(Checkpoint(folder), torch.device("cpu"))
-    plan = Plan(source, EFFORTS["normal"], 3.5, 6, "mul1", 0)
+    plan = ConversionPlan(source, EFFORTS["normal"], 3.5, 6, "mul1", 0)
     ours = {name: (t.shape, t.dtype) for tensors in plan.modules.values() for name, t in tensors.items()}
     assert ours == {name: (t.shape, t.dtype) for name, t in golden.tensors.meta.items()}
     config = plan.files(torch.zeros(40, 2048))["config.json"]

@@ -14,9 +14,9 @@ from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import block_paths, stored_names
 from tailbite.checkpoint.placement import Device, DeviceMap, Placement, enclosing, place, requested
-from tailbite.checkpoint.plain_matching import check_plain
 from tailbite.checkpoint.quantizer import mark_quantized
 from tailbite.checkpoint.skeleton import empty_model
+from tailbite.checkpoint.unpacked_matching import check_unpacked
 from tailbite.checkpoint.unused import MEND
 from tailbite.errors import CapacityError, InputError, UnsupportedError
 
@@ -91,7 +91,7 @@ def load_checkpoint(
     placement = place(what, sizes, request)
     generation, stop = checkpoint.generation_config(), checkpoint.end_tokens()
     try:
-        model = _load_exl3(checkpoint, placement, dtype) if checkpoint.is_exl3 else _load_plain(checkpoint, dtype)
+        model = _load_exl3(checkpoint, placement, dtype) if checkpoint.is_exl3 else _load_unpacked(checkpoint, dtype)
         placement.apply(model)
     except torch.OutOfMemoryError as error:  # the allocator rounds sizes up, and other programs take memory too
         raise CapacityError(
@@ -126,9 +126,9 @@ def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
     setattr(module, leaf, tensor)
 
 
-def _load_plain(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _load_unpacked(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
     """Through transformers' loader, which knows each architecture's older layouts but fills gaps with noise."""
-    check_plain(empty_model(checkpoint.config, dtype), checkpoint.tensors)
+    check_unpacked(empty_model(checkpoint.config, dtype), checkpoint.tensors)
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,

@@ -10,13 +10,13 @@ import torch
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import check_format
 from tailbite.checkpoint.matching import Matching, StoredLayer
-from tailbite.checkpoint.plain_matching import check_plain
 from tailbite.checkpoint.skeleton import empty_model
+from tailbite.checkpoint.unpacked_matching import check_unpacked
 from tailbite.trellis.linear.module import TrellisLinear
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerSummary:
     name: str
     in_features: int
     out_features: int
@@ -42,9 +42,9 @@ class Summary:
     head_bits: float | None
     codebooks: list[str]
     quantization_config: dict[str, Any]
-    layers: list[Layer]
+    layers: list[LayerSummary]
 
-    def groups(self) -> dict[str, list[Layer]]:
+    def groups(self) -> dict[str, list[LayerSummary]]:
         """The layers that play the same part in every block, and in every expert."""
         groups = defaultdict(list)
         for layer in self.layers:
@@ -58,20 +58,20 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     check_format(checkpoint)
     model = empty_model(checkpoint.config, torch.float16)
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    layers: list[Layer] = []
-    head: list[Layer] = []
+    layers: list[LayerSummary] = []
+    head: list[LayerSummary] = []
     if checkpoint.is_exl3:
         matching = Matching(model, checkpoint.tensors)
         for path in matching.replaced:
             found = [_describe(matching, stored) for stored in matching.replaced[path]]
             (head if model.get_submodule(path) is model.get_output_embeddings() else layers).extend(found)
     else:
-        check_plain(model, checkpoint.tensors)
+        check_unpacked(model, checkpoint.tensors)
     weights = sum(layer.weights for layer in layers)
     return Summary(
         folder=str(checkpoint.folder),
         architecture=type(model).__name__,
-        format="exl3" if checkpoint.is_exl3 else _plain_format(checkpoint),
+        format="exl3" if checkpoint.is_exl3 else _unpacked_format(checkpoint),
         blocks=checkpoint.config.get_text_config().num_hidden_layers,
         parameters=parameters,
         bytes=sum(tensor.nbytes for tensor in checkpoint.tensors.meta.values()),
@@ -84,15 +84,15 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     )
 
 
-def _plain_format(checkpoint: Checkpoint) -> str:
+def _unpacked_format(checkpoint: Checkpoint) -> str:
     largest = max(checkpoint.tensors.meta.values(), key=torch.Tensor.numel, default=None)
     return "empty" if largest is None else str(largest.dtype).removeprefix("torch.")
 
 
-def _describe(matching: Matching, stored: StoredLayer) -> Layer:
+def _describe(matching: Matching, stored: StoredLayer) -> LayerSummary:
     module = matching.checked(stored)
     if isinstance(module, TrellisLinear):
         size = sum(tensor.nbytes for tensor in module.state_dict().values())
-        return Layer(stored.key, stored.inputs, stored.outputs, module.bits, module.codebook, size)
+        return LayerSummary(stored.key, stored.inputs, stored.outputs, module.bits, module.codebook, size)
     weight = matching.meta[f"{stored.key}.weight"]
-    return Layer(stored.key, stored.inputs, stored.outputs, 8 * weight.element_size(), None, weight.nbytes)
+    return LayerSummary(stored.key, stored.inputs, stored.outputs, 8 * weight.element_size(), None, weight.nbytes)

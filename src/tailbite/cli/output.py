@@ -10,18 +10,18 @@ from typing import Any
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def plain(text: str) -> str:
+def printable(text: str) -> str:
     return _CONTROLS.sub("", text)
 
 
 def say(text: str = "", *, end: str = "\n") -> None:
     """A result, to standard output."""
-    print(plain(text), end=end, flush=True)
+    print(printable(text), end=end, flush=True)
 
 
 def note(text: str = "", *, end: str = "\n") -> None:
     """Progress or a remark, to standard error."""
-    print(plain(text), end=end, file=sys.stderr, flush=True)
+    print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
 def say_json(content: Any) -> None:

@@ -11,7 +11,7 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
-from tailbite.cli.output import note, plain
+from tailbite.cli.output import note, printable
 
 INTERRUPTED = 130
 
@@ -33,7 +33,7 @@ def _import_libraries() -> None:
     finally:
         if in_main:
             signal.signal(signal.SIGINT, usual)
-    warnings.formatwarning = lambda *parts, usual=warnings.formatwarning, **named: plain(usual(*parts, **named))  # type: ignore[misc]
+    warnings.formatwarning = lambda *parts, usual=warnings.formatwarning, **named: printable(usual(*parts, **named))  # type: ignore[misc]
     logging.getLogger("tailbite").addHandler(_Remarks(logging.WARNING))
     logging.getLogger("huggingface_hub").handlers = [_Remarks()]
 

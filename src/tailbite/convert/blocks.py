@@ -8,7 +8,7 @@ import torch
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding.hessian import Hessian
 from tailbite.convert.source.driver import Driver
-from tailbite.convert.source.model import Layer, Source
+from tailbite.convert.source.model import Source, SourceLayer
 from tailbite.errors import InputError
 from tailbite.runtime.device import free_bytes
 
@@ -19,10 +19,10 @@ _BORROWED = 2  # tokens that every expert sees, for each input of its widest lay
 
 
 @dataclass
-class Group:
+class InputGroup:
     """Layers that read the same input."""
 
-    layers: list[Layer]
+    layers: list[SourceLayer]
     tokens: int  # that reached them, not counting any that an expert borrowed
     sums: Hessian | None
     _mean: torch.Tensor | None = None
@@ -37,7 +37,7 @@ class Group:
         return self._mean
 
 
-def overflow(layer: Layer) -> InputError:
+def overflow(layer: SourceLayer) -> InputError:
     return InputError(f"the inputs of {layer.key} overflow or are NaN on the calibration text; check the model")
 
 
@@ -50,7 +50,7 @@ def states_stay_on_device(size: int, device: torch.device) -> bool:
     return device.type == "cpu" or size <= min(_STATES_ON_CARD, free_bytes(device) / 4)
 
 
-def by_position(tensor: torch.Tensor, hidden: torch.Tensor, layer: Layer) -> torch.Tensor | None:
+def by_position(tensor: torch.Tensor, hidden: torch.Tensor, layer: SourceLayer) -> torch.Tensor | None:
     """A layer's inputs or outputs as [rows, tokens, size], if it has one for each of the hidden states."""
     if layer.is_expert or tensor.shape[:-1].numel() != hidden.shape[:2].numel():
         return None
@@ -82,7 +82,7 @@ class BlockRunner:
             for hidden in self.hidden:
                 hidden.copy_(self._driver.block(index, hidden), non_blocking=True)
 
-    def gather(self, index: int, emphasis: Mapping[str, torch.Tensor]) -> list[Group]:
+    def gather(self, index: int, emphasis: Mapping[str, torch.Tensor]) -> list[InputGroup]:
         """`advance`, and sum the Hessians over all ranks. emphasis: by key, the weights of a row's first tokens."""
         device, groups = self._source.device, self._driver.groups(index)
         hessians = {layers[0].path: Hessian(layers[0].inputs, device) for layers in groups}
@@ -108,7 +108,7 @@ class BlockRunner:
             for layers in groups
         ]
 
-    def gather_head(self) -> Group:
+    def gather_head(self) -> InputGroup:
         """Once every block has been run. The hidden states are used up."""
         source = self._source
         hessian = Hessian(source.head.inputs, source.device)
@@ -118,6 +118,6 @@ class BlockRunner:
         self.hidden.clear()
         return self._group([source.head], hessian, self._tokens)
 
-    def _group(self, layers: list[Layer], hessian: Hessian, tokens: int) -> Group:
+    def _group(self, layers: list[SourceLayer], hessian: Hessian, tokens: int) -> InputGroup:
         self._ranks.add_up(hessian.sums)
-        return Group(layers, tokens, hessian)
+        return InputGroup(layers, tokens, hessian)

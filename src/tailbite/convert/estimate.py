@@ -8,13 +8,13 @@ import torch
 
 from tailbite.convert.blocks import batch_tokens, states_stay_on_device
 from tailbite.convert.calibration.sampling import writing_bytes
-from tailbite.convert.plan import Plan
+from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.rounding import matrix
 from tailbite.convert.rounding.hessian import panel_width
 from tailbite.convert.rounding.sensitivity import panel_limit
 from tailbite.convert.rounding.tuning import STEP_TOKENS
 from tailbite.convert.source.driver import LOGITS_AT_ONCE
-from tailbite.convert.source.model import Layer
+from tailbite.convert.source.model import SourceLayer
 from tailbite.errors import CapacityError
 from tailbite.runtime.device import free_bytes
 from tailbite.trellis.format.packing import POSITIONS, TILE
@@ -48,7 +48,7 @@ class Needs:
     stash_on_device: bool  # whether the probed rows' hidden states can stay there
 
 
-def needs(plan: Plan, text: Text, ranks: int) -> Needs:
+def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     source, effort, item = plan.source, plan.effort, plan.source.dtype.itemsize
     width, where = source.head.inputs, source.device
     layers = max(source.blocks, key=lambda layers: sum(layer.padded_weights for layer in layers))
@@ -89,7 +89,7 @@ def needs(plan: Plan, text: Text, ranks: int) -> Needs:
     return Needs(max(stages), host, disk, on_device)
 
 
-def check_memory(plan: Plan, needed: Needs) -> None:
+def check_memory(plan: ConversionPlan, needed: Needs) -> None:
     for device, size in (plan.source.device, needed.device), (torch.device("cpu"), needed.host):
         if size > (free := free_bytes(device)):
             mend = "--effort normal holds one block, not the whole model" if plan.effort.tuning_steps else "free some"
@@ -98,7 +98,7 @@ def check_memory(plan: Plan, needed: Needs) -> None:
             )
 
 
-def seconds(plan: Plan, text: Text, ranks: int) -> float:
+def seconds(plan: ConversionPlan, text: Text, ranks: int) -> float:
     """A rough figure: the stages' arithmetic over the speeds that the device shows now."""
     source, effort, on_gpu = plan.source, plan.effort, plan.source.device.type == "cuda"
     size, blocks = 4096 if on_gpu else 512, len(source.blocks)
@@ -128,12 +128,12 @@ def seconds(plan: Plan, text: Text, ranks: int) -> float:
     return shared / ranks + alone
 
 
-def _search_bytes(layers: list[Layer], device: torch.device) -> int:
+def _search_bytes(layers: list[SourceLayer], device: torch.device) -> int:
     """The search's scratch: about 2 MB for each tile of a step, up to its limit."""
     return min(_SEARCH_BYTES[device.type], sum(padded(layer.outputs) for layer in layers) // TILE * 2**21)
 
 
-def _output_hessian_entries(plan: Plan, layer: Layer) -> int:
+def _output_hessian_entries(plan: ConversionPlan, layer: SourceLayer) -> int:
     return padded(layer.outputs) * panel_width(layer.outputs, panel_limit(plan, layer))
 
 

@@ -24,7 +24,7 @@ from tailbite.convert.output.folder import WORK, Output, check_disk, nearest_fol
 from tailbite.convert.output.inherited import inherited_files
 from tailbite.convert.output.report import Report
 from tailbite.convert.output.work import Work, differences, unpack
-from tailbite.convert.plan import Plan, parse_size
+from tailbite.convert.plan import ConversionPlan, parse_size
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.remarks import remarks
 from tailbite.convert.rounding.allocation import check_rates
@@ -75,7 +75,7 @@ class Job:
         source = Source(Checkpoint(model), self.ranks.device)
         self._inherited = inherited_files(source.checkpoint)
         self._texts |= self._inherited
-        plan = Plan(source, level, float(bits), float(head_bits), codebook, seed)
+        plan = ConversionPlan(source, level, float(bits), float(head_bits), codebook, seed)
         self.plan = plan if most is None else plan.fitted(most)
         if calibration is None and source.count(source.text_names()) > LARGEST_WRITER:
             passages, self.calibration = Passages(DEFAULT_DATASET), DEFAULT_DATASET
@@ -203,7 +203,7 @@ class Job:
 
     def _measure(
         self, driver: Driver, rows: torch.Tensor, work: Work | None, advance: Callable[[int, int], None]
-    ) -> Plan:
+    ) -> ConversionPlan:
         """Save each block's sensitivity, unless all are saved. Returns the plan with its final rates."""
         plan, count = self.plan, self.text.probed_rows
         if not count:
@@ -222,7 +222,9 @@ class Job:
         costs = {key: cost for each in saved for key, cost in each.items()}
         return replace(plan, costs=costs) if plan.effort.weighs_rates else plan
 
-    def _write_texts(self, plan: Plan, rows: torch.Tensor, report: Report, folder: Path, weights: set[Path]) -> None:
+    def _write_texts(
+        self, plan: ConversionPlan, rows: torch.Tensor, report: Report, folder: Path, weights: set[Path]
+    ) -> None:
         for file in [file for file in folder.rglob("*") if file.is_file() and file not in weights]:
             file.unlink()  # an earlier run's, whose source may have had other files
         origin = {"source": self._name, "calibration": self.calibration or "", "codebook": plan.codebook}

@@ -17,7 +17,7 @@ from tailbite.checkpoint.quantizer import guarded
 from tailbite.convert.effort import Effort
 from tailbite.convert.output.inherited import public
 from tailbite.convert.rounding.allocation import UNQUANTIZED, allocate, allocate_by_cost
-from tailbite.convert.source.model import Layer, Source
+from tailbite.convert.source.model import Source, SourceLayer
 from tailbite.errors import InputError
 from tailbite.trellis.format.codebooks import MULTIPLIER
 from tailbite.trellis.format.packing import allowed_rates
@@ -39,7 +39,7 @@ def parse_size(size: int | str) -> int:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ConversionPlan:
     source: Source
     effort: Effort
     target_bits: float
@@ -48,7 +48,7 @@ class Plan:
     seed: int
     costs: Mapping[str, float] | None = None  # of each layer's errors, once they are measured
 
-    def fitted(self, size: int) -> "Plan":
+    def fitted(self, size: int) -> "ConversionPlan":
         """The plan with the highest rate whose folder takes at most `size` bytes."""
         rates = allowed_rates(self.codebook)
         smallest = replace(self, target_bits=rates[0])
@@ -60,12 +60,12 @@ class Plan:
         return replace(self, target_bits=min(rates[-1], rates[0] + (size - smallest.folder_size) * 8 / self._weights))
 
     @cached_property
-    def units(self) -> list[list[Layer]]:
+    def units(self) -> list[list[SourceLayer]]:
         """The layers to quantize, in the lots in which they are saved: each block's, then the head."""
         return self.source.blocks + ([] if self.head_bits == UNQUANTIZED else [[self.source.head]])
 
     @cached_property
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[SourceLayer]:
         return [layer for layers in self.units for layer in layers]
 
     @cached_property
@@ -131,7 +131,7 @@ class Plan:
         ups = tuple(f".{names[1]}" for names in EXPERT_PROJECTIONS) if self.expert_divisor != 1 else ()
         return [f"{layer.key}.svh" for layer in self.layers if layer.is_expert and layer.key.endswith(ups)]
 
-    def layer_seed(self, layer: Layer) -> int:
+    def layer_seed(self, layer: SourceLayer) -> int:
         return zlib.crc32(layer.key.encode(), self.seed)  # by name, so that no layer depends on those before it
 
     def halved(self) -> set[str]:
@@ -158,7 +158,7 @@ class Plan:
             "quant_method": "exl3",
             "version": f"{habits}tailbite {__version__}",
             "bits": round(self.bits, 2),
-            "head_bits": _plain(self.head_bits),
+            "head_bits": _json_rate(self.head_bits),
             "calibration": {"rows": calibration.shape[0], "cols": calibration.shape[1]},
             "out_scales": "always",
             "codebook": self.codebook,
@@ -191,7 +191,7 @@ class Plan:
             }
         }
         if key in self.rates:
-            entry |= {"quant_format": "exl3", "bits_per_weight": _plain(self.rates[key])}
+            entry |= {"quant_format": "exl3", "bits_per_weight": _json_rate(self.rates[key])}
             if self.codebook in MARKED_CODEBOOKS:
                 entry[f"{self.codebook}_multiplier"] = MULTIPLIER[self.codebook]
         return entry
@@ -206,6 +206,6 @@ def _empty_layer(inputs: int, outputs: int, bits: float, codebook: str, has_bias
     return TrellisLinear(trellis, suh, svh, codebook=codebook, bias=bias if has_bias else None)
 
 
-def _plain(rate: float) -> float:
+def _json_rate(rate: float) -> float:
     """Whole rates are written as integers."""
     return int(rate) if rate == int(rate) else rate

@@ -3,13 +3,13 @@
 import re
 from collections import defaultdict
 
-from tailbite.convert.plan import Plan
+from tailbite.convert.plan import ConversionPlan
 
 _TOKENS_AN_INPUT = 4  # with fewer, the rounding hides its error in directions that the text happens to miss
 _MOST_NAMED = 4  # of one part of the model
 
 
-def remarks(plan: Plan, tokens: int | None) -> list[str]:
+def remarks(plan: ConversionPlan, tokens: int | None) -> list[str]:
     """One line each. tokens: those of the calibration text, unless the model writes it."""
     source, lines = plan.source, []
     if obstacle := source.exllamav3_obstacle():

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tailbite.convert.source.model import Layer
+from tailbite.convert.source.model import SourceLayer
 from tailbite.errors import InputError
 from tailbite.trellis.format.packing import allowed_rates
 
@@ -27,7 +27,7 @@ def check_rates(bits: float, head_bits: float, codebook: str) -> None:
         raise InputError(f"the head cannot take {head_bits!r} bits; choose from {listed}, or 16 to leave it as it is")
 
 
-def allocate(blocks: Sequence[Sequence[Layer]], bits: float, codebook: str) -> dict[str, float]:
+def allocate(blocks: Sequence[Sequence[SourceLayer]], bits: float, codebook: str) -> dict[str, float]:
     """Each layer's rate, by key. Their mean over the padded weights is at most `bits`.
 
     All start at the highest rate that is not above `bits`. What is left buys the next rate: for attention before the
@@ -53,7 +53,7 @@ def allocate(blocks: Sequence[Sequence[Layer]], bits: float, codebook: str) -> d
 
 
 def allocate_by_cost(
-    blocks: Sequence[Sequence[Layer]], bits: float, codebook: str, costs: Mapping[str, float]
+    blocks: Sequence[Sequence[SourceLayer]], bits: float, codebook: str, costs: Mapping[str, float]
 ) -> dict[str, float]:
     """As `allocate`, but each bit goes where it saves the most. costs: by key, the KL of a unit of squared error."""
     lowest = max(rate for rate in allowed_rates(codebook) if rate <= bits) - _MOST_BELOW
@@ -77,7 +77,9 @@ def allocate_by_cost(
     return {layer.key: rates[level] for group, level in zip(groups, levels, strict=True) for layer in group}
 
 
-def _groups(blocks: Sequence[Sequence[Layer]], partners: Mapping[str, str]) -> dict[tuple[int, str, str], list[Layer]]:
+def _groups(
+    blocks: Sequence[Sequence[SourceLayer]], partners: Mapping[str, str]
+) -> dict[tuple[int, str, str], list[SourceLayer]]:
     """Layers that take one rate, by block, parent and name. A block's experts count as one."""
     groups = defaultdict(list)
     for index, layers in enumerate(blocks):

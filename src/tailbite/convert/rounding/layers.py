@@ -5,16 +5,16 @@ from dataclasses import asdict
 
 import torch
 
-from tailbite.convert.blocks import BlockRunner, Group, batch_tokens
+from tailbite.convert.blocks import BlockRunner, InputGroup, batch_tokens
 from tailbite.convert.output.report import LayerReport
 from tailbite.convert.output.shards import ShardWriter
 from tailbite.convert.output.work import Piece, Work, pack, unpack
-from tailbite.convert.plan import Plan
+from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding import matrix
 from tailbite.convert.rounding.sensitivity import Measured
 from tailbite.convert.source.driver import Driver
-from tailbite.convert.source.model import Layer
+from tailbite.convert.source.model import SourceLayer
 from tailbite.convert.source.stored import checksum
 from tailbite.errors import InputError
 from tailbite.trellis.linear.tensors import layer_tensors
@@ -46,7 +46,7 @@ class Ledger:
 
 
 def round_model(
-    plan: Plan,
+    plan: ConversionPlan,
     driver: Driver,
     rows: torch.Tensor,
     ranks: Ranks,
@@ -60,7 +60,7 @@ def round_model(
     left = [index for index, done in enumerate(reports) if done is None]
     resumed = sum(done is not None for done in reports[: len(source.blocks)])
 
-    def finish(index: int, groups: list[Group], measured: Measured) -> None:
+    def finish(index: int, groups: list[InputGroup], measured: Measured) -> None:
         tensors, reports[index] = _round_unit(plan, index, groups, measured, ranks)
         if ledger:
             ledger.commit(index, tensors, reports[index])
@@ -83,7 +83,7 @@ def round_model(
     return [LayerReport(**report) for unit in reports for report in unit], resumed
 
 
-def _round_unit(plan: Plan, index: int, groups: list[Group], measured: Measured, ranks: Ranks) -> Piece:
+def _round_unit(plan: ConversionPlan, index: int, groups: list[InputGroup], measured: Measured, ranks: Ranks) -> Piece:
     """A block's or the head's tensors and reports, from all ranks. `groups` is emptied, to free each in turn."""
     layers = plan.units[index]
     owners = dict(zip(layers, ranks.owners([layer.padded_weights for layer in layers]), strict=True))
@@ -109,13 +109,13 @@ def _round_unit(plan: Plan, index: int, groups: list[Group], measured: Measured,
 
 
 def _round_layers(
-    plan: Plan, groups: dict[Layer, Group], measured: Measured
-) -> Iterator[tuple[Layer, matrix.Quantized]]:
+    plan: ConversionPlan, groups: dict[SourceLayer, InputGroup], measured: Measured
+) -> Iterator[tuple[SourceLayer, matrix.Quantized]]:
     source = plan.source
 
-    def problem(layer: Layer) -> matrix.Problem:
+    def problem(layer: SourceLayer) -> matrix.RoundingProblem:
         hessians = groups.pop(layer).hessian(), measured.output_hessian(layer.key, source.device)
-        return matrix.Problem(source.weight(layer), *hessians, plan.rates[layer.key], plan.layer_seed(layer))
+        return matrix.RoundingProblem(source.weight(layer), *hessians, plan.rates[layer.key], plan.layer_seed(layer))
 
     layers = list(groups)
     for batch in matrix.batches([matrix.working_bytes(layer.inputs, layer.outputs) for layer in layers], source.device):

@@ -22,7 +22,7 @@ _SLAB = 2**23  # weights refitted at a time, which bounds the temporaries of a h
 
 
 @dataclass(frozen=True)
-class Problem:
+class RoundingProblem:
     weight: torch.Tensor  # [inputs, outputs]
     hessian: torch.Tensor  # fp32 [inputs, inputs], finite
     output_hessian: torch.Tensor | None  # fp32 [panels, width, width] over the padded outputs, finite
@@ -63,12 +63,14 @@ def quantize_matrices(
     damping: float = DAMPING,
 ) -> list[Quantized]:
     """Quantize matrices [inputs, outputs_i] that read the same input, by its Hessian alone."""
-    problems = [Problem(weight, hessian, None, bits, seed + number, damping) for number, weight in enumerate(weights)]
+    problems = [
+        RoundingProblem(weight, hessian, None, bits, seed + number, damping) for number, weight in enumerate(weights)
+    ]
     return [result.to(hessian.device) for result in solve(problems, codebook, prune=prune)]
 
 
 @torch.no_grad()
-def solve(problems: Iterable[Problem], codebook: str, *, prune: bool) -> list[Quantized]:
+def solve(problems: Iterable[RoundingProblem], codebook: str, *, prune: bool) -> list[Quantized]:
     """Round all at once, which keeps a GPU full. No result depends on the others."""
     prepared = [_Prepared(problem, codebook) for problem in problems]
     trellises = round_together([each.hand_over() for each in prepared], codebook, prune=prune)
@@ -76,7 +78,7 @@ def solve(problems: Iterable[Problem], codebook: str, *, prune: bool) -> list[Qu
 
 
 @torch.no_grad()
-def sensitivity(problem: Problem, codebook: str) -> torch.Tensor:
+def sensitivity(problem: RoundingProblem, codebook: str) -> torch.Tensor:
     """The KL that rounding would add, to second order, for each unit of the search's relative squared error."""
     return _Prepared(problem, codebook).cost / 2
 
@@ -101,7 +103,7 @@ def batches(sizes: Sequence[int], device: torch.device) -> Iterator[slice]:
 class _Prepared:
     """A matrix scaled and rotated, with the feedback for both its sides."""
 
-    def __init__(self, problem: Problem, codebook: str) -> None:
+    def __init__(self, problem: RoundingProblem, codebook: str) -> None:
         weight, hessian, bits = problem.weight, problem.hessian, problem.bits
         self._weight, self._hessian = weight, hessian
         self._unit = typical(hessian.diagonal())

@@ -17,12 +17,12 @@ import torch
 from tailbite.checkpoint.files import as_bytes
 from tailbite.convert.blocks import BlockRunner, batch_tokens, by_position, overflow
 from tailbite.convert.output.work import Piece
-from tailbite.convert.plan import Plan
+from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding.hessian import OutputHessian
-from tailbite.convert.rounding.matrix import Problem, sensitivity
+from tailbite.convert.rounding.matrix import RoundingProblem, sensitivity
 from tailbite.convert.source.driver import Driver
-from tailbite.convert.source.model import Layer
+from tailbite.convert.source.model import SourceLayer
 
 # Later tokens attend to a row's first ones so much that, in SmolLM2's values, those weigh up to 20000 times as much.
 # They count in the input Hessian by their weight, and are left out of the output Hessian, which they would swamp.
@@ -48,13 +48,13 @@ class Measured:
         return correlation.float().mul_(spread[:, None]).mul_(spread[:, :, None])
 
 
-def panel_limit(plan: Plan, layer: Layer) -> int:
+def panel_limit(plan: ConversionPlan, layer: SourceLayer) -> int:
     """Experts see too few tokens for more than the diagonal, and a head is too wide."""
     return 1 if layer.is_expert or layer is plan.source.head else plan.effort.panel
 
 
 def measure(
-    plan: Plan,
+    plan: ConversionPlan,
     driver: Driver,
     rows: torch.Tensor,
     ranks: Ranks,
@@ -110,7 +110,7 @@ def _probe(driver: Driver, hidden: torch.Tensor, head: "_Moments", seed: int) ->
     return gradient
 
 
-def _costs(plan: Plan, runner: BlockRunner, index: int, measured: Measured, ranks: Ranks) -> dict[str, float]:
+def _costs(plan: ConversionPlan, runner: BlockRunner, index: int, measured: Measured, ranks: Ranks) -> dict[str, float]:
     source, keys = plan.source, [layer.key for layer in plan.source.blocks[index]]
     groups, mine = runner.gather(index, measured.emphasis), set(ranks.mine(keys))
     totals = torch.zeros(len(keys), dtype=torch.float64, device=source.device)
@@ -119,7 +119,7 @@ def _costs(plan: Plan, runner: BlockRunner, index: int, measured: Measured, rank
         group = groups.pop()
         for layer in (layer for layer in group.layers if layer.key in mine):
             hessians = group.hessian(), measured.output_hessian(layer.key, source.device)
-            problem = Problem(source.weight(layer), *hessians, plan.rates[layer.key], plan.layer_seed(layer))
+            problem = RoundingProblem(source.weight(layer), *hessians, plan.rates[layer.key], plan.layer_seed(layer))
             costs[layer.key] += sensitivity(problem, plan.codebook)
     ranks.add_up(totals)
     return dict(zip(keys, totals.nan_to_num().tolist(), strict=True))
@@ -128,10 +128,10 @@ def _costs(plan: Plan, runner: BlockRunner, index: int, measured: Measured, rank
 class _Moments:
     """The sums over the gradients at some layers' outputs."""
 
-    def __init__(self, plan: Plan, layers: list[Layer], shape: torch.Size) -> None:
+    def __init__(self, plan: ConversionPlan, layers: list[SourceLayer], shape: torch.Size) -> None:
         device, (self._rows, self._length) = plan.source.device, shape
         self._first = min(_FIRST_TOKENS, self._length // 4)
-        self._parts: dict[str, list[Layer]] = defaultdict(list)
+        self._parts: dict[str, list[SourceLayer]] = defaultdict(list)
         for layer in layers:
             self._parts[layer.path].append(layer)
         self._hessians = {layer: OutputHessian(layer.outputs, panel_limit(plan, layer), device) for layer in layers}

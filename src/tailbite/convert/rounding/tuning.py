@@ -15,10 +15,10 @@ from torch.nn import functional
 from tailbite.convert.blocks import BlockRunner, batch_tokens
 from tailbite.convert.output.shards import ShardWriter
 from tailbite.convert.output.work import Work
-from tailbite.convert.plan import Plan
+from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.source.driver import Driver, replaced
-from tailbite.convert.source.model import Layer
+from tailbite.convert.source.model import SourceLayer
 from tailbite.trellis.linear.tensors import read_layer
 
 STEP_TOKENS = 8192
@@ -30,7 +30,7 @@ _SAVES = 4
 
 
 def tune(
-    plan: Plan,
+    plan: ConversionPlan,
     driver: Driver,
     rows: torch.Tensor,
     ranks: Ranks,
@@ -79,10 +79,10 @@ def tune(
 class _Student:
     """The quantized model, decoded, with a factor on each row and column of each layer."""
 
-    def __init__(self, plan: Plan, driver: Driver, writer: ShardWriter) -> None:
+    def __init__(self, plan: ConversionPlan, driver: Driver, writer: ShardWriter) -> None:
         self._driver, self._source = driver, (source := plan.source)
-        self._parts: dict[str, list[Layer]] = defaultdict(list)
-        self._weights: dict[Layer, torch.Tensor] = {}  # [outputs, inputs]
+        self._parts: dict[str, list[SourceLayer]] = defaultdict(list)
+        self._weights: dict[SourceLayer, torch.Tensor] = {}  # [outputs, inputs]
         self._stored: dict[str, torch.Tensor] = {}  # the scales as they were
         # Finer than bf16, so that a small factor still changes how a product is rounded.
         precise = torch.float16 if source.dtype == torch.bfloat16 else source.dtype

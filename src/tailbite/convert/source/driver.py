@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tailbite.convert.source.model import Layer, Source
+from tailbite.convert.source.model import Source, SourceLayer
 
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -83,12 +83,12 @@ class Driver:
         tall, wide = max(1, tokens // length), -(-length // -(-length // tokens))
         return [(slice(i, i + tall), slice(j, j + wide)) for i in range(0, rows, tall) for j in range(0, length, wide)]
 
-    def groups(self, index: int) -> list[list[Layer]]:
+    def groups(self, index: int) -> list[list[SourceLayer]]:
         """A block's layers, grouped by the input that they share: those that are handed the very same tensor."""
         layers, inputs = self.source.blocks[index], {}
         with self.watching(layers, lambda path, x: inputs.update({path: x})), self.borrowing(index, 1):
             self.block(index, self._sample)
-        groups: dict[int, list[Layer]] = {}
+        groups: dict[int, list[SourceLayer]] = {}
         for layer in layers:
             if layer.path not in inputs:
                 raise self.source.unsupported(f"it does not call {layer.path} as a linear layer")
@@ -97,7 +97,7 @@ class Driver:
 
     @contextmanager
     def watching(
-        self, layers: Iterable[Layer], see: Callable[[str, torch.Tensor], object], *, outputs: bool = False
+        self, layers: Iterable[SourceLayer], see: Callable[[str, torch.Tensor], object], *, outputs: bool = False
     ) -> Iterator[None]:
         """Call `see` with the path and the input, or the output, of each of these layers' modules as it runs."""
 

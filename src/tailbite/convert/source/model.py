@@ -17,7 +17,7 @@ from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, block_paths, is_linear, linear_parts, stored_names
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.convert.source.experts import SplitExperts
-from tailbite.convert.source.stored import Stack, StoredTensors, ahead, check_not_quantized
+from tailbite.convert.source.stored import ExpertSlice, StoredTensors, ahead, check_not_quantized
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.trellis.experts.module import check_sizes
 from tailbite.trellis.format.rotation import BLOCK, padded
@@ -31,7 +31,7 @@ _UNPACKED_IN = {"laguna": ("g_proj",)}
 
 
 @dataclass(frozen=True)
-class Layer:
+class SourceLayer:
     """One stored layer, named `key` in the output: the outputs `start:stop` of the module at `path`."""
 
     key: str
@@ -140,11 +140,11 @@ class Source:
         """A tensor in its stored type, on the CPU by default."""
         return self._stored.decode(self._held.get(name) or self._stored.fetch(name), device or torch.device("cpu"))
 
-    def weight(self, layer: Layer) -> torch.Tensor:
+    def weight(self, layer: SourceLayer) -> torch.Tensor:
         """[inputs, outputs] on the device, in the stored type."""
         return self.read(f"{layer.path}.weight", self.device)[layer.start : layer.stop].T
 
-    def bias(self, layer: Layer) -> torch.Tensor | None:
+    def bias(self, layer: SourceLayer) -> torch.Tensor | None:
         return self.read(f"{layer.path}.bias")[layer.start : layer.stop] if layer.has_bias else None
 
     def in_turn(self, indices: Iterable[int]) -> Iterator[int]:
@@ -218,7 +218,7 @@ class Source:
             tensor = nn.Parameter(tensor, False)
         setattr(self.model.get_submodule(path), leaf, tensor)
 
-    def _split_experts(self) -> dict[str, Stack]:
+    def _split_experts(self) -> dict[str, ExpertSlice]:
         """Put `SplitExperts` into the model. Returns where each of their weights lies if the source stacks them."""
         stored, stacks = stored_names(self.model, self.checkpoint.tensors), {}
         for path in expert_paths(self.model):
@@ -231,7 +231,7 @@ class Source:
             for number in range(count):
                 for name, (stack, start, stop) in zip(names, parts, strict=True):
                     whole = f"{path}.{stack}", getattr(stacked, stack).shape
-                    stacks[f"{path}.{number}.{name}.weight"] = Stack(*whole, (number, start, stop))
+                    stacks[f"{path}.{number}.{name}.weight"] = ExpertSlice(*whole, (number, start, stop))
             self._experts[path] = SplitExperts(stacked, names)
             self.model.set_submodule(path, self._experts[path])
         if any("expert" in name and tensor.dim() > 2 for name, tensor in self.model.named_parameters()):
@@ -246,12 +246,12 @@ class Source:
         unpacked = _UNPACKED + _UNPACKED_IN.get(self.config.model_type, ())
         return [path for path in linears if path.rpartition(".")[2] not in unpacked]
 
-    def _layers(self, path: str) -> list[Layer]:
+    def _layers(self, path: str) -> list[SourceLayer]:
         module: Any = self.model.get_submodule(path)
         parent, dot, _ = self.output_name(f"{path}.weight").removesuffix(".weight").rpartition(".")
         facts = module.in_features, module.bias is not None, path.rsplit(".", 2)[0] in self._experts
         return [
-            Layer(parent + dot + part.key.rpartition(".")[2], path, part.start, part.stop, *facts)
+            SourceLayer(parent + dot + part.key.rpartition(".")[2], path, part.start, part.stop, *facts)
             for part in linear_parts(self.model, path)
         ]
 

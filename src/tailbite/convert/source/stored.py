@@ -31,13 +31,13 @@ _STACKING = (
 
 
 @dataclass(frozen=True)
-class Place:
+class StoredAt:
     name: str  # in the checkpoint
     scale: str | None = None  # of an FP8 tensor
     part: tuple[int, int, int] | None = None  # of stacked experts: the expert, and its first and last rows
 
 
-class Stack(NamedTuple):
+class ExpertSlice(NamedTuple):
     """A tensor of all experts, and the part of it that is one expert's weight."""
 
     name: str
@@ -61,7 +61,7 @@ class StoredTensors:
         checkpoint: Checkpoint,
         model: Any,
         wanted: Mapping[str, torch.Tensor],
-        stacks: Mapping[str, Stack],
+        stacks: Mapping[str, ExpertSlice],
     ) -> None:
         """wanted: the model's meta tensors. stacks: for an expert's weight, the stack that may hold it instead."""
         self._files, self._folder = checkpoint.tensors, checkpoint.folder
@@ -70,7 +70,7 @@ class StoredTensors:
         self.names = stored_names(model, self._files)
         self._steps = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightConverter)]
         tied = {id(wanted[name]): found for name, found in self.names.items() if name in wanted}
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, StoredAt] = {}
         for name, meta in wanted.items():
             found, part, shape = self.names.get(name) or tied.get(id(meta)), None, meta.shape
             if found is None and name in stacks:
@@ -154,14 +154,14 @@ class StoredTensors:
                     f"{self._folder} stores {name} fused with other tensors or in parts, which cannot be converted yet"
                 )
 
-    def _place(self, name: str, part: tuple[int, int, int] | None, wanted: torch.Size, is_float: bool) -> Place:
+    def _place(self, name: str, part: tuple[int, int, int] | None, wanted: torch.Size, is_float: bool) -> StoredAt:
         meta, where = self._files.meta[name], f"tensor {name} in {self._folder}"
         if meta.shape != wanted:
             raise InputError(f"{where} has shape {list(meta.shape)}, but config.json implies {list(wanted)}")
         if meta.dtype not in _FP8:
             if is_float and meta.dtype not in _FLOATS:
                 raise InputError(f"{where} has type {meta.dtype}; convert from FP8, fp16, bf16 or fp32")
-            return Place(name, None, part)
+            return StoredAt(name, None, part)
         scale = next((name + suffix for suffix in _SCALES if name + suffix in self._files), None)
         if scale is None:
             raise InputError(f"{where} is in FP8, but {name}_scale_inv is missing; restore the source model")
@@ -169,7 +169,7 @@ class StoredTensors:
         sizes = sizes[0] if part and sizes.shape[:1] == wanted[:1] else sizes
         if sizes.dtype not in _FLOATS or len(wanted) != 2 + bool(part) or not self._repeats(sizes, wanted[-2:]):
             raise UnsupportedError(f"{where} has scales of a shape or type that is not read; convert from the original")
-        return Place(name, scale, part)
+        return StoredAt(name, scale, part)
 
     def _repeats(self, scale: torch.Tensor, shape: torch.Size) -> list[int]:
         """The rows and columns that one scale covers: the whole matrix, a row, a weight or a block. Or nothing."""
