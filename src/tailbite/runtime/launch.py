@@ -1,8 +1,8 @@
 """Launches NVRTC kernels on torch's current stream.
 
 A kernel takes one struct whose fields all have 8 bytes: a tensor or None is a pointer, an int an i64 and a float a
-double. Tensor maps, given as bytes, may stand ahead of them. Its shared memory is dynamic, and the kernel asserts at
-compile time that the size is the host's.
+double. A named tuple stands for a struct and a list for an array. Tensor maps, given as bytes, may stand ahead of all
+else. Its shared memory is dynamic, and the kernel asserts at compile time that the size is the host's.
 """
 
 import contextlib
@@ -11,14 +11,16 @@ import functools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NewType
 
 import torch
 
 from tailbite.runtime import toolchain
 from tailbite.runtime.nvrtc import Program, checked, compile_program
 
-Argument = torch.Tensor | int | float | bytes | None
+Argument = torch.Tensor | int | float | bytes | tuple[Any, ...] | list[Any] | None
+Address = NewType("Address", int)  # a pointer into a tensor, for which a view would cost the host more
+_NESTED, _WORD, _DOUBLE = (tuple, list), struct.Struct("q"), struct.Struct("d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,11 +43,33 @@ class Kernel:
 
 
 def _pack(arguments: Sequence[Argument]) -> bytes:
-    if type(arguments[0]) is bytes:
-        fields = arguments[0] + _pack(arguments[1:])
-        return fields + bytes(-len(fields) % 64)  # the struct has a tensor map's alignment
-    layout = "".join(["d" if type(value) is float else "q" for value in arguments])
-    return struct.pack(layout, *[v.data_ptr() if isinstance(v, torch.Tensor) else v or 0 for v in arguments])
+    words: list[int] = []
+    if _flatten(arguments, words):
+        words += [0] * (-len(words) % 8)  # the struct has a tensor map's alignment
+    return struct.pack(f"{len(words)}q", *words)
+
+
+def _flatten(fields: Sequence[Any], words: list[int]) -> bool:
+    """Appends 8 bytes for each field, and says whether one was a tensor map. The commonest types are tried first."""
+    mapped = False
+    for value in fields:
+        kind = type(value)
+        if kind is int:
+            words.append(value)
+        elif value is None:
+            words.append(0)
+        elif kind is torch.Tensor:
+            words.append(value.data_ptr())
+        elif isinstance(value, _NESTED):
+            mapped |= _flatten(value, words)
+        elif kind is float:
+            words += _WORD.unpack(_DOUBLE.pack(value))
+        elif kind is bytes:
+            words += memoryview(value).cast("q")
+            mapped = True
+        else:
+            words.append(value.data_ptr() if isinstance(value, torch.Tensor) else value)
+    return mapped
 
 
 @functools.cache

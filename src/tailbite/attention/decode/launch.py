@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from tailbite.attention.checks import MAX_LENGTH
+from tailbite.attention.decode.arguments import Arguments, StoreViews, View, rows_of, view_of
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import count_seats
 from tailbite.cache.codes import GROUP
 from tailbite.cache.formats import Store
 from tailbite.cache.transfer import Transfer
 from tailbite.runtime.device import Card
-from tailbite.runtime.launch import Argument, Kernel
+from tailbite.runtime.launch import Address, Kernel
 from tailbite.runtime.nvrtc import Program
 
 SIZES = (64, 128, 256)
@@ -73,7 +74,7 @@ def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer
 def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer: Transfer | None = None) -> None:
     q, pages, table, exact, centring = problem.q, problem.pages, problem.table, problem.exact, problem.centring
     assert table is not None
-    (requests, heads, size), rotary, copy = q.shape, transfer and transfer.rotary, transfer and transfer.copy
+    requests, heads, size = q.shape
     attend_parts, merge_parts = kernels(problem, card, transfer)
     chunks, recent = heads // _chunk(heads // pages.heads), requests * (exact is not None or transfer is not None)
     budget = card.processors * _blocks(size) // chunks
@@ -82,30 +83,37 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
     parts = budget + requests + recent
     scratch = q.new_empty(parts * heads * (size + 2), dtype=torch.float32)
 
-    rows = [q, out, lse, *((None, None) if transfer is None else (transfer.keys, transfer.values))]
-    cos, sin, query_norm, key_norm = _tables(transfer)
-    rows += cos, sin
-    arguments = [field for tensor in rows for field in _strided(tensor, 2)]
-    arguments += query_norm, key_norm, problem.sinks
-    views = [pages.keys.data, pages.keys.scales, pages.values.data, pages.values.scales]
-    arguments += [field for view in views for field in _strided(view, 3)]
+    keys = values = slots = exact_slots = rotary = None
+    if transfer is not None:
+        keys, values, slots, rotary = transfer.keys, transfer.values, transfer.place.slots, transfer.rotary
+        exact_slots = None if transfer.copy is None else transfer.copy.slots
     if exact is None:  # the new token's tile is filled from somewhere readable, and masked
-        arguments += [pages.keys.data, 0, 0, 0] * 2
+        exact_keys = exact_values = View(pages.keys.data)
+        exact_pages, exact_rows, first, latest = 0, 1, 0, int(transfer is not None)
     else:
-        arguments += [field for view in exact.pages.tensors for field in _strided(view, 3)]
-    arguments += table, problem.starts, problem.lengths, transfer and transfer.place.slots, copy and copy.slots
-    arguments += table.stride(0), _table_end(table), pages.count
-    if exact is None:
-        arguments += 0, 1, 0, int(transfer is not None)
-    else:
-        arguments += exact.pages.count, exact.pages.page_size, exact.first, exact.latest
-    arguments += problem.window or MAX_LENGTH, requests, heads, budget
-    arguments += (None, None, None, 1.0, 1.0) if centring is None else (*centring.tensors, *map(float, centring.gains))
-    arguments += float(rotary.eps) if rotary else 0.0, problem.scale, float(problem.v_scale), problem.soft_cap
-    arguments += scratch, scratch.data_ptr() + 4 * parts * heads * size
-    arguments += problem.seats, (count_seats(exact, centring) or 1) - 1
-    attend_parts.launch(q.device, (chunks, parts), *arguments)
-    merge_parts.launch(q.device, (heads, requests), *arguments)
+        exact_keys, exact_values = view_of(exact.pages.keys.data), view_of(exact.pages.values.data)
+        exact_pages, exact_rows, first, latest = exact.pages.count, exact.pages.page_size, exact.first, exact.latest
+    cos, sin, query_norm, key_norm = _tables(transfer)
+    key_mean, key_spread, value_mean = (None, None, None) if centring is None else centring.tensors
+    key_gain, value_gain = (1.0, 1.0) if centring is None else centring.gains
+    arguments = Arguments(
+        q=rows_of(q), out=rows_of(out), lse=rows_of(lse), keys=rows_of(keys), values=rows_of(values),
+        cos=rows_of(cos), sin=rows_of(sin), query_norm=query_norm, key_norm=key_norm, sinks=problem.sinks,
+        key_pages=StoreViews(view_of(pages.keys.data), view_of(pages.keys.scales)),
+        value_pages=StoreViews(view_of(pages.values.data), view_of(pages.values.scales)),
+        exact_keys=exact_keys, exact_values=exact_values,
+        table=table, table_starts=problem.starts, lengths=problem.lengths, slots=slots, exact_slots=exact_slots,
+        table_stride=table.stride(0), table_end=_table_end(table), pages=pages.count,
+        exact_pages=exact_pages, exact_rows=exact_rows, first=first, latest=latest,
+        window=problem.window or MAX_LENGTH, requests=requests, heads=heads, budget=budget,
+        key_mean=key_mean, key_spread=key_spread, value_mean=value_mean,
+        key_gain=float(key_gain), value_gain=float(value_gain), eps=0.0 if rotary is None else float(rotary.eps),
+        scale=problem.scale, v_factor=float(problem.v_scale), soft_cap=problem.soft_cap or 0.0,
+        sums=scratch, weights=Address(scratch.data_ptr() + 4 * parts * heads * size),
+        seats=problem.seats, last_seat=(count_seats(exact, centring) or 1) - 1,
+    )  # fmt: skip
+    attend_parts.launch(q.device, (chunks, parts), arguments)
+    merge_parts.launch(q.device, (heads, requests), arguments)
 
 
 def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> tuple[Kernel, Kernel]:
@@ -195,9 +203,3 @@ def _row_stride(tensor: Tensor | None) -> int:
 
 def _kind(tensor: Tensor | None) -> int:
     return _KINDS[None if tensor is None else tensor.dtype]
-
-
-def _strided(tensor: Tensor | None, axes: int) -> list[Argument]:
-    if tensor is None:
-        return [None] * (1 + axes)
-    return [tensor, *(stride * tensor.itemsize for stride in tensor.stride()[:axes])]

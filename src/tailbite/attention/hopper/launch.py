@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from tailbite.attention.checks import MAX_LENGTH
+from tailbite.attention.hopper.arguments import Arguments, Rows, Source, indices_of, rows_of
 from tailbite.attention.problem import Problem
 from tailbite.runtime.device import Card
-from tailbite.runtime.launch import Argument, Kernel
+from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.runtime.tensor_map import MAX_STRIDE, tensor_map
 
@@ -42,16 +43,15 @@ class Prefill(NamedTuple):
     reset: Kernel
     kernel: Kernel
     blocks: int
-    arguments: list[Argument]
+    arguments: Arguments
 
     def load(self, device: torch.device, _card: Card) -> None:
         self.reset.load(device)
         self.kernel.load(device)
 
     def run(self, device: torch.device, _card: Card) -> None:
-        tickets = torch.empty(1, dtype=torch.int32, device=device)
-        self.reset.launch(device, (1,), tickets)
-        self.kernel.launch(device, (self.blocks,), *self.arguments, tickets)
+        self.reset.launch(device, (1,), self.arguments.tickets)
+        self.kernel.launch(device, (self.blocks,), self.arguments)
 
 
 def takes(problem: Problem, out: Tensor, card: Card) -> bool:
@@ -103,23 +103,31 @@ def plan(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, *, least
     box = 16 if table is None or pages.page_size % 16 == 0 else 8
     options = q.dtype == torch.bfloat16, problem.soft_cap is not None, exact is not None
     # Keys that are not paged are pages of one token to a Problem, and one page to the kernel.
-    sources = [tensor.transpose(0, 1) if table is None else tensor for tensor in _sources(problem)]
-    arguments: list[Argument] = [_boxes(tensor, box) for tensor in sources]
-    for tensor in sources:
-        page_stride, row_stride, head_stride = _strides(tensor)
-        arguments += tensor, row_stride, head_stride, page_stride
-    for rows in (q, out, lse):
-        arguments += (None, 0, 0) if rows is None else (rows, *(s * rows.itemsize for s in rows.stride()[:2]))
-    for indices in (problem.query_starts, table, problem.starts, problem.lengths, problem.seats):
-        arguments += indices, indices is not None and indices.dtype == torch.int64
-    arguments += requests, pages.heads, tokens // requests if problem.query_starts is None else tokens, least_queries
-    arguments += pages.count, *((0, pages.count) if table is None else (table.stride(0), pages.page_size))
-    arguments += problem.causal, problem.window or MAX_LENGTH
-    arguments += (0, 0, 0) if exact is None else (exact.first, exact.latest, exact.pages.page_size)
-    arguments += (None, None, None) if centring is None else centring.tensors
-    arguments += problem.scale, problem.soft_cap or 0.0, score_factor
-    arguments += (v_scale.float(), 1.0) if isinstance(v_scale, Tensor) else (None, float(v_scale))
-    arguments += sinks, 0 if sinks is None else FLOAT_TYPES.index(sinks.dtype)
+    boxes, sources = [], []
+    for tensor in _sources(problem):
+        data = tensor.transpose(0, 1) if table is None else tensor
+        page_stride, row_stride, head_stride = strides = _strides(data)
+        boxes.append(_boxes(data, strides, box))
+        sources.append(Source(Rows(data, row_stride, head_stride), page_stride))
+    value_factor, v_scale = (v_scale.float(), 1.0) if isinstance(v_scale, Tensor) else (None, float(v_scale))
+    first, latest, exact_rows = (0, 0, 0) if exact is None else (exact.first, exact.latest, exact.pages.page_size)
+    key_mean, key_spread, value_mean = (None, None, None) if centring is None else centring.tensors
+    arguments = Arguments(
+        boxes=boxes, sources=sources,
+        q=rows_of(q), out=rows_of(out), lse=rows_of(lse), query_starts=indices_of(problem.query_starts),
+        table=indices_of(table), starts=indices_of(problem.starts), lengths=indices_of(problem.lengths),
+        seats=indices_of(problem.seats), requests=requests, heads=pages.heads,
+        queries=tokens // requests if problem.query_starts is None else tokens, least_queries=least_queries,
+        length=pages.count, table_stride=0 if table is None else table.stride(0),
+        page_size=pages.count if table is None else pages.page_size,
+        causal=int(problem.causal), window=problem.window or MAX_LENGTH,
+        first=first, latest=latest, exact_rows=exact_rows,
+        key_mean=key_mean, key_spread=key_spread, value_mean=value_mean,
+        scale=problem.scale, soft_cap=problem.soft_cap or 0.0,
+        score_factor=score_factor, value_factor=value_factor, v_scale=v_scale,
+        sinks=sinks, sinks_type=0 if sinks is None else FLOAT_TYPES.index(sinks.dtype),
+        tickets=q.new_empty(1, dtype=torch.int32),
+    )  # fmt: skip
     blocks = min(_tiles(problem), card.processors)
     return Prefill(*kernels(size, heads // pages.heads, box, *options), blocks, arguments)
 
@@ -165,9 +173,9 @@ def _aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % 16 == 0 and all(s % 16 == 0 and 0 < 8 * s <= MAX_STRIDE for s in _strides(tensor))
 
 
-def _boxes(data: Tensor, box: int) -> bytes:
+def _boxes(data: Tensor, byte_strides: list[int], box: int) -> bytes:
     """The map of [pages, page_size, heads, size] by `box` rows of one head."""
-    (pages, rows, heads, size), (page_stride, row_stride, head_stride) = data.shape, _strides(data)
+    (pages, rows, heads, size), (page_stride, row_stride, head_stride) = data.shape, byte_strides
     # A box lands as a Tile has it: 128 bytes of 8 rows, then the rest of those rows, then the next 8.
     atoms, strides = (size // 64, box // 8), (2, row_stride, 128, 8 * row_stride, page_stride)
     sizes = ((heads - 1) * head_stride // 2 + size, rows, *atoms, pages)

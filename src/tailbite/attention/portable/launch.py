@@ -13,6 +13,7 @@ from tailbite.attention.portable import kernel, merge
 from tailbite.attention.portable.tiling import FEW_ROWS, Tiling, choose_tiling
 from tailbite.attention.portable.unpacking import can_unpack, in_parts, unpack
 from tailbite.attention.problem import Problem
+from tailbite.attention.views import ExactTokens
 from tailbite.cache.tiles import as_bytes, tile_size
 from tailbite.runtime.device import Card
 from tailbite.runtime.triton_launch import INTERPRETED, Launch, Strided, strided
@@ -210,12 +211,28 @@ def plan(
         budget = 0  # no tile would earn two pieces
     rows = budget * heads * tiling.rows
     scratch = problem.q.new_empty(rows * (settings.value_block + 1), dtype=torch.float32)
-    arguments = Arguments._make([
-        strided(problem.q), strided(out), lse, *((0, 0) if lse is None else lse.stride()),
-        Strided(scratch, rows * settings.value_block, 0), budget, heads, requests, problem.query_starts, queries,
-        *chosen, strided(keys), strided(k.scales), strided(values), strided(v.scales),
-        *_layout(problem), *_options(problem),
-    ])  # fmt: skip
+    table, centring, rope, v_scale = problem.table, problem.centring, problem.rope, problem.v_scale
+    lse_row_stride, lse_head_stride = (0, 0) if lse is None else lse.stride()
+    exact_keys, exact_values, first, latest, ring = _exact(problem.exact)
+    key_mean, key_spread, value_mean = (None, None, None) if centring is None else centring.tensors
+    q_scale, k_scale = (*problem.score_scales, None, None)[:2]
+    v_factor, v_tensor = (1.0, v_scale) if isinstance(v_scale, Tensor) else (v_scale, None)
+    arguments = Arguments(
+        q=strided(problem.q), out=strided(out), lse=lse, lse_row_stride=lse_row_stride, lse_head_stride=lse_head_stride,
+        scratch=Strided(scratch, rows * settings.value_block, 0), budget=budget, heads=heads, requests=requests,
+        query_starts=problem.query_starts, queries=queries, least_queries=chosen[0], most_queries=chosen[1],
+        key_data=strided(keys), key_scales=strided(k.scales),
+        value_data=strided(values), value_scales=strided(v.scales),
+        table=table, table_stride=0 if table is None else table.stride(0), starts=problem.starts,
+        lengths=problem.lengths, length=pages.count,
+        exact_keys=exact_keys, exact_values=exact_values, first=first, latest=latest, ring=ring,
+        key_mean=key_mean, key_spread=key_spread, value_mean=value_mean, seats=problem.seats,
+        window=problem.window, scale=problem.scale, q_scale=q_scale, k_scale=k_scale, v_factor=v_factor,
+        v_scale=v_tensor, soft_cap=problem.soft_cap, sinks=problem.sinks, alibi=problem.alibi,
+        mask=mask.data.view(torch.uint8) if mask else None, mask_starts=mask.starts if mask else None,
+        mask_size=len(mask.data) if mask else 0,
+        rope_rate=1 / rope.scale if rope else None, rope_decay=-2 * math.log2(rope.theta) / k.size if rope else None,
+    )  # fmt: skip
 
     merge_grid = (
         min(tiles, budget // 2) * heads,
@@ -231,28 +248,18 @@ def plan(
     ]
 
 
-def _layout(problem: Problem) -> list[Any]:
-    """The arguments from `table` to `seats`."""
-    table, exact, centring = problem.table, problem.exact, problem.centring
-    fields: list[Any] = [table, 0 if table is None else table.stride(0), problem.starts, problem.lengths]
-    fields.append(problem.pages.count)
+def _exact(exact: ExactTokens | None) -> tuple[Strided | None, Strided | None, int, int, int]:
+    """Their keys and values, how many first and latest ones are read, and the rows that the latest go round."""
     if exact is None:
-        fields += None, None, 0, 0, 1
-    else:
-        fields += *map(strided, exact.pages.tensors), exact.first, exact.latest, exact.pages.page_size - exact.first
-    fields += (None, None, None) if centring is None else centring.tensors
-    return [*fields, problem.seats]
-
-
-def _options(problem: Problem) -> list[Any]:
-    """The arguments from `window` on."""
-    mask, rope, v_scale = problem.mask, problem.rope, problem.v_scale
-    fields: list[Any] = [problem.window, problem.scale, *(*problem.score_scales, None, None)[:2]]
-    fields += (1.0, v_scale) if isinstance(v_scale, Tensor) else (v_scale, None)
-    fields += problem.soft_cap, problem.sinks, problem.alibi
-    fields += (None, None, 0) if mask is None else (mask.data.view(torch.uint8), mask.starts, len(mask.data))
-    fields += (None, None) if rope is None else (1 / rope.scale, -2 * math.log2(rope.theta) / problem.pages.keys.size)
-    return fields
+        return None, None, 0, 0, 1
+    pages = exact.pages
+    return (
+        strided(pages.keys.data),
+        strided(pages.values.data),
+        exact.first,
+        exact.latest,
+        pages.page_size - exact.first,
+    )
 
 
 class MergeArguments(NamedTuple):
@@ -272,7 +279,7 @@ class MergeSettings:
 
 def plan_merge(results: Tensor, lses: Tensor, out: Tensor, lse: Tensor) -> Launch:
     rows, states, heads, size = results.shape
-    arguments = MergeArguments(strided(results), lses, out, lse, states, heads)
+    arguments = MergeArguments(results=strided(results), lses=lses, out=out, lse=lse, states=states, heads=heads)
     return Launch(
         merge.merge_states, (rows * heads, 1, 1), arguments, MergeSettings(size, 1 << (size - 1).bit_length()), 1
     )

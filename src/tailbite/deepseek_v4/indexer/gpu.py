@@ -117,16 +117,18 @@ def plan_portable(queries: Queries, top_k: int, scores: Tensor, first: int, stop
     from tailbite.runtime.triton_launch import Launch, Strided
 
     codes, weights, cache, table, visible, starts = queries
-    tokens, heads, _ = codes.shape
+    (tokens, heads, _), requests = codes.shape, table.shape[0]
     padded_heads = max(16, 1 << (heads - 1).bit_length())
-    tile = 1 if tokens <= len(table) else 128 // padded_heads
+    tile = 1 if tokens <= requests else 128 // padded_heads
     settings = indexer_portable.Settings(heads, padded_heads, tile, 128, cache.block_size, facts.has_fp8)
     tiles, steps = tile_range(queries, first, stop, tile), -(-queries.capacity // settings.entries)
     chunk_steps = _chunk_steps(len(tiles), steps, facts.processors)
     arguments = indexer_portable.Arguments(
-        Strided(codes, *codes.stride()[:2]), weights, Strided(cache.storage, cache.block_stride), cache.blocks, table,
-        table.stride(0), len(table), starts, tokens // len(table), visible, queries.capacity, top_k,
-        Strided(scores, scores.stride(0)), first, stop, tiles.start, chunk_steps * settings.entries,
+        codes=Strided(codes, *codes.stride()[:2]), weights=weights, pool=Strided(cache.storage, cache.block_stride),
+        blocks=cache.blocks, table=table, table_stride=table.stride(0), requests=requests, starts=starts,
+        tokens_each=tokens // requests, visible=visible, capacity=queries.capacity, top_k=top_k,
+        scores=Strided(scores, scores.stride(0)), first=first, stop=stop, first_tile=tiles.start,
+        chunk=chunk_steps * settings.entries,
     )  # fmt: skip
     return Launch(indexer_portable.score, (len(tiles), -(-steps // chunk_steps), 1), arguments, settings, 4, 3)
 

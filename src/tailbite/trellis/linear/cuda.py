@@ -7,9 +7,9 @@ import torch
 
 from tailbite.rowwise.reference import Norm
 from tailbite.runtime.device import card
-from tailbite.runtime.launch import Argument
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear.arguments import MatrixArguments, ProductArguments
 from tailbite.trellis.linear.plan import Format, Plan, dense_kernel, fused_plan, group_rows, most_fused_rows
 
 _SCRATCH_BYTES = 512 << 20  # for decoded weights, or for the sums of the fused kernels, whatever the layer's size
@@ -109,31 +109,28 @@ def fused(
         kind = gate or ("norm" if norm else "plain")
         form = Format(rate_of(matrices[0].trellis), codebook, x.dtype == torch.bfloat16, kind, routes is not None)
         plan = fused_plan(size, groups, k, tuple(matrix.svh.shape[-1] for matrix in matrices), form, card(device))
-    fields: list[Argument] = []
-    width = 0
-    for matrix, share in zip(matrices, plan.shares, strict=True):
-        fields += [*matrix[:4], matrix.svh.shape[-1], matrix.out_features, width, *share]
-        width += matrix.out_features
+    parts, width, panels = [], 0, 0
+    for (trellis, suh, svh, bias, out_features), (blocks_end, units) in zip(matrices, plan.shares, strict=True):
+        n = svh.shape[-1]
+        parts.append(MatrixArguments(trellis, suh, svh, bias, n, out_features, width, blocks_end, units))
+        width, panels = width + out_features, panels + n // BLOCK
     blocks, slots = plan.shares[-1][0], groups * plan.tiling.rows
     assert residual is None or width % 4 == 0, "the kernels would leave the residual out"
     y = x.new_empty(rows, width)
-    panels = sum(matrix.svh.shape[-1] for matrix in matrices) // BLOCK
     sums = x.new_empty(slots * BLOCK * (blocks + panels if plan.finish else 2 * blocks), dtype=torch.float32)
     prepared = x.new_empty(slots * len(matrices) * (k + 2)) if plan.prepare else None
-    fields += [x, norm.weight if norm else None, residual, y, sums, prepared, *(routes or (None, None, 1))]
-    fields += [
-        x.stride(0),
-        width,
-        rows,
-        x.shape[1] // 2 if gate else x.shape[1],
-        k,
-        *(norm[1:] if norm else (0.0, 0.0)),
-    ]
+    weight, epsilon, norm_offset = norm or (None, 0.0, 0.0)
+    experts, places, fan = routes or (None, None, 1)
+    arguments = ProductArguments(
+        matrices=parts, x=x, norm=weight, residual=residual, y=y, sums=sums, prepared=prepared,
+        experts=experts, places=places, fan=fan, x_stride=x.stride(0), y_stride=width, rows=rows,
+        in_features=x.shape[1] // 2 if gate else x.shape[1], k=k, epsilon=epsilon, norm_offset=norm_offset,
+    )  # fmt: skip
     if plan.prepare:
-        plan.prepare.launch(device, (plan.tiling.rows, groups, len(matrices)), *fields)
-    plan.product.launch(device, (blocks, groups), *fields)
+        plan.prepare.launch(device, (plan.tiling.rows, groups, len(matrices)), arguments)
+    plan.product.launch(device, (blocks, groups), arguments)
     if plan.finish:
-        plan.finish.launch(device, (panels * plan.tiling.rows // 8, groups), *fields)
+        plan.finish.launch(device, (panels * plan.tiling.rows // 8, groups), arguments)
     return y
 
 
