@@ -3,9 +3,12 @@
 import copy
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailbite.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 # These could name a kernel to fetch from the hub and run, or other weights than those that were checked.
 _LOADING = ("attn_implementation", "experts_implementation", "transformers_weights")
@@ -14,7 +17,7 @@ _RESERVED = ("self", "sub_configs", "attribute_map")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def build_config(file: Path, settings: dict[str, Any], tensors: int) -> Any:
+def build_config(file: Path, settings: dict[str, Any], tensors: int) -> "PreTrainedConfig":
     """The configuration of a causal language model that is stored in so many tensors."""
     if settings.get("model_type") == "mistral" and "layer_types" in settings:
         settings = settings | {"model_type": "ministral"}  # as AutoConfig does: Mistral's code has one type of layer
@@ -43,7 +46,7 @@ def build_config(file: Path, settings: dict[str, Any], tensors: int) -> Any:
     return config
 
 
-def _config_class(folder: Path, kind: object) -> Any:
+def _config_class(folder: Path, kind: object) -> "type[PreTrainedConfig]":
     from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
     from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
@@ -63,7 +66,7 @@ def _config_class(folder: Path, kind: object) -> Any:
     raise UnsupportedError(f"the architecture {kind!r} of {folder} is not a causal language model; use one that is")
 
 
-def _cleaned(file: Path, kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
+def _cleaned(file: Path, kind: "type[PreTrainedConfig]", settings: dict[str, Any]) -> dict[str, Any]:
     """Every field becomes an attribute of the configuration, so none may take the place of a method."""
     from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -79,7 +82,7 @@ def _cleaned(file: Path, kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key not in (*_LOADING, *_OUTPUTS)}
 
 
-def _inconsistency(text: Any, tensors: int) -> str | None:
+def _inconsistency(text: "PreTrainedConfig", tensors: int) -> str | None:
     """What transformers would accept in the language model's settings, and trip over when the model runs."""
     blocks = getattr(text, "num_hidden_layers", 1)
     if blocks < 1:

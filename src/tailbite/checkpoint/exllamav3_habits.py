@@ -1,6 +1,6 @@
 """Where ExLlamaV3 stores or runs a family otherwise than transformers, and its files do not say so."""
 
-from typing import Any
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tailbite.errors import UnsupportedError
 
@@ -10,19 +10,19 @@ _EXPERT_DIVISORS = {"laguna": 128, "mistral4": 128}
 _WIDER_WINDOWS = ("laguna",)
 
 
-def _family(config: Any) -> str:
+def _family(config: PreTrainedConfig) -> str:
     """The language model's type, or nothing if the version starts with "tailbite", which rules these habits out."""
     settings = getattr(config, "quantization_config", None) or {}
     writer = (settings if isinstance(settings, dict) else vars(settings)).get("version")
     return "" if str(writer).startswith("tailbite") else config.get_text_config().model_type
 
 
-def expert_divisor(config: Any) -> int:
+def expert_divisor(config: PreTrainedConfig) -> int:
     """What the stored routed experts' results must be multiplied by."""
     return _EXPERT_DIVISORS.get(_family(config), 1)
 
 
-def adopt_window(model: Any) -> None:
+def adopt_window(model: PreTrainedModel) -> None:
     """Give a newly built model the window with which its checkpoint was calibrated, and runs in ExLlamaV3."""
     if _family(model.config) in _WIDER_WINDOWS:
         for holder in (model.config.get_text_config(), *model.modules()):
@@ -30,7 +30,7 @@ def adopt_window(model: Any) -> None:
                 holder.sliding_window += 1
 
 
-def refuse_left_out(config: Any, name: str) -> None:
+def refuse_left_out(config: PreTrainedConfig, name: str) -> None:
     """Name the cause of a missing tensor that a new download would lack too."""
     if config.model_type == "minimax_m2" and name.endswith(".e_score_correction_bias"):
         raise UnsupportedError(

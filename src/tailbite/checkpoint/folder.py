@@ -4,7 +4,7 @@ import copy
 import os
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tailbite.checkpoint import foreign, hub
 from tailbite.checkpoint.config_limits import check_limits
@@ -21,6 +21,9 @@ from tailbite.checkpoint.files import (
 )
 from tailbite.checkpoint.rope_settings import settle_rope
 from tailbite.errors import InputError, TailbiteError
+
+if TYPE_CHECKING:
+    from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 __all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
 
@@ -102,11 +105,11 @@ class Checkpoint:
         return self.quantization.get("quant_method") == "exl3" or any(n.endswith(".trellis") for n in self.tensors)
 
     @cached_property
-    def config(self) -> Any:
+    def config(self) -> "PreTrainedConfig":
         """transformers' configuration, for a model that transformers itself can run as a causal language model."""
         return build_config(self.folder / "config.json", self.raw_config, len(self.tensors))
 
-    def generation_config(self) -> Any:
+    def generation_config(self) -> "GenerationConfig | None":
         """transformers' generation settings, or None if the model has no file of them."""
         from transformers import GenerationConfig
 
@@ -137,7 +140,7 @@ class Checkpoint:
         found = {file for pattern in _SIDE_FILES for file in self.folder.glob(pattern) if file.is_file()}
         return sorted(file for file in found if file.name not in own and not file.name.endswith(".index.json"))
 
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer
         from transformers.utils import is_protobuf_available, is_sentencepiece_available
 

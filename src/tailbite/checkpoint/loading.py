@@ -1,11 +1,10 @@
 """Loading a transformers model, EXL3 or not, with no weight left to chance."""
 
 import os
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint import foreign
 from tailbite.checkpoint.assembly import read_weights
@@ -29,7 +28,7 @@ def load(
     device: Device | None = None,
     dtype: torch.dtype | None = None,
     device_map: DeviceMap | None = None,
-) -> Any:
+) -> PreTrainedModel:
     """A transformers model for inference, from a folder or a hub id (`owner/name` or `owner/name@revision`).
 
     `device` defaults to a GPU if there is one. `dtype` is that of activations and of weights that are not packed: by
@@ -54,7 +53,7 @@ def check_format(checkpoint: Checkpoint) -> None:
         foreign.refuse_quantized(checkpoint.folder, checkpoint.raw_config, checkpoint.tensors)
 
 
-def _default_dtype(config: Any, on_gpu: bool) -> torch.dtype:
+def _default_dtype(config: PreTrainedConfig, on_gpu: bool) -> torch.dtype:
     if not on_gpu:
         return torch.float32
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
@@ -84,7 +83,7 @@ def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
 
 def load_checkpoint(
     checkpoint: Checkpoint, where: torch.device | list[torch.device] | dict[str, torch.device], dtype: torch.dtype
-) -> Any:
+) -> PreTrainedModel:
     request, what = [where] if isinstance(where, torch.device) else where, f"the weights of {checkpoint.folder}"
     undivided = isinstance(request, list) and len(request) == 1
     sizes = {"": weight_bytes(checkpoint, dtype)} if undivided else _block_bytes(checkpoint, dtype)
@@ -104,7 +103,7 @@ def load_checkpoint(
     return model.eval().requires_grad_(False)
 
 
-def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> Any:
+def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> PreTrainedModel:
     model = empty_model(checkpoint.config, dtype)
     matching = Matching(model, checkpoint.tensors)
     modules, others = read_weights(matching, dtype, placement.__getitem__)
@@ -126,7 +125,7 @@ def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
     setattr(module, leaf, tensor)
 
 
-def _load_unpacked(checkpoint: Checkpoint, dtype: torch.dtype) -> Any:
+def _load_unpacked(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """Through transformers' loader, which knows each architecture's older layouts but fills gaps with noise."""
     check_unpacked(empty_model(checkpoint.config, dtype), checkpoint.tensors)
     try:

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from tailbite.checkpoint import exllamav3_habits
 from tailbite.checkpoint.experts import activation_of, expert_paths
@@ -78,7 +79,7 @@ class Matching:
     model the checkpoint's window.
     """
 
-    def __init__(self, model: Any, files: TensorFiles) -> None:
+    def __init__(self, model: PreTrainedModel, files: TensorFiles) -> None:
         self.files, self.names = files, stored_names(model, files)
         self.meta = {name: files.meta[stored] for name, stored in self.names.items()}
         self._by_key: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # `meta` by key, and then by suffix
@@ -159,7 +160,7 @@ class Matching:
             if "signs" in stored and "trellis" in stored:
                 raise UnsupportedError(f"{key} is a quantized embedding, which is not read; convert with it at 16 bits")
 
-    def _settle_ties(self, model: Any) -> dict[str, str]:
+    def _settle_ties(self, model: PreTrainedModel) -> dict[str, str]:
         """Older converters leave the tie flag set beside a quantized head. The head that is stored wins."""
         tied = model.all_tied_weights_keys
         separate = [name for name in tied if self._has_matrix(name.rpartition(".")[0])]
@@ -169,7 +170,7 @@ class Matching:
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
         return dict(tied)
 
-    def _stored_layers(self, model: Any, path: str) -> list[StoredLayer]:
+    def _stored_layers(self, model: PreTrainedModel, path: str) -> list[StoredLayer]:
         module = model.get_submodule(path)
         has_bias = module.bias is not None
         parts = linear_parts(model, path)
@@ -182,7 +183,7 @@ class Matching:
             layers += self._slices(StoredLayer(part.key, module.in_features, part.stop - part.start, has_bias))
         return layers
 
-    def _stored_experts(self, model: Any, path: str) -> list[StoredLayer]:
+    def _stored_experts(self, model: PreTrainedModel, path: str) -> list[StoredLayer]:
         """Gate, up and down of each expert in turn."""
         count, hidden, inner = model.get_submodule(path).down_proj.shape
         check_sizes(count, hidden, inner)
@@ -214,7 +215,7 @@ class Matching:
         biased[0] |= whole.has_bias and not any(biased)
         return [StoredLayer(keys[j], widths[j], whole.outputs, biased[j]) for j in range(count)]
 
-    def _refuse_unused(self, model: Any) -> None:
+    def _refuse_unused(self, model: PreTrainedModel) -> None:
         used = {layer.key for layers in self.replaced.values() for layer in layers}
         own = model.state_dict().keys()
         unused = dropped(model, [name for name in self.meta if name.rpartition(".")[0] not in used and name not in own])

@@ -3,9 +3,10 @@
 import functools
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
@@ -23,7 +24,7 @@ class Part(NamedTuple):
     stop: int
 
 
-def block_paths(model: Any) -> list[str]:
+def block_paths(model: PreTrainedModel) -> list[str]:
     """The paths of the language model's blocks; none if it has no list of as many as its configuration says."""
     text = model.config.get_text_config()
     count = getattr(text, "num_hidden_layers", None)
@@ -39,7 +40,7 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
 
 
-def linear_parts(model: Any, path: str) -> list[Part]:
+def linear_parts(model: PreTrainedModel, path: str) -> list[Part]:
     """The layers that EXL3 stores for the `nn.Linear` at `path`: itself, or the parts of a fused projection."""
     parent_path, dot, leaf = path.rpartition(".")
     parent = model.get_submodule(parent_path)
@@ -63,7 +64,7 @@ def _fused_widths(parent: nn.Module, leaf: str, outputs: int) -> dict[str, int] 
     return None
 
 
-def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
+def stored_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]:
     """From the model's name of each tensor to the checkpoint's name, given the checkpoint's names.
 
     They differ where transformers has moved modules since the checkpoint was made (Gemma 3's `language_model.model`),

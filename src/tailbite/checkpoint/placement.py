@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from tailbite.errors import CapacityError, InputError
 from tailbite.runtime.device import free_bytes, resolve_device, usable_gpus
@@ -44,7 +45,7 @@ class Placement:
         """The device of a module or a tensor."""
         return self.blocks.get(enclosing(name, self.blocks), self.home)
 
-    def apply(self, model: Any) -> None:
+    def apply(self, model: PreTrainedModel) -> None:
         """Moves whatever is not yet in its place, and joins the blocks if they lie apart."""
         self._move(model, "")
         if set(self.blocks.values()) <= {self.home}:

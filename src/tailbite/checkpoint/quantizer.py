@@ -4,7 +4,7 @@ import inspect
 import re
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -14,6 +14,9 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tailbite.errors import InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 METHOD = "exl3"
 # transformers passes over a quantization method that it does not know, and fills the packed layers with noise. But it
@@ -58,7 +61,7 @@ class Exl3Quantizer(HfQuantizer):
         if "disk" in places or ("cpu" in places and len(places) > 1):
             raise UnsupportedError("EXL3 weights cannot be offloaded; give a device_map with GPUs only, or none")
 
-    def update_attn_implementation(self, config: Any) -> Any:
+    def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         """The hook that sees the configuration before the weights are looked for. It lifts the guard."""
         if getattr(config, _GUARD, None) == _ADVICE:
             delattr(config, _GUARD)
@@ -67,7 +70,7 @@ class Exl3Quantizer(HfQuantizer):
     update_tp_plan = update_attn_implementation  # the hook in that place in transformers 5.17
 
     def _process_model_before_weight_loading(
-        self, model: Any, *, checkpoint_files: list[str] | None = None, **kwargs: Any
+        self, model: "PreTrainedModel", *, checkpoint_files: list[str] | None = None, **kwargs: Any
     ) -> None:
         # These bring the kernels' modules, and may be the very ones whose import of transformers has led here.
         from tailbite.checkpoint.assembly import empty_module
@@ -89,7 +92,7 @@ class Exl3Quantizer(HfQuantizer):
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), rf"^({keys})\."}
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), r"\.reserved_bytes$"}
 
-    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+    def _process_model_after_weight_loading(self, model: "PreTrainedModel", **kwargs: Any) -> "PreTrainedModel":
         from tailbite.checkpoint.assembly import read_weights
 
         matching = self.__dict__.pop("_matching")  # its open files must not live on in the model
@@ -114,7 +117,7 @@ class Exl3Quantizer(HfQuantizer):
         return False
 
 
-def mark_quantized(model: Any, settings: dict[str, Any], *, keeps_names: bool) -> None:
+def mark_quantized(model: "PreTrainedModel", settings: dict[str, Any], *, keeps_names: bool) -> None:
     """Give a model from `tailbite.load` what `save_pretrained` looks for."""
     model.config.quantization_config = Exl3Config(**settings)
     model.hf_quantizer = Exl3Quantizer(model.config.quantization_config)
@@ -129,7 +132,7 @@ def _register() -> None:
 
     # save_pretrained drops the guard, and offers a quantizer no hook to put it back.
     @wraps(stock)
-    def to_diff_dict(config: Any) -> dict[str, Any]:
+    def to_diff_dict(config: PreTrainedConfig) -> dict[str, Any]:
         fields = stock(config)
         return guarded(fields) if isinstance(vars(config).get("quantization_config"), Exl3Config) else fields
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint.files import first_line
 from tailbite.errors import InputError
@@ -13,7 +13,7 @@ from tailbite.errors import InputError
 MAX_DERIVED_BYTES = 2**28  # of the tables that a model computes from its configuration
 
 
-def empty_model(config: Any, dtype: torch.dtype) -> Any:
+def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
     """The model in eval mode with its weights on the meta device; rotary tables and the like are real, on the CPU."""
     config = copy.deepcopy(config)
     try:
@@ -33,7 +33,7 @@ def _derived(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(n, b) for n, b in module.named_buffers(recurse=False) if n in module._non_persistent_buffers_set]
 
 
-def _compute_buffers(module: Any, owner: Any) -> None:
+def _compute_buffers(module: Any, owner: PreTrainedModel) -> None:
     """Fill the buffers that no checkpoint holds. The nearest enclosing transformers model knows their values."""
     owner = module if hasattr(module, "_init_weights") else owner
     derived = _derived(module)

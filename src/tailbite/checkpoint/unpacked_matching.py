@@ -1,8 +1,7 @@
 """Matching an unpacked checkpoint to a model by its headers, before transformers' loader takes memory."""
 
-from typing import Any
-
 import torch
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
@@ -14,7 +13,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEFT_TO_THE_LOADER = 2**24  # missing weights that it may make up, and then reports by name
 
 
-def check_unpacked(model: Any, files: TensorFiles) -> None:
+def check_unpacked(model: PreTrainedModel, files: TensorFiles) -> None:
     """Refuse tensors that `model`, which is on the meta device, would drop, and sizes that `files` cannot fill."""
     steps, wanted = get_model_conversion_mapping(model), model.state_dict()
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]

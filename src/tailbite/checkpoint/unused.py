@@ -1,7 +1,8 @@
 """Which stored tensors a model may leave unread. Without any other, it would compute something else."""
 
 import re
-from typing import Any
+
+from transformers import PreTrainedModel
 
 from tailbite.errors import InputError
 
@@ -17,7 +18,7 @@ _DERIVED = re.compile(
 )
 
 
-def dropped(model: Any, unread: list[str]) -> list[str]:
+def dropped(model: PreTrainedModel, unread: list[str]) -> list[str]:
     """Of the names that `model` has no weight for, those of packed layers, of the decoder and of the head."""
     if not unread:
         return []
@@ -36,7 +37,7 @@ def dropped(model: Any, unread: list[str]) -> list[str]:
     ]
 
 
-def no_place(model: Any, name: str) -> InputError:
+def no_place(model: PreTrainedModel, name: str) -> InputError:
     return InputError(
         f"tensor {name} has no place in the {type(model).__name__} that config.json describes; restore the config.json "
         "that belongs to these weights"

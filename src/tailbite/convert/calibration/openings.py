@@ -2,7 +2,8 @@
 
 import datetime
 import random
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from tailbite.checkpoint.files import first_line
 from tailbite.errors import InputError
@@ -54,7 +55,7 @@ _ROTA = (_PROSE, _REQUESTS, _PROSE, _TECHNICAL, _PROSE, _REQUESTS, _PROSE, _FORE
          _PROSE, _REQUESTS, _PROSE, _TECHNICAL, _PROSE, _REQUESTS, _PROSE, None)  # fmt: skip
 
 
-def openings(tokenizer: Any, count: int, vocabulary: int, seed: int) -> list[list[int]]:
+def openings(tokenizer: PreTrainedTokenizerBase, count: int, vocabulary: int, seed: int) -> list[list[int]]:
     """`count` token sequences, none of them empty."""
     chance, result = random.Random(seed), []
     decks: dict[tuple[str, ...], list[str]] = {}  # dealt without replacement, so that few pieces are varied too
@@ -73,7 +74,7 @@ def openings(tokenizer: Any, count: int, vocabulary: int, seed: int) -> list[lis
     return [tokens or [chance.randrange(vocabulary)] for tokens in result]
 
 
-def chat_text(tokenizer: Any, messages: list[dict[str, str]], *, answered: bool) -> str:
+def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]], *, answered: bool) -> str:
     """A conversation in the model's template, or else in plain lines. Unless `answered`, it invites a reply."""
     if not tokenizer.chat_template:
         lines = [f"{message['role'].title()}: {message['content']}" for message in messages]
@@ -89,6 +90,6 @@ def chat_text(tokenizer: Any, messages: list[dict[str, str]], *, answered: bool)
         ) from error
 
 
-def _chat(tokenizer: Any, request: str) -> list[int]:
+def _chat(tokenizer: PreTrainedTokenizerBase, request: str) -> list[int]:
     text = chat_text(tokenizer, [{"role": "user", "content": request}], answered=False)
     return tokenizer(text, add_special_tokens=not tokenizer.chat_template)["input_ids"]

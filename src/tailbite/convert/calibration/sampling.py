@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer
 
 from tailbite.checkpoint.files import first_line
@@ -45,7 +46,7 @@ def pieces_at_once(source: Source, pieces: int, piece: int) -> int:
 
 def write_rows(
     source: Source,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     rows: int,
     length: int,

@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from tailbite.checkpoint.files import first_line
 from tailbite.convert.calibration.datasets import JSON_LINES, MAX_BYTES, find_file
@@ -68,7 +68,7 @@ def _permutation(count: int, seed: int) -> Iterator[int]:
 
 
 def rows_from_passages(
-    passages: Passages, tokenizer: Any, *, rows: int, length: int, vocabulary: int, seed: int
+    passages: Passages, tokenizer: PreTrainedTokenizerBase, *, rows: int, length: int, vocabulary: int, seed: int
 ) -> torch.Tensor:
     """At most [rows, length] tokens of passages drawn from the whole file; fewer if it is short."""
     tokens: list[int] = []
@@ -91,7 +91,7 @@ def check_tokens(tokens: list[int], vocabulary: int) -> None:
         )
 
 
-def _tokens(passage: Passage, tokenizer: Any, length: int) -> list[int]:
+def _tokens(passage: Passage, tokenizer: PreTrainedTokenizerBase, length: int) -> list[int]:
     if isinstance(passage, str):
         return tokenizer(passage, verbose=False)["input_ids"]
     try:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
@@ -59,7 +60,7 @@ class StoredTensors:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        model: Any,
+        model: PreTrainedModel,
         wanted: Mapping[str, torch.Tensor],
         stacks: Mapping[str, ExpertSlice],
     ) -> None:
