@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -108,11 +109,13 @@ def _settings(tiling: Tiling, group: int, page_size: int, paged: bool, *others: 
 
 
 # The merge is compiled without what it does not read, so that one binary serves every page format.
-_NOT_MERGED: dict[str, Any] = dict.fromkeys([
+_NOT_MERGED = {
     "q", "key_data", "key_scales", "value_data", "value_scales", "table", "exact_keys", "exact_values", "key_mean",
     "key_spread", "value_mean", "q_scale", "k_scale", "soft_cap", "alibi", "mask", "mask_starts", "rope_rate",
     "rope_decay", "seats",
-])  # fmt: skip
+}  # fmt: skip
+# Picks from the arguments followed by None, in a third of the time of `_replace`.
+_pick_merged = itemgetter(*(-1 if name in _NOT_MERGED else index for index, name in enumerate(Arguments._fields)))
 
 
 @cache
@@ -239,12 +242,12 @@ def plan(
         -(-min(queries * group, tiling.rows) // settings.merge_rows),
         settings.value_block // merge.SLICE.value if settings.narrow and budget > MANY_PIECES * tiles else 1,
     )
-    grid = ((tiles + budget) * heads, 1, 1)
+    grid, merged = ((tiles + budget) * heads, 1, 1), Arguments._make(_pick_merged((*arguments, None)))
     # Attention does not start early itself: programs that are placed among another kernel's leave gaps that no later
     # one fits, and then need a second round.
     return [
         Launch(kernel.attention, grid, arguments, settings, tiling.warps, tiling.stages, False, tiling.registers),
-        Launch(merge.merge_pieces, merge_grid, arguments._replace(**_NOT_MERGED), _for_merge(settings), 1, 1, overlap),
+        Launch(merge.merge_pieces, merge_grid, merged, _for_merge(settings), 1, 1, overlap),
     ]
 
 
