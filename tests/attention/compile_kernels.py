@@ -13,7 +13,7 @@ from tailbite.attention import Rope, alibi_slopes
 from tailbite.attention.checks import describe
 from tailbite.attention.portable import launch as attention_gpu
 from tailbite.cache import gpu as cache_gpu
-from tailbite.cache.transfer import Place, Rotary, Transfer
+from tailbite.cache.transfer import PageSlots, Rotary, Transfer
 from tailbite.runtime.device import Card
 
 card = {
@@ -41,7 +41,7 @@ if card.capability == (9, 0):
     # Unpacked tiles that pass through shared memory would double it, and the time too.
     assert compiled(attention).metadata.shared < 12 << 10
     rows, slots = q[:, :2], kv.lengths
-    place, copy = (Place(pages.keys, pages.values, slots) for pages in (kv.pages, kv.exact.pages))
+    place, copy = (PageSlots(pages.keys, pages.values, slots) for pages in (kv.pages, kv.exact.pages))
     rotary = Rotary(q, q[:, 0], q[:, 0], key_norm=q[0, 0])
     compiled(cache_gpu.plan(True, Transfer(place, rows, rows, kv.centring, slots, copy, rotary), card))
 elif card.capability >= (10, 0):
@@ -49,7 +49,7 @@ elif card.capability >= (10, 0):
     q, kv, _ = paged_batch("cpu", [50 if card.capability == (10, 0) else 1], [50], bits=(4, 4), size=64)
     attention, merge = launches(q, kv)
     assert (getattr(compiled(attention).metadata, "tmem_size", 0) or 0) <= 512
-    place = Place(kv.pages.keys, kv.pages.values, kv.lengths)
+    place = PageSlots(kv.pages.keys, kv.pages.values, kv.lengths)
     compiled(cache_gpu.plan(True, Transfer(place, q[:1, :2], q[:1, :2]), card))
 else:
     q, kv, _ = paged_batch("cpu", [50], [50], dtype=torch.bfloat16)
@@ -67,7 +67,7 @@ else:
     }
     attention, merge = launches(q, kv, mask=random_mask([1, 2], [9, 9], "cpu", packed=True), **options)
     compiled(attention)
-    place = Place(kv.pages.keys, kv.pages.values, kv.lengths)
+    place = PageSlots(kv.pages.keys, kv.pages.values, kv.lengths)
     compiled(cache_gpu.plan(False, Transfer(place, q[:2, :2], q[:2, :2]), card))
 compiled(merge)
 lses = q[None, ..., 0].float()

@@ -1,4 +1,4 @@
-"""Attention over plain, ragged and paged keys, read in the format in which they are stored."""
+"""Attention over contiguous, ragged and paged keys, read in the format in which they are stored."""
 
 from tailbite.attention.api import append_and_attend, attend, merge_states, precompile
 from tailbite.attention.options import Mask, Rope, alibi_slopes

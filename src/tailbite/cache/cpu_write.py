@@ -20,7 +20,7 @@ from tailbite.cache.cpu_rows import (
     view_fields,
 )
 from tailbite.cache.formats import MAX_HEAD_SIZE
-from tailbite.cache.transfer import Place, Transfer
+from tailbite.cache.transfer import PageSlots, Transfer
 from tailbite.runtime.cpu import ARGUMENTS, Kernel, integer, pieces, pointer, subroutine
 
 _VALUES_PER_MICROSECOND = 150
@@ -66,7 +66,7 @@ def write(transfer: Transfer) -> None:
     _kernel().run(*job, factors.buffer_info()[0], microseconds=microseconds, hold=factors)
 
 
-def _place_fields(place: Place | None) -> tuple[int, ...]:
+def _place_fields(place: PageSlots | None) -> tuple[int, ...]:
     if place is None:
         return (0,) * PLACE_FIELDS
     return *store_fields(place.keys), *store_fields(place.values), *view_fields(place.slots), place.keys.data.shape[1]
@@ -131,9 +131,9 @@ def _write(job: Any) -> None:
     memory = np.empty(5 * MAX_HEAD_SIZE, np.float32)
     floats, zero = integer(memory.ctypes.data), integer(0)
     for token in pieces(job, job[TOKENS]):
-        for table in range(2 if job[TURNED] else 0):
-            view = COS + table * VIEW_FIELDS
-            load_numbers(job[view], address(job, view, token, zero, zero), job[TURNED], floats + (2 + table) * ROW)
+        for wave in range(2 if job[TURNED] else 0):
+            view = COS + wave * VIEW_FIELDS
+            load_numbers(job[view], address(job, view, token, zero, zero), job[TURNED], floats + (2 + wave) * ROW)
         for head in range(job[HEADS] * job[MEMBERS]):
             query = address(job, integer(QUERIES), token, head, zero)
             load_numbers(job[QUERIES], query, job[KEY_SIZE], floats)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailbite.cache import cpu
 from tailbite.cache.formats import Centring, Store
-from tailbite.cache.transfer import Place, Rotary, Transfer
+from tailbite.cache.transfer import PageSlots, Rotary, Transfer
 from tailbite.errors import InputError
 from tailbite.runtime.checks import checks_indices
 from tailbite.runtime.device import card
@@ -60,16 +60,16 @@ def write(transfer: Transfer) -> None:
 def _write(
     key_data: Tensor, key_scales: Tensor | None, value_data: Tensor, value_scales: Tensor | None,
     key_copy: Tensor | None, value_copy: Tensor | None, queries: Tensor | None,
-    inputs: list[Tensor | None], statistics: list[Tensor], tables: list[Tensor | None], eps: float,
+    inputs: list[Tensor | None], statistics: list[Tensor], rotation: list[Tensor | None], eps: float,
     key_gain: float, value_gain: float,
 ) -> None:  # fmt: skip
-    keys, values, slots, copy_slots, requests, *tables_given = cast(list[Tensor], inputs + tables)
+    keys, values, slots, copy_slots, requests, *rotation_given = cast(list[Tensor], inputs + rotation)
     stores = Store(key_data, key_scales, size=keys.shape[2]), Store(value_data, value_scales, size=values.shape[2])
     copy = rotary = None
     if key_copy is not None and value_copy is not None:
-        copy = Place(Store(key_copy), Store(value_copy), copy_slots)
+        copy = PageSlots(Store(key_copy), Store(value_copy), copy_slots)
     if queries is not None:
-        cos, sin, query_norm, key_norm = tables_given
+        cos, sin, query_norm, key_norm = rotation_given
         rotary = Rotary(queries, cos, sin, query_norm=query_norm, key_norm=key_norm, eps=eps)
     centring = Centring(statistics[0], statistics[1], statistics[2], (key_gain, value_gain)) if statistics else None
-    run(True, Transfer(Place(*stores, slots), keys, values, centring, requests, copy, rotary))
+    run(True, Transfer(PageSlots(*stores, slots), keys, values, centring, requests, copy, rotary))

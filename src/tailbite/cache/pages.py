@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailbite.cache import ops
 from tailbite.cache.formats import Bits, Centring, Store, parse_bits
-from tailbite.cache.transfer import Place, Rotary, Transfer
+from tailbite.cache.transfer import PageSlots, Rotary, Transfer
 from tailbite.errors import InputError
 from tailbite.runtime.checks import FLOATS, check_indices, check_tensors
 
@@ -115,10 +115,10 @@ class Pages:
             copy[0]._check_rows(keys, values, copy[1])
             if any(tensor.dtype not in FLOATS for tensor in copy[0].tensors):
                 raise InputError("copy must be pages of 16 bits, not packed or FP8 ones")
-            second = Place(copy[0].keys, copy[0].values, copy[1])
+            second = PageSlots(copy[0].keys, copy[0].values, copy[1])
         if rotary is not None:
             rotary.check(keys)
-        return Transfer(Place(self.keys, self.values, slots), keys, values, centring, requests, second, rotary)
+        return Transfer(PageSlots(self.keys, self.values, slots), keys, values, centring, requests, second, rotary)
 
     def read(
         self, slots: Tensor, *, dtype: torch.dtype = torch.float16, out: tuple[Tensor, Tensor] | None = None
@@ -133,7 +133,7 @@ class Pages:
             for store in (self.keys, self.values)
         )
         self._check_rows(keys, values, slots)
-        ops.run(False, Transfer(Place(self.keys, self.values, slots), keys, values))
+        ops.run(False, Transfer(PageSlots(self.keys, self.values, slots), keys, values))
         return keys, values
 
     def _check_rows(self, keys: Tensor, values: Tensor, slots: Tensor) -> None:

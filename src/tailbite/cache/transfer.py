@@ -53,7 +53,7 @@ class Rotary:
         return torch.cat([head, x[..., turned:]], -1).to(rows.dtype)
 
 
-class Place(NamedTuple):
+class PageSlots(NamedTuple):
     """Where in which pages each token lies."""
 
     keys: Store
@@ -62,10 +62,10 @@ class Place(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    place: Place
+    place: PageSlots
     keys: Tensor  # [tokens, heads, size]
     values: Tensor
     centring: Centring | None = None
     requests: Tensor | None = None
-    copy: Place | None = None
+    copy: PageSlots | None = None
     rotary: Rotary | None = None

@@ -13,7 +13,7 @@ from tailbite.runtime import driver, toolchain
 
 OLDEST_CAPABILITY = (8, 0)
 # What TAILBITE_CARD may name: the capability, and the shared memory of a block in KiB.
-PLAIN_CARDS = {"sm_80": ((8, 0), 163), "sm_86": ((8, 6), 99), "sm_89": ((8, 9), 99), "sm_120": ((12, 0), 99)}
+STAND_IN_CARDS = {"sm_80": ((8, 0), 163), "sm_86": ((8, 6), 99), "sm_89": ((8, 9), 99), "sm_120": ((12, 0), 99)}
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,11 @@ def _card(index: int) -> Card:
         raise UnsupportedError(f"{_too_old(index)}: use --device {_instead()}")
     shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
     if stand_in := os.environ.get("TAILBITE_CARD", "").strip().lower():
-        if capability != (9, 0) or stand_in not in PLAIN_CARDS:
+        if capability != (9, 0) or stand_in not in STAND_IN_CARDS:
             raise InputError(
-                f"TAILBITE_CARD={stand_in!r} cannot be run here: unset it, or on sm_90 use {', '.join(PLAIN_CARDS)}"
+                f"TAILBITE_CARD={stand_in!r} cannot be run here: unset it, or on sm_90 use {', '.join(STAND_IN_CARDS)}"
             )
-        capability, shared_bytes = PLAIN_CARDS[stand_in][0], PLAIN_CARDS[stand_in][1] << 10
+        capability, shared_bytes = STAND_IN_CARDS[stand_in][0], STAND_IN_CARDS[stand_in][1] << 10
     return Card(facts.name, capability, facts.multi_processor_count, shared_bytes)
 
 

@@ -22,7 +22,7 @@ from tailbite.errors import UnsupportedError
 from tailbite.runtime.device import OLDEST_CAPABILITY
 from tailbite.vllm_plugin import BACKEND, CACHE_TYPES
 from tailbite.vllm_plugin.cache_types import CODE_TYPES
-from tailbite.vllm_plugin.pages import PAGE_MULTIPLE, Group, attend_groups, group_requests, pages_in, token_bytes
+from tailbite.vllm_plugin.pages import PAGE_MULTIPLE, RequestGroup, attend_groups, group_requests, pages_in, token_bytes
 
 _WIDTHS = {"auto": 16, **CACHE_TYPES}  # `auto` is also what --kv-cache-dtype-skip-layers gives a layer
 _BITS_OF_TYPE = {dtype: bits for bits, dtype in CODE_TYPES.items()}
@@ -88,7 +88,7 @@ class TailbiteBackend(AttentionBackend):
 
 @dataclass
 class TailbiteMetadata:
-    groups: list[Group]
+    groups: list[RequestGroup]
 
 
 class TailbiteBuilder(AttentionMetadataBuilder):

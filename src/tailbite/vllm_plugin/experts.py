@@ -9,11 +9,11 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from tailbite.errors import UnsupportedError
 from tailbite.rowwise.reference import ACTIVATIONS
 from tailbite.trellis.experts.module import TrellisExperts, check_sizes
-from tailbite.vllm_plugin.inlets import close_inlets, open_inlets
+from tailbite.vllm_plugin.placeholders import add_placeholders, remove_placeholders
 from tailbite.vllm_plugin.shards import LOADED, Shard, expert_shards, finish_expert, share
 
 _PROJECTIONS = ("w1", "w3", "w2")  # vLLM's ids of gate, up and down
-_INLETS = [f"{stack}_{suffix}" for stack in ("w13", "w2") for suffix in LOADED]
+_PLACEHOLDERS = [f"{stack}_{suffix}" for stack in ("w13", "w2") for suffix in LOADED]
 
 
 class Exl3ExpertsMethod(FusedMoEMethodBase):
@@ -35,19 +35,19 @@ class Exl3ExpertsMethod(FusedMoEMethodBase):
         self._shards: dict[int, list[Shard]] = {
             number: expert_shards(f"{layer.layer_name}.{number}", hidden_size, inner) for _, number in own
         }
-        open_inlets(layer, _INLETS, self._load)
+        add_placeholders(layer, _PLACEHOLDERS, self._load)
 
     def _load(
-        self, inlet: str, param: nn.Parameter, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int,
+        self, name: str, param: nn.Parameter, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int,
         return_success: bool = False,
     ) -> bool:  # fmt: skip
         if shards := self._shards.get(expert_id):
-            shards[_PROJECTIONS.index(shard_id)].load(inlet.partition("_")[2], loaded_weight, param.device)
+            shards[_PROJECTIONS.index(shard_id)].load(name.partition("_")[2], loaded_weight, param.device)
         return bool(shards)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if not hasattr(layer, "exl3"):
-            close_inlets(layer, _INLETS)
+            remove_placeholders(layer, _PLACEHOLDERS)
             experts = [finish_expert(shards) for shards in self._shards.values()]
             layer.exl3 = TrellisExperts.of(experts, activation=layer.activation.value)
 

@@ -10,11 +10,11 @@ from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from tailbite.errors import UnsupportedError
-from tailbite.vllm_plugin.inlets import close_inlets, open_inlets
 from tailbite.vllm_plugin.joined import JoinedShards
+from tailbite.vllm_plugin.placeholders import add_placeholders, remove_placeholders
 from tailbite.vllm_plugin.shards import LOADED, Shard, overlaps, share
 
-_INLETS = (*LOADED, "weight")
+_PLACEHOLDERS = (*LOADED, "weight")
 _QKV = "qkv"
 # The kinds of layer whose division among ranks is known here. A subclass with its own loader may divide otherwise.
 _KNOWN = (
@@ -55,7 +55,7 @@ class Exl3LinearMethod(linear.LinearMethodBase):
         names = [self._name] if len(outputs) == 1 else [f"{self._name}[{label}]" for label in labels]
         self._shards = [Shard(name, inputs, channels) for name, channels in zip(names, outputs, strict=True)]
         self._dtype = params_dtype
-        open_inlets(layer, _INLETS, self._load)
+        add_placeholders(layer, _PLACEHOLDERS, self._load)
         # The layer makes its bias after this call, with this loader. Its own would refuse a padded one.
         layer.weight_loader = self._load_bias  # type: ignore[assignment]
 
@@ -81,7 +81,7 @@ class Exl3LinearMethod(linear.LinearMethodBase):
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         if not hasattr(layer, "exl3"):  # a shared layer comes by twice
-            close_inlets(layer, _INLETS)
+            remove_placeholders(layer, _PLACEHOLDERS)
             layer.exl3 = JoinedShards([shard.finish() for shard in self._shards if shard.outputs], self._dtype)
 
     def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:

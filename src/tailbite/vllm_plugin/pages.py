@@ -43,7 +43,7 @@ def pages_in(buffer: Tensor, size: int, bits: int) -> Pages:
     return Pages(Store(keys, key_scales, size=size), Store(values, value_scales, size=size))
 
 
-class Group(NamedTuple):
+class RequestGroup(NamedTuple):
     """Requests that one call serves."""
 
     rows: slice  # of the queries
@@ -54,7 +54,7 @@ class Group(NamedTuple):
 
 def group_requests(
     table: Tensor, lengths: Tensor, query_starts: Tensor, host_starts: list[int], *, tokens: int, most_pages: int | None
-) -> list[Group]:
+) -> list[RequestGroup]:
     """The leading requests that have one query, which take the decode kernels, and then all the others.
 
     `tokens` may count padding. `most_pages` bounds the longest request's pages; with None the groups hold for any later
@@ -66,17 +66,17 @@ def group_requests(
         decodes = 0
     groups = []
     if decodes:
-        groups.append(Group(slice(decodes), table[:decodes], lengths[:decodes], None))
+        groups.append(RequestGroup(slice(decodes), table[:decodes], lengths[:decodes], None))
     if host_starts[decodes] < host_starts[requests]:
         # A prefill's route and scratch follow the table's width, and vLLM's has room for the model's whole context.
         rest = slice(decodes, requests)
         groups.append(
-            Group(slice(tokens), table[rest, :most_pages], lengths[rest], query_starts[decodes : requests + 1])
+            RequestGroup(slice(tokens), table[rest, :most_pages], lengths[rest], query_starts[decodes : requests + 1])
         )
     return groups
 
 
-def attend_groups(q: Tensor, pages: Pages, groups: list[Group], out: Tensor, **options: Any) -> None:
+def attend_groups(q: Tensor, pages: Pages, groups: list[RequestGroup], out: Tensor, **options: Any) -> None:
     """q and out are [tokens, heads, size]; `options` are those of `attend`."""
     for rows, table, lengths, query_starts in groups:
         attend(q[rows], PagedKV(pages, table, lengths), query_starts=query_starts, out=out[rows], **options)

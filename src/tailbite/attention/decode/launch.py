@@ -51,7 +51,7 @@ def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer
     indices, rows = [table, problem.starts, problem.lengths, problem.seats], [q, out, lse]
     if transfer is not None:
         indices += transfer.place.slots, transfer.copy and transfer.copy.slots
-        rows += transfer.keys, transfer.values, *_tables(transfer)
+        rows += transfer.keys, transfer.values, *_rotary_tensors(transfer)
         # Without exact tokens the new one would have to be read as it is stored.
         coded = problem.centring is not None or pages.keys.bits or pages.values.bits
         if (coded and exact is None) or not q.dtype == transfer.keys.dtype == transfer.values.dtype:
@@ -93,7 +93,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
     else:
         exact_keys, exact_values = view_of(exact.pages.keys.data), view_of(exact.pages.values.data)
         exact_pages, exact_rows, first, latest = exact.pages.count, exact.pages.page_size, exact.first, exact.latest
-    cos, sin, query_norm, key_norm = _tables(transfer)
+    cos, sin, query_norm, key_norm = _rotary_tensors(transfer)
     key_mean, key_spread, value_mean = (None, None, None) if centring is None else centring.tensors
     key_gain, value_gain = (1.0, 1.0) if centring is None else centring.gains
     arguments = Arguments(
@@ -118,7 +118,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
 
 def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> tuple[Kernel, Kernel]:
     q, keys, values = problem.q, problem.pages.keys, problem.pages.values
-    cos, sin, query_norm, key_norm = _tables(transfer)
+    cos, sin, query_norm, key_norm = _rotary_tensors(transfer)
     members = q.shape[1] // problem.pages.heads
     return _kernels(
         card, GROUPS=keys.size // GROUP, MEMBERS=members, CHUNK=_chunk(members), BF16=q.dtype == torch.bfloat16,
@@ -152,7 +152,7 @@ def _kernels(card: Card, **constants: int) -> tuple[Kernel, Kernel]:
     )
 
 
-def _tables(transfer: Transfer | None) -> tuple[Tensor | None, ...]:
+def _rotary_tensors(transfer: Transfer | None) -> tuple[Tensor | None, ...]:
     rotary = None if transfer is None else transfer.rotary
     return (None,) * 4 if rotary is None else (rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm)
 

@@ -23,7 +23,7 @@ from tailbite.compat.flashinfer._variant import Variant, capturing
 from tailbite.errors import InputError
 
 
-class Plan(NamedTuple):
+class PlannedBatch(NamedTuple):
     batch: Batch
     shapes: Shapes
     variant: Variant
@@ -42,7 +42,7 @@ class Wrapper:
             raise InputError(f"the workspace buffer must be a tensor on the device to use, not {shown(workspace)}")
         self.device = workspace.device
         self._layout = choice("kv_layout", kv_layout, LAYOUTS)
-        self._planned: Plan | None = None
+        self._planned: PlannedBatch | None = None
         self._names = {role: name for role, (name, _) in buffers.items()}
         self._buffers = self._checked_buffers(buffers) if use_cuda_graph else {}
         self._most_rows = None if max_total_num_rows is None else positive("max_total_num_rows", max_total_num_rows)
@@ -91,7 +91,7 @@ class Wrapper:
         else:
             tensors = _upload(batch.arrays, self.device)
         mask = Mask(tensors["mask"], tensors["mask_indptr"]) if "mask" in tensors else None
-        self._planned = Plan(batch, shapes, variant, split, tensors, mask)
+        self._planned = PlannedBatch(batch, shapes, variant, split, tensors, mask)
 
     def _check_fit(self, batch: Batch, most_rows: int) -> None:
         requests = len(self._buffers["kv_indptr"]) - 1
@@ -114,7 +114,7 @@ class Wrapper:
         if self._captured_count is not None:
             batch.check_reach(self._captured_count)  # a replay passes through no check of ours
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> PlannedBatch:
         if self._planned is None:
             raise InputError("there is no plan yet; call plan() before run() or forward()")
         return self._planned

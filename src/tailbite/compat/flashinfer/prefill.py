@@ -1,4 +1,4 @@
-"""Attention for any number of queries a request, over plain, ragged or paged keys."""
+"""Attention for any number of queries a request, over contiguous, ragged or paged keys."""
 
 from functools import partial, partialmethod
 from typing import Any

@@ -153,7 +153,7 @@ def mix(
     residual = None if residual is None else _dense(residual)
     alike = (gate.codebook, gate.trellis.shape) == (up.codebook, up.trellis.shape)
     firsts = [(gate, up)] if alike else [(gate,), (up,)]
-    products = [_product(stacks, x, "norm" if norm else "plain") for stacks in firsts]
+    products = [_product(stacks, x, "norm" if norm else "bare") for stacks in firsts]
     products.append(_product((down,), x, experts.activation))
     own = kernels(x.dtype, card(x.device))
     # A pair has rotated inputs, fp32 sums and outputs for either product.

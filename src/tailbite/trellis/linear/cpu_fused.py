@@ -165,7 +165,7 @@ class Product:
         sums = np.empty((FEW_ROWS[codebook], pieces * 16 * _PIECE_TILES), np.float32)
         arrivals = array("q", bytes(8 * pieces // _PANEL_PIECES))  # They count on from call to call.
         numbers = array("q", (
-            strips // 8, pieces, width, INPUTS.index(gate or ("norm" if norm else "plain")),
+            strips // 8, pieces, width, INPUTS.index(gate or ("norm" if norm else "bare")),
             0 if weight is None else weight.data_ptr(), constants.buffer_info()[0], sums.ctypes.data,
             arrivals.buffer_info()[0], *fields,
         ))  # fmt: skip

@@ -106,7 +106,7 @@ def fused(
         size = plan.tiling.rows if plan else group_rows(rows, card(device))
         groups = -(-rows // size)
     if plan is None:
-        kind = gate or ("norm" if norm else "plain")
+        kind = gate or ("norm" if norm else "bare")
         form = Format(rate_of(matrices[0].trellis), codebook, x.dtype == torch.bfloat16, kind, routes is not None)
         plan = fused_plan(size, groups, k, tuple(matrix.svh.shape[-1] for matrix in matrices), form, card(device))
     parts, width, panels = [], 0, 0

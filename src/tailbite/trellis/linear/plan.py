@@ -10,7 +10,7 @@ from tailbite.trellis.format.codebooks import CODEBOOKS
 from tailbite.trellis.format.rotation import BLOCK
 
 # What a kernel does to its input first: nothing, an RMSNorm, or an activation of one half times the other half.
-INPUTS = ("plain", "norm", "silu", "gelu_tanh")
+INPUTS = ("bare", "norm", "silu", "gelu_tanh")
 
 GEMV_ROWS = 4
 GROUP_ROWS = 64
@@ -27,7 +27,7 @@ class Format:
     bits: float
     codebook: str
     bf16: bool
-    input: str = "plain"
+    input: str = "bare"
     routed: bool = False
 
     @property
@@ -138,7 +138,7 @@ def _tilings(rows: int, k: int, units: int, form: Format, card: Card) -> list[Ti
     smaller ones some processors would get two and others none. Experts come in enough blocks to fill two places.
     """
     blocks = 2 if form.routed and card.is_hopper else 1
-    most = _MOST_ROTATIONS * (2 if blocks == 1 and form.input in ("plain", "norm") else 1)
+    most = _MOST_ROTATIONS * (2 if blocks == 1 and form.input in ("bare", "norm") else 1)
     tilings = []
     shapes = [(8, 4, 3), (16, 4, 3), (16, 2, 3)] if form.routed else [(16, 4, 2), (16, 2, 3), (8, 2, 3)]
     if units <= 8 and not form.routed:

@@ -8,15 +8,15 @@ import torch
 from torch import nn
 
 
-def open_inlets(layer: nn.Module, names: Iterable[str], load: Callable[..., Any]) -> None:
+def add_placeholders(layer: nn.Module, names: Iterable[str], load: Callable[..., Any]) -> None:
     """`load` gets the name, and then the arguments of vLLM's `weight_loader`."""
     for name in names:
-        inlet = nn.Parameter(torch.empty(0, dtype=_stored_type(name)), requires_grad=False)
-        inlet.weight_loader = partial(load, name)  # type: ignore[attr-defined]
-        layer.register_parameter(name, inlet)
+        placeholder = nn.Parameter(torch.empty(0, dtype=_stored_type(name)), requires_grad=False)
+        placeholder.weight_loader = partial(load, name)  # type: ignore[attr-defined]
+        layer.register_parameter(name, placeholder)
 
 
-def close_inlets(layer: nn.Module, names: Iterable[str]) -> None:
+def remove_placeholders(layer: nn.Module, names: Iterable[str]) -> None:
     for name in names:
         delattr(layer, name)
 
