@@ -1,4 +1,8 @@
-"""Launches decode.cu, which serves the common shapes of one query a request, and can write its token too."""
+"""Launches decode.cu, which serves the common shapes of one query a request, and can write its token too.
+
+Its first kernel has a block for each part of the keys and each chunk of query heads. A part is a piece of one request's
+pages, or that request's exact tokens and its new one. The second kernel merges each request's parts.
+"""
 
 from functools import cache
 
@@ -17,31 +21,31 @@ from tailbite.runtime.launch import Address, Kernel
 from tailbite.runtime.nvrtc import Program
 
 SIZES = (64, 128, 256)
-# Up to so many bytes for each processor, these kernels' quicker start outweighs the others' 5% more bandwidth.
+# These kernels start sooner than Triton's, which reads 5% faster: they win up to so many bytes for each processor.
 PLAIN_BYTES, PACKED_BYTES = 160 << 10, 1280 << 10
 _WARPS, _TILE, _PLAIN = 8, 16, 16
 _KINDS = {None: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 
 
 def suits(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer: Transfer | None = None) -> bool:
-    """Whether these kernels are the quickest, as measured on an H100. The whole table counts as in use."""
+    """Whether these kernels are the quickest, as measured on an H100. The table's size stands for the lengths."""
     if not serves(problem, out, lse, transfer):
         return False
     keys, values, heads = problem.pages.keys, problem.pages.values, problem.pages.heads
     members = problem.q.shape[1] // heads
     if _chunk(members) < min(members, 3):
-        return False  # an awkward group would read its keys many times
+        return False  # each chunk of the group reads all the keys, and these chunks are small
     if problem.requests * heads * members // _chunk(members) > card.processors * _blocks(keys.size):
-        return False  # each round of blocks would pay for its start
+        return False  # the blocks would run in several rounds, each with its own start-up
     bits = (keys.bits or _PLAIN) + (values.bits or _PLAIN)
     if keys.bits and values.bits and (transfer is not None or {5, 7} & {keys.bits, values.bits}):
-        return True  # they spare a launch, or rows that Triton reads in more pieces than they have sectors
+        return True  # they spare the write's launch, and Triton reads rows of 5 or 7 bits in too many pieces
     most = PACKED_BYTES if keys.bits and values.bits else PLAIN_BYTES
     return _room(problem) * heads * keys.size * bits // 8 <= most * card.processors
 
 
 def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer | None = None) -> bool:
-    """With a transfer, whether the same launches can also do that."""
+    """Whether these kernels can take the call and, given a transfer, also write its tokens."""
     q, pages, table, exact = problem.q, problem.pages, problem.table, problem.exact
     if table is None or not 0 < q.shape[0] == problem.requests or not problem.split:
         return False
@@ -77,10 +81,12 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
     requests, heads, size = q.shape
     attend_parts, merge_parts = kernels(problem, card, transfer)
     chunks, recent = heads // _chunk(heads // pages.heads), requests * (exact is not None or transfer is not None)
+    # The pages are cut into as many pieces as fill the card in one round. Parts of recent tokens count against that if
+    # they are few, so that they too start at once. No piece has less than a tile for each warp: idle blocks take time.
     budget = card.processors * _blocks(size) // chunks
-    budget -= recent if 8 * recent <= budget else 0  # a few are worth their own places from the start
-    budget = min(budget, -(-_room(problem) // (_TILE * _WARPS)))  # idle blocks take time too
-    parts = budget + requests + recent
+    budget -= recent if 8 * recent <= budget else 0
+    budget = min(budget, -(-_room(problem) // (_TILE * _WARPS)))
+    parts = budget + requests + recent  # a request has a piece even if its share of the budget earns none
     scratch = q.new_empty(parts * heads * (size + 2), dtype=torch.float32)
 
     keys = values = slots = exact_slots = rotary = None
@@ -137,7 +143,7 @@ def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> t
 def _kernels(card: Card, **constants: int) -> tuple[Kernel, Kernel]:
     size, overlap = GROUP * constants["GROUPS"], card.overlaps
     blocks = _blocks(size)
-    # More was no quicker, and would keep the kernels before and after off the processor.
+    # Shared memory is capped, so that the kernels before and after fit beside this one. More was no quicker.
     enough = (52 if constants["KEY_FORMAT"] + constants["VALUE_FORMAT"] <= 8 else 84) * max(size // 128, 1) << 10
     shared_bytes = min((card.shared_bytes + 1024) // blocks - 1024, enough)
     program = Program.of(
@@ -165,7 +171,7 @@ def _room(problem: Problem) -> int:
 
 
 def _blocks(size: int) -> int:
-    """That a processor holds: the sums of a wide head need all of a thread's registers."""
+    """How many blocks a processor holds. The sums of a wide head need all of a thread's registers."""
     return 2 if size <= 128 else 1
 
 
