@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,34 +13,62 @@ from tailbite.errors import InputError
 from tailbite.rowwise.choice.rules import Mask
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 LONGEST_SOURCE = 1 << 18  # characters of a schema, regex or grammar
 DEEPEST_SCHEMA = 64  # objects and arrays within each other
-LONGEST_WHITESPACE = 40  # characters between two parts of a JSON value; with no limit, small models never stop
 
-_WHITESPACE = rf"[\x20\x09]|\x0D?\x0A[\x20\x09]{{0,{LONGEST_WHITESPACE - 2}}}"
+# At most one space, after a comma or a colon. With more freedom small models write newlines without end, and
+# `whitespace_pattern` is no bound in llguidance 1.7, which lets it repeat.
+_JSON_OPTIONS: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+class _Vocabulary(NamedTuple):
+    tokenizer: "LLTokenizer"
+    ends: Mask
+    specials: Mask
+
+
+def _mask_of(tokens: Iterable[int], tokenizer: "LLTokenizer") -> Mask:
+    allowed = np.zeros(-(-tokenizer.vocab_size // 32) * 32, bool)
+    allowed[list(tokens)] = True
+    return np.packbits(allowed, bitorder="little").view(np.int32)
 
 
 class Constraint:
     """Where one answer stands in its grammar. For one thread at a time."""
 
-    def __init__(self, option: str, matcher: "LLMatcher", ends: Mask) -> None:
-        self._option, self._matcher, self._ends = option, matcher, ends
+    def __init__(self, option: str, matcher: "LLMatcher", vocabulary: _Vocabulary) -> None:
+        self._option, self._matcher, self._vocabulary = option, matcher, vocabulary
 
     def accept(self, token: int) -> None:
         if not self._matcher.consume_token(token) or self._matcher.is_error():
             raise InputError(f"the answer cannot go on under its {self._option}: {_line(self._matcher.get_error())}")
+
+    def _mended(self, mask: Mask) -> Mask:
+        """Where the grammar dictates a text, llguidance allows only the first token that the tokenizer makes of it.
+
+        That is a special token if the text spells one, and the text must then be written in ordinary ones.
+        """
+        tokenizer, ends, specials = self._vocabulary
+        if self._matcher.is_error():
+            return ends
+        if self._matcher.is_accepting() or not np.count_nonzero(mask & specials):
+            return mask
+        dictated = self._matcher.compute_ff_bytes()
+        if not dictated or dictated[0] == 0xFF:  # a Lark grammar has asked for the special token itself
+            return mask
+        return _mask_of(tokenizer.greedy_tokenize(dictated.decode(errors="ignore"))[:1], tokenizer)
 
 
 def masks_of(constraints: Sequence[Constraint]) -> list[Mask]:
     """The tokens that may come next. One that has failed allows the end tokens, and says why when it is given one."""
     if not constraints:
         return []
-    masks = np.zeros((len(constraints), len(constraints[0]._ends)), np.int32)
+    masks = np.zeros((len(constraints), len(constraints[0]._vocabulary.ends)), np.int32)
     matchers = [(constraint._matcher, row) for row, constraint in enumerate(constraints)]
     _executor().unsafe_compute_mask_ptr(matchers, masks.ctypes.data, masks.strides[0], len(masks))
-    return [c._ends if c._matcher.is_error() else mask for c, mask in zip(constraints, masks, strict=True)]
+    return [constraint._mended(mask) for constraint, mask in zip(constraints, masks, strict=True)]
 
 
 @cache
@@ -60,12 +88,11 @@ class Grammars:
         if not end_tokens:
             raise InputError("a schema, regex or grammar needs an end token, and this model and tokenizer name none")
         try:
-            self._tokenizer = from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), sorted(end_tokens))
+            inner = from_tokenizer(tokenizer, max(vocabulary, len(tokenizer)), sorted(end_tokens))
         except ValueError as error:
             raise InputError(f"a schema, regex or grammar cannot go with this tokenizer: {_line(error)}") from None
-        ends = np.zeros(-(-self._tokenizer.vocab_size // 32) * 32, bool)
-        ends[list(end_tokens)] = True
-        self._ends = np.packbits(ends, bitorder="little").view(np.int32)
+        specials = filter(inner.is_special_token, range(inner.vocab_size))
+        self._vocabulary = _Vocabulary(inner, _mask_of(end_tokens, inner), _mask_of(specials, inner))
         self._limits = LLParserLimits(verbose_errors=False)
 
     def compile(self, *, json_schema: object = None, regex: object = None, grammar: object = None) -> Constraint:
@@ -78,7 +105,8 @@ class Grammars:
             raise InputError(f"give one of json_schema, regex and grammar, not {' and '.join(given) or 'none'}")
         (option,) = given
         try:
-            matcher = LLMatcher(self._tokenizer, _definition(option, forms[option]), log_level=0, limits=self._limits)
+            definition = _definition(option, forms[option])
+            matcher = LLMatcher(self._vocabulary.tokenizer, definition, log_level=0, limits=self._limits)
             matcher.compute_bitmask()  # some faults show only now
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
@@ -86,14 +114,14 @@ class Grammars:
             raise InputError(f"{option} cannot be used: {_line(error)}") from None
         except RecursionError:
             raise InputError(f"{option} cannot be used: it is nested too deeply") from None
-        return Constraint(option, matcher, self._ends)
+        return Constraint(option, matcher, self._vocabulary)
 
 
 def _definition(option: str, source: object) -> str:
     from llguidance import LLMatcher, grammar_from
 
     if option == "json_schema":
-        return LLMatcher.grammar_from_json_schema(_schema(source), overrides={"whitespace_pattern": _WHITESPACE})
+        return LLMatcher.grammar_from_json_schema(_schema(source), overrides=_JSON_OPTIONS)
     return grammar_from("regex" if option == "regex" else "grammar", _text(source))
 
 

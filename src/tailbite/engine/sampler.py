@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from tailbite.engine.sampling import Sampling
-from tailbite.rowwise.choice import cpu
-from tailbite.rowwise.choice.rules import Chosen, Draw, Text
+from tailbite.errors import InputError
+from tailbite.rowwise.choice import cuda
+from tailbite.rowwise.choice.records import Packed, Record, pack, unpack, upload
+from tailbite.rowwise.choice.rules import LARGEST_VOCABULARY, Chosen, Draw, Text
 
 __all__ = ["Choice", "Chosen", "Draw", "History", "Sampler"]
+
+_KINDS = {torch.float16: 0, torch.bfloat16: 1, torch.float32: 2}
 
 
 class History(Text):
@@ -30,15 +34,70 @@ class Choice(NamedTuple):
 
 
 class Sampler:
-    """For one thread. A token depends only on the seed, the text and the row of logits, so a choice can be repeated."""
+    """For one thread and one stream. A token depends only on its draw and its row, so a choice can be repeated."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._records: dict[Text, Record] = {}
+        self._sent: tuple[bytes, Tensor] | None = None
+        self._run: Callable[[Tensor, int, Tensor, int, Packed, Tensor], None] = cuda.run
+        self._device = torch.empty(0, device=device).device  # with its index
+        if self._device.type == "cuda":
+            for kernel in cuda.kernels(self._device):
+                kernel.load(self._device)
+        else:
+            from tailbite.rowwise.choice import cpu  # numba is slow to import
+
+            self._run = cpu.run
 
     def choose(self, logits: Tensor, draws: Sequence[Draw]) -> Choice:
-        """logits: fp16, bf16 or fp32 [rows, vocabulary]. The host waits for no GPU."""
-        chosen = [cpu.choose(logits, draw) for draw in draws]
-        return Choice(torch.tensor([each.token for each in chosen], dtype=torch.int32), lambda: chosen)
+        """logits: fp16, bf16 or fp32 [rows, vocabulary], with any stride between rows. The host waits for no GPU."""
+        self._check(logits, draws)
+        draws, count, known = tuple(draws), len(draws), self._records
+        if not count:
+            return Choice(logits.new_empty(0, dtype=torch.int32), list)
+        records = [known.get(draw.history) or self._admit(draw.history) for draw in draws]
+        packed = pack(draws, records)
+        if self._sent is None or self._sent[0] != packed.words:  # greedy rows are the same at every step
+            self._sent = packed.words, upload(packed.words, self._device)
+        results = logits.new_empty(count * (2 + packed.report_words), dtype=torch.int32)
+        self._run(logits, _KINDS[logits.dtype], self._sent[1], count, packed, results)
+        for draw, record in zip(draws, records, strict=True):
+            record.stored = len(draw.history.tokens)
+        fetched = _fetch(results)
+        return Choice(results[:count], lambda: unpack(fetched(), draws, packed.report_words))
 
-    def forget(self, history: History) -> None:
+    def forget(self, history: Text) -> None:
         """Frees what the device holds for it, if anything."""
+        self._records.pop(history, None)
+
+    def _admit(self, history: Text) -> Record:
+        record = self._records[history] = Record(history, self._device)
+        return record
+
+    def _check(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+        if logits.dim() != 2 or logits.dtype not in _KINDS or logits.device != self._device:
+            raise InputError(
+                f"logits must be fp16, bf16 or fp32 [rows, vocabulary] on {self._device}, "
+                f"not {logits.dtype} {list(logits.shape)} on {logits.device}"
+            )
+        rows, vocabulary = logits.shape
+        if not 0 < vocabulary <= LARGEST_VOCABULARY or (vocabulary > 1 and logits.stride(1) != 1):
+            raise InputError(f"a row of logits must be 1 to {LARGEST_VOCABULARY} numbers that lie side by side")
+        for row, _, _, _, forced in draws:
+            if not 0 <= row < rows or not 0 <= (forced or 0) < vocabulary:
+                raise InputError(f"row {row} or forced token {forced} is outside logits of {rows} x {vocabulary}")
+
+
+def _fetch(results: Tensor) -> Callable[[], Tensor]:
+    """Queues the copy to the host. The function waits for it."""
+    if not results.is_cuda:
+        return lambda: results
+    copy = torch.empty(len(results), dtype=results.dtype, device="cpu", pin_memory=True)
+    copy.copy_(results, non_blocking=True)
+    done = torch.cuda.current_stream(results.device).record_event()
+
+    def wait() -> Tensor:
+        done.synchronize()
+        return copy
+
+    return wait

@@ -15,7 +15,7 @@ MULTIPLE = 8
 _THREADS = 256
 
 
-def in_reach(tensor: Tensor) -> bool:
+def is_aligned(tensor: Tensor) -> bool:
     """Whether kernels can read it 16 bytes at a time."""
     return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and tensor.shape[-1] % MULTIPLE == 0
 
@@ -23,8 +23,7 @@ def in_reach(tensor: Tensor) -> bool:
 @cache
 def kernel(name: str, dtype: torch.dtype, activation: str, overlap: bool) -> Kernel:
     constants = {"BF16": dtype == torch.bfloat16, "SILU": activation == "silu", "THREADS": _THREADS}
-    threads = 1024 if name == "largest" else _THREADS
-    return Kernel(Program.of("rowwise/rowwise.cu", **constants), name, threads, threads // 4, overlap)
+    return Kernel(Program.of("rowwise/rowwise.cu", **constants), name, _THREADS, _THREADS // 4, overlap)
 
 
 def _launcher(name: str, x: Tensor, activation: str = "silu") -> Callable[..., None]:
@@ -44,11 +43,3 @@ def gate(first: Tensor, second: Tensor, activation: str) -> Tensor:
     grid = rows, -(-width // (MULTIPLE * _THREADS))
     _launcher("gate", first, activation)(grid, first, second, first.stride(0), second.stride(0), width)
     return first
-
-
-def largest(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x.max(-1)"""
-    rows, width = x.shape
-    values, columns = x.new_empty(rows), x.new_empty(rows, dtype=torch.int64)
-    _launcher("largest", x)((rows,), x, values, columns, x.stride(0), width)
-    return values, columns

@@ -1,5 +1,5 @@
 // The norm and the gate on their own, for where no product takes them in: many rows, plain weights, and norms that
-// follow a product. Also the greedy choice. A thread moves eight numbers at a time, so 8 divides all widths and strides.
+// follow a product. A thread moves eight numbers at a time, so 8 divides all widths and strides.
 // Constants: BF16; SILU, or else the tanh form of GELU; THREADS.
 #include "runtime/warp.cuh"
 
@@ -83,51 +83,4 @@ extern "C" __global__ void __launch_bounds__(THREADS) gate(const Gate p) {
     const float x = first[i], argument = SILU ? x : 1.5957691216f * x * (1.f + 0.044715f * x * x);
     return __fdividef(x, 1.f + __expf(-argument)) * second[i];
   });
-}
-
-struct Largest {
-  const u16* x;  // [rows, width]
-  u16* values;   // [rows]
-  i64* columns;  // [rows]
-  i64 stride, width;
-};
-
-// Bits that order as the numbers do, with every NaN on top.
-__device__ inline u32 rank_of(float v) { return v != v ? ~0u : v < 0 ? ~__float_as_uint(v) : __float_as_uint(v) | 1u << 31; }
-
-constexpr int LARGEST_THREADS = 1024;
-
-__device__ u32 block_max(u32 mine, u32 (&all)[LARGEST_THREADS / 32]) {
-  all[warp_id()] = __reduce_max_sync(ALL_LANES, mine);
-  __syncthreads();
-  return __reduce_max_sync(ALL_LANES, all[lane_id()]);
-}
-
-// Grid (rows). The first of equals wins. torch gives a row of 128256 logits to one block too, but takes 40 us.
-extern "C" __global__ void __launch_bounds__(LARGEST_THREADS) largest(const Largest p) {
-  constexpr int AT_ONCE = 8, SPAN = LARGEST_THREADS * 8;
-  auto& all = shared_memory<u32[2][LARGEST_THREADS / 32]>();
-  const u16* x = p.x + blockIdx.x * p.stride;
-  const int width = p.width;
-  admit_next_kernel();
-  await_previous_kernel();
-  u32 best = 0, column = 0;
-  for (int start = threadIdx.x * 8; start < width; start += AT_ONCE * SPAN) {
-    Eight values[AT_ONCE];
-    UNROLL for (int i = 0; i < AT_ONCE; i++)
-      if (start + i * SPAN < width) values[i].load(x + start + i * SPAN);
-    UNROLL for (int i = 0; i < AT_ONCE; i++) {
-      float top = values[i][0], nan = 0;  // fmaxf loses a NaN
-      UNROLL for (int j = 0; j < 8; j++) top = fmaxf(top, values[i][j]), nan = values[i][j] != values[i][j] ? values[i][j] : nan;
-      const u32 rank = rank_of(top + nan);
-      if (start + i * SPAN < width && rank > best) best = rank, column = start + i * SPAN;
-    }
-  }
-  const u32 overall = block_max(best, all[0]), run = ~block_max(best == overall ? ~column : 0, all[1]);
-  if (threadIdx.x) return;
-  Eight values;
-  values.load(x + run);
-  UNROLL for (int j = 7; j >= 0; j--)
-    if (rank_of(values[j]) == overall) column = run + j;
-  p.values[blockIdx.x] = x[column], p.columns[blockIdx.x] = column;
 }

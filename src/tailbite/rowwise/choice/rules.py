@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 MOST_LOGPROBS = 20
-LONGEST_MATCH = 64  # DRY looks back no further for the start of a repeat
+LARGEST_VOCABULARY = 1 << 23
+LONGEST_MATCH = 32  # DRY looks back no further for the start of a repeat
 LARGEST_SCORE, LARGEST_DRY = 1e38, 1e30  # so that no penalty overflows fp32
 COLDEST = 1e-20  # a lower temperature counts as 0
 
