@@ -11,6 +11,7 @@ from tailbite.deepseek_v4.caches import cuda as cache_cuda
 from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
 from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
 from tailbite.rowwise import kernels as rowwise
+from tailbite.rowwise.choice import cuda as choice_cuda
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
@@ -43,6 +44,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         indexer_gpu.select_kernel(True),
         sparse_gpu.portable_kernels(True, True).attend,
         rowwise.kernel("gate", dtype, "silu", True),
+        *choice_cuda._kernels(card.is_hopper),
         wavefront_cuda.kernels()[0],
     ]
     files = {file.relative_to(PACKAGE).as_posix() for file in PACKAGE.rglob("*.cu")}
