@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tailbite.attention import PagedKV, RaggedKV, attend
     from tailbite.checkpoint.loading import load
     from tailbite.convert import quantize
+    from tailbite.engine.api import Engine
     from tailbite.engine.generate import generate
     from tailbite.hosted.kv_cache import KVCache
     from tailbite.trellis.linear.module import TrellisLinear
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "CapacityError",
+    "Engine",
     "InputError",
     "KVCache",
     "PagedKV",
@@ -32,6 +34,7 @@ __all__ = [
 
 # Imported at first use, so that `import tailbite` loads no torch.
 _MODULES = {
+    "Engine": "tailbite.engine.api",
     "KVCache": "tailbite.hosted.kv_cache",
     "PagedKV": "tailbite.attention",
     "RaggedKV": "tailbite.attention",

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import tailbite
-from tailbite.bench import generate, shapes
+from tailbite.bench import engine, generate, shapes
 from tailbite.checkpoint.skeleton import empty_model
-from tailbite.layers.decoder import FusedDecoder
+from tailbite.layers.decoder import Decoder
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_the_suite_times_a_prefill_and_the_steps_that_fit_the_context(small):
 
 
 def test_wrong_logits_stop_the_suite(small, monkeypatch):
-    monkeypatch.setattr(FusedDecoder, "_capped", lambda self, logits: logits * 1.1)
+    monkeypatch.setattr(Decoder, "capped", lambda self, logits: logits * 1.1)
     with pytest.raises(tailbite.TailbiteError, match="is wrong on this device"):
         next(generate.generate(torch.device("cpu"), ["small"]))
 
@@ -42,3 +42,11 @@ def test_shapes_that_are_unknown_or_too_large_are_refused(monkeypatch):
     monkeypatch.setattr("tailbite.checkpoint.placement.free_bytes", lambda device: 10**9)
     with pytest.raises(tailbite.CapacityError, match=r"need 5\.99 GB, but cpu has 1\.00 GB"):
         next(generate.generate(torch.device("cpu"), ["llama-3.1-8b"]))
+
+
+def test_the_engines_suite_runs_every_load(small, monkeypatch):
+    monkeypatch.setitem(shapes.SHAPES, "small", ("llama", (1, 128, 128, 4, 2, 32, 384, 512), {}))
+    monkeypatch.setitem(engine.LOADS, "cpu", engine.Load("small", 3, 2, 40, 300, 3, 4))
+    results = list(engine.engine(torch.device("cpu")))
+    assert len(results) == 10 and all(result.microseconds > 0 for result in results)
+    assert [result.note for result in results[7:9]] == ["200 cached"] * 2

@@ -6,11 +6,12 @@ from transformers import AutoModelForCausalLM
 
 import tailbite
 from tailbite.bench.random_experts import random_experts
-from tailbite.checkpoint.experts import expert_paths, mixture_of
+from tailbite.checkpoint.experts import expert_paths
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.summary import summarize
 from tailbite.evaluate.job import _load_fp32
-from tailbite.rowwise.reference import Norm
+from tailbite.families.traced.mixture import mixture_of
+from tailbite.layers.norm import Norm
 
 TOKENS = torch.arange(3, 243, 20)[None]
 EXPERT = "model.layers.1.mlp.experts.3.up_proj"
@@ -55,7 +56,7 @@ def with_random_experts(architecture, **settings):
 def test_one_call_does_the_norm_the_mlp_and_the_residual(architecture, settings, device):
     block = with_random_experts(architecture, **settings).to(device)
     x, norm = torch.randn(5, 128).half().to(device), block.post_attention_layernorm
-    y = mixture_of(block.mlp)(x, norm=Norm(norm.weight, norm.variance_epsilon), residual=x)
+    y = mixture_of(block.mlp)(x, None, norm=Norm(norm, (norm.variance_epsilon, 0.0)), residual=x)
     assert relative_error(y, x + block.mlp(norm(x[None]))[0]) < 3e-3
 
 

@@ -42,6 +42,26 @@ def test_the_answer_ends_wherever_its_end_is_named(command, tmp_path, place):
     assert command("generate", tmp_path, "--prompt", "a")[1] == "A\n"
 
 
+@pytest.mark.parametrize("stale", [None, ID["B"]])
+def test_an_end_token_that_is_ordinary_text_is_not_taken_from_the_configuration(command, tmp_path, stale):
+    write_scripted(tmp_path, "!", "A", "B", "C", "<turn>", eos_token_id=stale)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": ID["<turn>"]}))
+    assert command("generate", tmp_path, "--prompt", "a")[1] == "ABC\n"
+
+
+def test_the_models_stop_strings_end_the_answer(command, tmp_path):
+    write_scripted(tmp_path, "!", "A", "B", "C")
+    (tmp_path / "generation_config.json").write_text('{"stop_strings": ["BC"]}')
+    assert command("generate", tmp_path, "--prompt", "a")[1] == "A\n"
+
+
+@pytest.mark.parametrize("content", ["{% for c in m.content %}{{ c['text'] }}{% endfor %}", "{{ m.content | upper }}"])
+def test_templates_that_take_parts_or_change_case(command, tmp_path, content):
+    template = "{% for m in messages %}" + content + "{% endfor %}"
+    write_scripted(tmp_path, "Q", "A", "</s>", tokenizer=fallback_tokenizer(template))
+    assert command("generate", tmp_path, "--prompt", "Q")[1] == "A\n"
+
+
 def test_a_message_that_the_template_leaves_out_is_named(command, tmp_path):
     template = "{% for m in messages %}{% if m.role in ('user', 'assistant') %}{{ m.content }}{% endif %}{% endfor %}!"
     write_scripted(tmp_path, tokenizer=fallback_tokenizer(template))

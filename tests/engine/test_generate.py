@@ -9,8 +9,6 @@ from tiny_models import VOCABULARY, tiny_model, tiny_tokenizer
 from transformers import DynamicCache
 
 import tailbite
-from tailbite.engine.conversation import Conversation
-from tailbite.engine.sampling import Sampler
 from tailbite.engine.text import Detokenizer
 
 PROMPT = torch.randint(3, VOCABULARY, (2, 60), generator=torch.Generator().manual_seed(0))
@@ -73,10 +71,10 @@ def test_a_second_call_skips_what_the_cache_holds(model):
     first = run(model, PROMPT, cache=cache, max_new_tokens=3)
     second = run(model, torch.cat([PROMPT, first], 1), cache=cache, max_new_tokens=5)
     assert torch.equal(torch.cat([first, second], 1), run(model, PROMPT))
-    foreign = DynamicCache(config=model.config)
-    model(PROMPT, past_key_values=foreign)  # whose tokens are not known
+    cache.reset()
+    model(inputs_embeds=model.get_input_embeddings()(PROMPT), past_key_values=cache)  # so no token is known
     with pytest.raises(tailbite.InputError, match="already holds"):
-        tailbite.generate(model, PROMPT, cache=foreign)
+        tailbite.generate(model, PROMPT, cache=cache)
 
 
 def test_rows_end_apart_and_the_loop_with_the_last(model):
@@ -120,24 +118,6 @@ def test_a_seed_repeats(model):
 
 
 @pytest.mark.parametrize(
-    ("sampler", "weights"),
-    [
-        (Sampler(1.0), [0.1, 0.4, 0.2, 0.3]),
-        (Sampler(0.5), [1, 16, 4, 9]),
-        (Sampler(1.0, top_k=2), [0, 4, 0, 3]),
-        (Sampler(1.0, top_p=0.75), [0, 4, 2, 3]),
-        (Sampler(1.0, top_p=0.01), [0, 1, 0, 0]),
-        (Sampler(1.0, top_k=3, top_p=0.75), [0, 4, 0, 3]),
-        (Sampler(1e-60), [0, 1, 0, 0]),
-    ],
-)
-def test_samples_follow_the_distribution(device, sampler, weights):
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3], device=device).log().expand(20000, -1)
-    shares = sampler.choose(logits, None)[0].bincount(minlength=4).cpu() / 20000
-    torch.testing.assert_close(shares, torch.tensor(weights) / sum(weights), atol=0.015, rtol=0)
-
-
-@pytest.mark.parametrize(
     ("ids", "options", "message"),
     [
         (PROMPT[0], {}, "batch, length"),
@@ -174,21 +154,3 @@ def test_logits_that_are_not_finite_are_an_error(options, device):
 def test_streamed_text_never_splits_a_character(tokenizer, text):
     detokenizer = Detokenizer(tokenizer, tokenizer("€€")["input_ids"][-4:])
     assert "".join(map(detokenizer.push, tokenizer(text)["input_ids"])) == text
-
-
-@pytest.mark.parametrize("paged", [True, False])
-def test_turns_reuse_the_cache_and_survive_edits(model, tokenizer, paged):
-    model = model if paged else tiny_model("olmo2")
-    conversation = Conversation(model, tokenizer, None, Sampler())
-    assert isinstance(conversation.cache, tailbite.KVCache) == paged
-
-    def reply(prompt):
-        assert "".join(conversation.reply(prompt, 4)) == conversation.answer.text
-        assert conversation.answer.tokens == run(model, torch.tensor([prompt]), max_new_tokens=4)[0].tolist()
-        return conversation.answer
-
-    prompt = PROMPT[0].tolist()
-    prompt += [*reply(prompt).tokens, 5, 6]
-    assert reply(prompt).prompt_tokens == 3
-    next(conversation.reply([*prompt, 7], 4))  # abandoned
-    assert reply([*prompt[:50], 9, 9]).prompt_tokens == (2 if paged else 52)

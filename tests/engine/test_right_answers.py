@@ -1,5 +1,8 @@
 """Models, settings and histories of a cache that could give a wrong answer in silence."""
 
+import copy
+import weakref
+
 import pytest
 import torch
 from exl3_checkpoints import relative_error
@@ -76,6 +79,45 @@ def test_any_history_of_a_cache_gives_the_uncached_tokens(case, actions, paged):
         ids = torch.cat([ids, answer], 1)
 
 
+@pytest.mark.parametrize("filler", ["padded", "another model", "the decoder alone", "unwatched", "another batch"])
+def test_a_cache_that_was_filled_otherwise_is_computed_again(filler):
+    model, other, ids = tiny_model(), tiny_model(seed=1), TEXT[:, :40]
+    paged = filler not in ("unwatched", "another batch")
+    cache, _ = KVCache(model, bits=16) if paged else DynamicCache(config=model.config), KVCache(other)
+    if filler == "padded":
+        generated(model, ids[:, :30], 1, cache=cache, attention_mask=torch.arange(30) >= torch.tensor([[0], [9]]))
+    elif filler == "another model":
+        generated(other, ids[:, :30], 1, cache=cache)
+    else:
+        runner = model.model if paged else model
+        runner(TEXT[: 1 if filler == "another batch" else 2, 50:80], past_key_values=cache)
+    assert torch.equal(generated(model, ids, 4, cache=cache), uncached(model, ids, 4))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "olmo2"])
+def test_two_loops_on_one_cache_are_noticed(architecture):
+    model = tiny_model(architecture)
+    cache = KVCache(model)
+    first, second = (tailbite.generate(model, TEXT[row, None, :9], cache=cache, stop_tokens=()) for row in (0, 1))
+    next(first), next(second)
+    with pytest.raises(tailbite.InputError, match="cache was changed"):
+        next(first)
+
+
+def test_a_cache_of_another_shape_is_refused():
+    with pytest.raises(tailbite.InputError, match="another model"):
+        tailbite.generate(tiny_model(), TEXT, cache=KVCache(tiny_model(head_dim=64)))
+
+
+def test_a_watched_model_is_freed_at_once_and_can_be_copied():
+    model = tiny_model()
+    KVCache(model)
+    twin, gone = copy.deepcopy(model), weakref.ref(model)
+    del model
+    assert gone() is None
+    assert twin.generate(TEXT[:1, :5], past_key_values=KVCache(twin), max_new_tokens=2).shape == (1, 7)
+
+
 def test_transformers_loop_refuses_a_cache_of_another_text():
     model = tiny_model()
     model.generate(TEXT[:1, :20], past_key_values=(cache := KVCache(model)), max_new_tokens=2)
@@ -103,7 +145,7 @@ def test_stop_tokens_are_numbers_and_the_configurations_count():
     model, ids = scripted_model("a", "A", "<turn>", eos_token_id=[2, ID["<turn>"]]), torch.tensor([[ID["a"]]])
     model.generation_config.eos_token_id = None
     assert generated(model, ids, 9, stop_tokens=None).tolist() == [[ID["A"], ID["<turn>"]]]
-    for stop in (["</s>"], "</s>", [2.0]):
+    for stop in (["</s>"], "</s>", b"</s>", [2.0]):
         with pytest.raises(tailbite.InputError, match="stop_tokens"):
             tailbite.generate(model, ids, stop_tokens=stop)
 

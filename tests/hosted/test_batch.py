@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tailbite
-from tailbite.cache import Rotary
-from tailbite.hosted.batch import CacheCore
-from tailbite.memory.centring import steadiness
-from tailbite.memory.state import LayerFacts
+from tailbite.cache import Pages
+from tailbite.hosted.batch import Batch
+from tailbite.memory.centring import key_drift
+from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.runtime.device import resolve_device
 
 HEADS, SIZE = 2, 64
@@ -26,7 +26,7 @@ def make(device=CPU, windows=(None,), dtype=None, steady=None, **options):
     device = resolve_device(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.float16)
     steady = None if steady is None else steady.to(device)
-    return CacheCore([LayerFacts(HEADS, SIZE, dtype, device, window, steady) for window in windows], **options)
+    return Batch([Needs(device, PageNeeds(HEADS, SIZE, SIZE, dtype, window, steady)) for window in windows], **options)
 
 
 def text(batch, length):
@@ -35,9 +35,9 @@ def text(batch, length):
 
 
 def run_layers(core, x):
-    facts = core.layers[0].facts
-    rows = x.flatten(1, 2).to(facts.device, facts.dtype)
-    outs = [core.attend(i, *rows, window=layer.facts.window) for i, layer in enumerate(core.layers)]
+    layers = core.memory.pools.paged
+    rows = x.flatten(1, 2).to(layers[0].device, layers[0].needs.dtype)
+    outs = [core.attend(i, *rows, window=layer.needs.window) for i, layer in enumerate(layers)]
     return torch.stack(outs, 1).unflatten(0, x.shape[1:3])
 
 
@@ -135,11 +135,11 @@ def test_any_history_gives_what_a_fresh_cache_would(actions, max_tokens):
         elif action == "copy":
             core = copy.deepcopy(core)
         elif action == "drafts":
-            core.expect_drafts(undo := 64)
+            core.allow_undo(undo := 64)
     x = torch.cat([x, text(x.shape[1], 40)], 2)
     assert_same(feed(core, x[:, :, -40:], [1]), feed(make(windows=windows, bits=2), x)[:, -40:])
     core.reset()
-    assert not any(table.used for table in core._memory.tables)
+    assert not any(table.used for table in core.memory.pools.tables)
 
 
 @pytest.mark.parametrize("length", [2, 20, 36, 70, 180])
@@ -177,7 +177,7 @@ def test_a_window_keeps_its_memory_and_says_how_far_it_can_go_back():
     found, sizes = [], set()
     for piece in x.split(9, 2):
         found.append(feed(core, piece))
-        sizes.add(core.layers[0].pages.count)
+        sizes.add(core.memory.pools.paged[0].pages.count)
     assert max(sizes) <= 5
     assert relative_error(torch.cat(found, 1), exact(x, (100,))) < 0.01
     with pytest.raises(tailbite.CapacityError, match="sliding window"):
@@ -205,7 +205,7 @@ def test_a_large_offset_of_all_keys_costs_little(device, rope, prompt):
     errors = []
     for each in (x, shifted):
         each[1] = (turned(each[1], RATES) if rope == "present" else each[1]).half()
-        core = make(device, steady=None if rope == "none" else steadiness(RATES, SIZE, 32768))
+        core = make(device, steady=None if rope == "none" else key_drift(RATES, SIZE, 32768))
         errors.append(relative_error(feed(core, each, range(prompt, 256, 9)), exact(each)))
     assert errors[1] < 1.25 * errors[0]
 
@@ -263,58 +263,23 @@ def test_memory_at_8192_tokens(bits, cuts):
     for end in (*cuts, 8192):
         core.begin(1, end - core.columns)
         core.commit()
-    assert core.nbytes == sum(tensor.untyped_storage().nbytes() for tensor in core.tensors)
-    assert 1.01 < core.nbytes * 8 / (8192 * 2 * HEADS * SIZE) / (bits + 0.5) < 1.04
-
-
-@pytest.mark.parametrize("cuts", [[], [30, 39], range(1, 60)], ids=["whole", "straddling", "single"])
-def test_rope_may_be_left_to_the_cache(device, cuts):
-    x, core, found = text(2, 60).half().float(), make(device, bits=8), []
-    angles = (torch.arange(60)[:, None] * RATES).repeat(1, 2).to(device)
-    for piece in x.tensor_split(list(cuts), 2):
-        core.begin(*piece.shape[1:3])
-        q, k, v = piece.flatten(1, 2).to(device, core.layers[0].facts.dtype, copy=True)
-        at = angles[core.positions(q.device)]
-        found.append(core.attend(0, q, k, v, rotary=Rotary(q, at.cos(), at.sin())).unflatten(0, (2, -1)))
-        core.commit()
-    x[0], x[1] = turned(x[0], RATES), turned(x[1], RATES)
-    assert relative_error(torch.cat(found, 1).float().cpu(), exact(x)[:, :, 0]) < 0.005
-
-
-def test_reserved_steps_keep_their_addresses_and_replay(device):
-    core, x = make(device, (None, 50), bits=3), text(2, 330)
-    core.reserve(330, batch=2)
-    found, rows, places = (
-        [feed(core, x[:, :, :5])],
-        x[:, :, :1].to(device, core.layers[0].facts.dtype, copy=True),
-        set(),
+    (layer,), nbytes = core.memory.pools.paged, core.memory.pools.nbytes
+    assert nbytes == sum(
+        t.untyped_storage().nbytes() for t in (*layer.pages.tensors, layer.exact, *layer.centring.tensors)
     )
-    graph = None
-    for token in x[:, :, 5:].split(1, 2):
-        core.begin(2)
-        rows.copy_(token)
-        places.add((core.layout, *(tensor.data_ptr() for tensor in [*core.tensors, core.positions(rows.device)])))
-        if graph is None:
-            out = run_layers(core, rows)
-            if device.type == "cuda":
-                with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                    out = run_layers(core, rows)
-        if graph is not None:
-            graph.replay()
-        found.append(out.float().cpu())
-        core.commit()
-    assert len(places) == 1
-    assert_same(torch.cat(found, 1), feed(make(device, (None, 50), bits=3), x), device)
+    assert 1.01 < nbytes * 8 / (8192 * 2 * HEADS * SIZE) / (bits + 0.5) < 1.04
 
 
 def test_running_out_of_memory_half_way_leaves_the_cache_usable(monkeypatch):
     core, x = make(windows=(None, None), bits=8), text(1, 70)
     feed(core, x[:, :, :60])
 
-    def fail(count):
-        raise torch.OutOfMemoryError
+    def fail(pages, count, usual=Pages.resized):
+        if pages is core.memory.pools.paged[1].pages:
+            raise torch.OutOfMemoryError
+        return usual(pages, count)
 
     with monkeypatch.context() as patch, pytest.raises(tailbite.CapacityError, match="only 64 fit"):
-        patch.setattr(core.layers[1], "resize", fail)
+        patch.setattr(Pages, "resized", fail)
         core.begin(1, 500)
     assert relative_error(feed(core, x[:, :, 60:], [4]), exact(x, (None, None))[:, 60:]) < 0.01

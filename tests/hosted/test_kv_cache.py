@@ -138,7 +138,7 @@ def test_rows_continue_a_common_prefix(model):
     model(prefix, past_key_values=cache)
     cache.batch_repeat_interleave(3)
     shared = model.generate(ids, past_key_values=cache, **GREEDY)
-    assert cache.core.layers[0].pages.count == 2 + 3
+    assert cache.batch.memory.pools.paged[0].pages.count == 2 + 3
     assert torch.equal(shared, model.generate(ids, past_key_values=KVCache(model), **GREEDY))
 
 
@@ -162,7 +162,7 @@ def test_packed_pages_behind_a_window_are_freed(device, architecture, overrides)
     model.set_attn_implementation("eager")
     ids, cache = tokens(1, 650).to(device), KVCache(model, bits=8)
     assert relative_error(feed(model, cache, ids, [500, 639, 640, 641]), model(ids).logits) < bound + 0.01
-    pages = [layer.pages.count for layer in cache.core.layers]
+    pages = [layer.pages.count for layer in cache.batch.memory.pools.paged]
     assert pages[0] <= 5
     assert pages[1] == (pages[0] if architecture == "mistral" else 11)
 
@@ -200,7 +200,7 @@ def test_any_history_of_feeding_cropping_and_selecting(model, actions, max_token
         assert cache.get_seq_length() == ids.shape[1]
     assert relative_error(logits, model(ids).logits[:, -2:]) < 1e-4
     cache.reset()
-    assert cache.core._memory.tables[0].used == 0
+    assert cache.batch.memory.pools.tables[0].used == 0
 
 
 def test_beams_share_their_prompt(device):

@@ -4,7 +4,18 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from tailbite.bench import attention, convert, deepseek_v4, deepseek_v4_attention, experts, generate, serving, trellis
+from tailbite.bench import (
+    attention,
+    convert,
+    deepseek_v4,
+    deepseek_v4_attention,
+    engine,
+    experts,
+    generate,
+    loading,
+    serving,
+    trellis,
+)
 from tailbite.bench.results import Result
 
 SUITES: dict[str, Callable[[torch.device], Iterator[Result]]] = {
@@ -15,6 +26,8 @@ SUITES: dict[str, Callable[[torch.device], Iterator[Result]]] = {
     "prefill": attention.prefill,
     "cache": attention.cache,
     "generate": generate.generate,
+    "engine": engine.engine,
+    "loading": loading.loading,
     "convert": convert.convert,
     "vllm": serving.vllm,
     "v4-caches": deepseek_v4.caches,

@@ -9,8 +9,8 @@ from torch import nn
 from tailbite.bench.random_experts import random_experts
 from tailbite.bench.results import Result, checked
 from tailbite.bench.timing import microseconds
-from tailbite.checkpoint.experts import Mixture
-from tailbite.rowwise.reference import Norm
+from tailbite.layers.mlp import Mixture
+from tailbite.layers.norm import Norm
 from tailbite.trellis.experts import plain as experts_plain
 from tailbite.trellis.format.reference import linear_reference
 
@@ -23,10 +23,10 @@ _CALLS = 16
 
 def _error(case: str, mixture: Mixture, x: torch.Tensor, norm: Norm) -> float:
     experts = mixture.experts.stacks()[0]
-    row = x[-1:].double()
-    ids, weights = experts_plain.route(row, mixture.router.weight, mixture.top_k, True, norm)
-    expected = experts_plain.mix(linear_reference, row, ids, weights, experts, norm, None)
-    return checked(case, mixture(x, norm)[-1:], expected, 3e-3)
+    row, router, weights = x[-1:].double(), mixture.router.get_parameter("weight"), norm.fusable(x)
+    ids, shares = experts_plain.route(row, router, mixture.top_k, True, weights)
+    expected = experts_plain.mix(linear_reference, row, ids, shares, experts, weights, None)
+    return checked(case, mixture(x, None, norm=norm)[-1:], expected, 3e-3)
 
 
 def _cases(name: str, device: torch.device) -> Iterator[Result]:
@@ -36,13 +36,16 @@ def _cases(name: str, device: torch.device) -> Iterator[Result]:
     blocks = [random_experts(count, hidden, inner, device=device) for _ in range(_BLOCKS if on_gpu else 1)]
     routers = [nn.Linear(hidden, count, bias=False, device=device, dtype=dtype) for _ in range(_CALLS)]
     mixtures = [Mixture(router, blocks[i % len(blocks)], top_k, True) for i, router in enumerate(routers)]
-    norm = Norm(torch.ones(hidden, device=device, dtype=dtype), 1e-6)
+    norm = Norm(nn.RMSNorm(hidden, device=device, dtype=dtype), (1e-6, 0.0))
     for rows in _GPU_ROWS if on_gpu else _CPU_ROWS:
         case, x = f"{name}, 4 bits, {rows} rows", torch.randn(rows, hidden, device=device, dtype=dtype)
         timed = mixtures if rows <= 4 else mixtures[: len(blocks)]
         error = _error(case, timed[0], x, norm)
-        time = microseconds([partial(mixture, x, norm, x) for mixture in timed], device)
-        busy = [len(experts_plain.route(x, each.router.weight, top_k, True, norm)[0].unique()) for each in timed]
+        time = microseconds([partial(mixture, x, None, norm=norm, residual=x) for mixture in timed], device)
+        busy = [
+            len(experts_plain.route(x, each.weight, top_k, True, norm.fusable(x))[0].unique())
+            for each in routers[: len(timed)]
+        ]
         weights = 3 * hidden * inner
         yield Result(case, time, error, sum(busy) * weights // (2 * len(busy)), 2 * rows * top_k * weights)
 

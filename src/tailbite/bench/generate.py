@@ -7,27 +7,39 @@ from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from tailbite.bench.results import Result, Rival, checked, peer
 from tailbite.bench.shapes import random_model, shape_config
 from tailbite.engine import generate as generation
+from tailbite.engine.runner import FusedRunner
 from tailbite.errors import CapacityError
+from tailbite.families.choice import fused
+from tailbite.families.lengths import context_length
 from tailbite.hosted.kv_cache import KVCache
-from tailbite.hosted.own_code import Forward, context_length
+from tailbite.hosted.own_code import Forward
+from tailbite.memory.sequence import Chunk
+from tailbite.memory.sequences import Memory
 
 STEPS = 100
+_UNTIMED = 4  # tokens: the prompt's, and those around the first step and the capture
 _PREFILLS = 3
 _DEFAULT_SHAPES = {"cuda": ("llama-3.1-8b", "qwen3-30b-a3b"), "cpu": ("smollm2-135m",)}
-_DECODES = {"cuda": ((1, 256, 16), (1, 256, 4), (1, 65536, 4), (16, 4096, 4)), "cpu": ((1, 256, 16), (1, 256, 4))}
+_DECODES = {
+    "cuda": ((1, 256, 16), (1, 256, 4), (1, 65536, 4), (16, 1024, 16), (16, 4096, 4)),
+    "cpu": ((1, 256, 16), (1, 256, 4)),
+}
 _PROMPTS = {"cuda": 4096, "cpu": 256}
-# ExLlamaV3 1.6.5 on an H100, in tokens/s, with whichever cache is its quicker. Batch 0 stands for the prefill.
-_RECORDED = {"llama-3.1-8b": {(1, 256): 181, (1, 65536): 116, (16, 4096): 1013, (0, 4096): 26200}}
+# ExLlamaV3 1.7.4 on an H100 with an fp16 cache, in tokens/s; 1.6.5 at 65536 tokens. Batch 0 stands for the prefill.
+_RECORDED = {
+    "llama-3.1-8b": {(1, 256): 197, (1, 65536): 116, (16, 1024): 1646, (0, 4096): 23162},
+    "qwen3-30b-a3b": {(1, 256): 149, (16, 1024): 1051, (0, 4096): 12033},
+}
 
 
 class Subject(NamedTuple):
     name: str
-    model: Any
+    model: PreTrainedModel
     error: float  # of its logits, against the model's own code
 
     @classmethod
@@ -36,14 +48,17 @@ class Subject(NamedTuple):
         return cls(name, model, cls.check(name, model))
 
     @staticmethod
-    def check(name: str, model: Any) -> float:
+    def check(name: str, model: PreTrainedModel) -> float:
         tokens = _prompt(model, 1, 140).to(model.device)
-        fused, plain = generation.decoder_for(model, KVCache(model, bits=16), 4), Forward(model)
-        ours, theirs = [fused.prefill(tokens[:, :-4], None)], [plain.last_logits(tokens[:, :-4], None)]
-        for token in tokens[0, -4:, None]:
-            ours.append(fused.step(token).clone())
-            fused.commit()
-            theirs.append(plain.last_logits(token[None], None))
+        decoder, own_code = fused(model), Forward(model)
+        memory = Memory(decoder.needs(packed=False), bits=16)
+        runner, (sequence,) = FusedRunner(decoder, memory, batch=1, longest=140), memory.open(1)
+        ours, theirs = [], []
+        for piece in tokens[0].split([136, 1, 1, 1, 1]):
+            memory.extend([sequence], [end := sequence.length + len(piece)])
+            ours.append(runner.forward([Chunk(sequence, sequence.length, piece.tolist(), 1, end)], None).clone())
+            memory.commit([sequence], [len(piece)])
+            theirs.append(own_code.logits(piece[None], last=1)[0])
         # Rounding sends some tokens of a mixture to another expert; a real fault gives an error of 1 or more.
         limit = 0.3 if hasattr(model.config, "num_experts_per_tok") else 0.03
         return checked(name, torch.cat(ours), torch.cat(theirs), limit)
@@ -53,11 +68,11 @@ class Subject(NamedTuple):
         return peer("ExLlamaV3", "exllamav3", self.model.device, None, speed and 1e6 * tokens / speed)
 
 
-def _prompt(model: Any, batch: int, length: int) -> torch.Tensor:
+def _prompt(model: PreTrainedModel, batch: int, length: int) -> torch.Tensor:
     return torch.randint(model.config.vocab_size, (batch, length))
 
 
-def _greedy(model: Any, prompt: torch.Tensor, cache: Any, tokens: int) -> Iterator[torch.Tensor]:
+def _greedy(model: PreTrainedModel, prompt: torch.Tensor, cache: Any, tokens: int) -> Iterator[torch.Tensor]:
     return generation.generate(model, prompt, cache=cache, max_new_tokens=tokens, temperature=0, stop_tokens=())
 
 
@@ -65,7 +80,7 @@ def _bytes(module: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def _bytes_a_step(model: Any) -> int:
+def _bytes_a_step(model: PreTrainedModel) -> int:
     """The weights that a step must read: no embeddings, and at least one token's share of the experts."""
     experts = [module for path, module in model.named_modules() if path.endswith(".experts")]
     idle = 1 - model.config.num_experts_per_tok / model.config.num_local_experts if experts else 0
@@ -82,8 +97,8 @@ class Decode:
             torch.cuda.reset_peak_memory_stats(model.device)
             before = torch.cuda.memory_allocated(model.device)
         self.cache = KVCache(model, bits=bits)
-        self.steps = _greedy(model, _prompt(model, batch, length), self.cache, generation.WARM_UP + STEPS + 1)
-        for _ in islice(self.steps, generation.WARM_UP):
+        self.steps = _greedy(model, _prompt(model, batch, length), self.cache, _UNTIMED + STEPS + 1)
+        for _ in islice(self.steps, _UNTIMED):
             pass
         if on_gpu:
             spare = torch.cuda.max_memory_allocated(model.device) - before - self.cache.nbytes

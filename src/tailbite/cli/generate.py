@@ -3,9 +3,7 @@
 import contextlib
 import importlib
 import io
-import signal
 import sys
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -15,10 +13,11 @@ from tailbite.cli.output import note, say, size
 from tailbite.errors import CapacityError, InputError
 
 if TYPE_CHECKING:
-    from tailbite.engine.conversation import Conversation
-    from tailbite.engine.sampling import Sampler
+    from tailbite.engine.answer import Answer
+    from tailbite.engine.stream import Stream
 
 _MOST_CHARACTERS = 1 << 23
+_UNTIMED = 4  # tokens that wait for the prompt, for kernels to compile and for a capture
 
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 CacheTokens = Annotated[int | None, typer.Option(min=1, help="Fix the paged cache at this size. Default: it grows.")]
@@ -47,8 +46,7 @@ def generate(
     device_map: DeviceMap = None,
 ) -> None:
     """Answer one prompt."""
-    from tailbite.engine.generate import count_steps
-    from tailbite.engine.sampling import Sampler
+    from tailbite.engine.checks import count_steps
     from tailbite.engine.text import encode_chat, encode_text
 
     prompt = _standard_input() if prompt == "-" else prompt
@@ -56,16 +54,18 @@ def generate(
         raise InputError("--prompt is empty; give the text to answer")
     if raw and system is not None:
         raise InputError("--system needs the chat template; leave out --raw")
-    setup = _Setup(model, device, device_map, cache_bits, cache_tokens, Sampler(temperature, top_k, top_p, seed))
-    if raw or (system is None and not setup.tokenizer.chat_template):
-        tokens = encode_text(setup.tokenizer, prompt)
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    session = _Session(model, device, device_map, cache_bits, cache_tokens, sampling)
+    if raw or (system is None and not session.tokenizer.chat_template):
+        tokens = encode_text(session.tokenizer, prompt)
     else:
-        tokens = encode_chat(setup.tokenizer, [*_opening(system), {"role": "user", "content": prompt}])
-    count_steps(setup.checkpoint.config, cache_tokens, len(tokens), max_new_tokens)  # a refusal comes before loading
-    conversation = setup.start()
-    for piece in conversation.reply(tokens, max_new_tokens):
-        say(piece, end="")
-    _close_answer(conversation)
+        tokens = encode_chat(session.tokenizer, [*_opening(system), {"role": "user", "content": prompt}])
+    count_steps(session.checkpoint.config, cache_tokens, len(tokens), max_new_tokens)  # a refusal comes before loading
+    with session:
+        stream = session.ask(tokens, max_new_tokens)
+        for piece in stream:
+            say(piece, end="")
+        session.report(stream.answer)
 
 
 def chat(
@@ -82,82 +82,94 @@ def chat(
     device_map: DeviceMap = None,
 ) -> None:
     """Talk with a model, one line a message."""
-    from tailbite.engine.sampling import Sampler
     from tailbite.engine.text import encode_chat
 
-    setup = _Setup(model, device, device_map, cache_bits, cache_tokens, Sampler(temperature, top_k, top_p, seed))
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    session = _Session(model, device, device_map, cache_bits, cache_tokens, sampling)
     messages = _opening(system)
-    encode_chat(setup.tokenizer, [*messages, {"role": "user", "content": "Hello"}])  # a refusal comes before loading
-    conversation = setup.start()
-    note("/reset starts again and /exit leaves. Ctrl-C ends an answer.")
-    while (line := _ask()) is not None and line.lower() not in ("/exit", "/quit"):
-        if line.lower() == "/reset":
-            messages = _opening(system)
-        elif line:
-            asked = [*messages, {"role": "user", "content": line}]
-            tokens = encode_chat(setup.tokenizer, asked)
-            room = max_new_tokens if cache_tokens is None else max(cache_tokens - len(tokens) + 1, 1)
-            try:
-                _say_until_ctrl_c(conversation.reply(tokens, min(max_new_tokens, room)))
-            except KeyboardInterrupt:
-                pass
-            except CapacityError as error:
-                if not sys.stdin.isatty():
-                    raise
-                note(f"tailbite: {error}, or /reset")
-                continue
-            messages = [*asked, {"role": "assistant", "content": conversation.answer.text}]
-            with contextlib.suppress(KeyboardInterrupt):  # a second press that came just too late
-                _close_answer(conversation)
+    encode_chat(session.tokenizer, [*messages, {"role": "user", "content": "Hello"}])  # a refusal comes before loading
+    with session:
+        note("/reset starts again and /exit leaves. Ctrl-C ends an answer.")
+        while (line := _ask()) is not None and line.lower() not in ("/exit", "/quit"):
+            if line.lower() == "/reset":
+                messages = _opening(system)
+            elif line:
+                messages = _turn(session, messages, line, max_new_tokens)
 
 
-class _Setup:
-    """All that can be checked without reading a weight; `start` then loads."""
+def _turn(session: "_Session", messages: list[dict[str, str]], line: str, most: int) -> list[dict[str, str]]:
+    """The messages with this one and as much of its answer as was shown."""
+    from tailbite.engine.text import encode_chat
+
+    asked, shown = [*messages, {"role": "user", "content": line}], []
+    tokens = encode_chat(session.tokenizer, asked)
+    room = most if session.cache_tokens is None else max(session.cache_tokens - len(tokens) + 1, 1)
+    try:
+        with session.ask(tokens, min(most, room)) as stream, contextlib.suppress(KeyboardInterrupt):
+            for piece in stream:
+                shown.append(piece)
+                say(piece, end="")
+    except CapacityError as error:
+        if not sys.stdin.isatty():
+            raise
+        note(f"tailbite: {error}, or /reset")
+        return messages
+    with contextlib.suppress(KeyboardInterrupt):  # a second press
+        session.report(stream.answer)
+    return [*asked, {"role": "assistant", "content": "".join(shown)}]
+
+
+class _Session:
+    """Making it checks all that can be checked without reading a weight. Entering it loads the model."""
 
     def __init__(
-        self, model: str, device: str | None, device_map: str | None, bits: str | None, tokens: int | None,
-        sampler: "Sampler",
+        self, model: str, device: str | None, device_map: str | None, bits: str | None, cache_tokens: int | None,
+        sampling: dict[str, Any],
     ) -> None:  # fmt: skip
         from tailbite.cache.formats import parse_bits
         from tailbite.checkpoint.folder import Checkpoint
         from tailbite.checkpoint.placement import requested
+        from tailbite.engine.sampling import Sampling
 
-        self.bits = None if bits is None and tokens is None else parse_bits(16 if bits is None else bits)
-        self.tokens, self.sampler = tokens, sampler
-        self.device, self.device_map = device, device_map
+        Sampling(**sampling)
+        self._bits, self.cache_tokens = parse_bits(16 if bits is None else bits), cache_tokens
+        self._device, self._device_map, self._sampling = device, device_map, sampling
         requested(device, device_map)
         self.checkpoint = Checkpoint(model)
         self.checkpoint.config  # noqa: B018  an unsupported architecture is named before its tokenizer fails
-        self.tokenizer: Any = self.checkpoint.tokenizer()
+        self.tokenizer = self.checkpoint.tokenizer()
 
-    def start(self) -> "Conversation":
+    def __enter__(self) -> None:
         from tailbite.checkpoint.loading import load
-        from tailbite.engine.conversation import Conversation
-        from tailbite.hosted.kv_cache import KVCache
+        from tailbite.engine.api import Engine
 
-        model = load(self.checkpoint, device=self.device, device_map=self.device_map)
-        cache = None if self.bits is None else KVCache(model, bits=self.bits, max_tokens=self.tokens)
-        return Conversation(model, self.tokenizer, cache, self.sampler)
+        model = load(self.checkpoint, device=self._device, device_map=self._device_map)
+        self._weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        self._engine = Engine(model, self.tokenizer, cache_bits=self._bits, cache_tokens=self.cache_tokens, max_batch=1)
 
+    def __exit__(self, *_: object) -> None:
+        self._engine.close()
 
-def _say_until_ctrl_c(pieces: Iterator[str]) -> None:
-    """The first Ctrl-C waits for the token in hand, which keeps the cache. A second one interrupts at once."""
-    pressed = False
+    def ask(self, tokens: list[int], max_new_tokens: int) -> "Stream":
+        return self._engine.stream(tokens, max_new_tokens=max_new_tokens, **self._sampling)
 
-    def notice(*_: Any) -> None:
-        nonlocal pressed
-        if pressed:
-            raise KeyboardInterrupt
-        pressed = True
+    def report(self, answer: "Answer") -> None:
+        import psutil
+        import torch
 
-    usual = signal.signal(signal.SIGINT, notice)
-    try:
-        for piece in pieces:
-            say(piece, end="")
-            if pressed:
-                break
-    finally:
-        signal.signal(signal.SIGINT, usual)
+        say()
+        device, cache, seconds = self._engine.device, self._engine.statistics().cache_bytes, answer.seconds
+        parts = (
+            [f"{answer.prompt_tokens - answer.cached_tokens} prompt tokens in {seconds[0]:.2f} s"] if seconds else []
+        )
+        timed = seconds[_UNTIMED - 1 :] if len(seconds) > _UNTIMED else seconds
+        speed = f" at {(len(timed) - 1) / (timed[-1] - timed[0]):.1f} tokens/s" if len(timed) > 1 else ""
+        parts.append(f"{len(answer.tokens)} new{speed}{'' if answer.finish_reason == 'stop' else ' (cut short)'}")
+        if device.type == "cuda":
+            total = f"peak on the GPU {size(torch.cuda.max_memory_allocated(device))}"
+        else:
+            total = f"process {size(psutil.Process().memory_info().rss)}"
+        note("; ".join([*parts, f"memory: weights {size(self._weight_bytes)}, cache {size(cache)}, {total}"]))
 
 
 def _standard_input() -> str:
@@ -197,20 +209,3 @@ def _ask() -> str | None:
         return ""
     except UnicodeDecodeError as error:
         raise InputError("standard input is not valid text; send UTF-8") from error
-
-
-def _close_answer(conversation: "Conversation") -> None:
-    import psutil
-    import torch
-
-    answer, model = conversation.answer, conversation.model
-    say()
-    parts = [f"{answer.prompt_tokens} prompt tokens in {answer.seconds[0]:.2f} s"] if answer.seconds else []
-    speed = f" at {answer.tokens_per_second:.1f} tokens/s" if answer.tokens_per_second else ""
-    parts.append(f"{len(answer.tokens)} new{speed}{'' if answer.complete else ' (cut short)'}")
-    weights = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    if model.device.type == "cuda":
-        total = f"peak on the GPU {size(torch.cuda.max_memory_allocated(model.device))}"
-    else:
-        total = f"process {size(psutil.Process().memory_info().rss)}"
-    note("; ".join([*parts, f"memory: weights {size(weights)}, cache {size(conversation.cache_bytes)}, {total}"]))

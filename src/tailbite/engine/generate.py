@@ -1,107 +1,75 @@
-"""The token loop."""
+"""`tailbite.generate`: a batch that keeps in step, on a cache that is the caller's."""
 
-import math
-import operator
-from collections.abc import Iterable, Iterator
-from typing import Any
+from array import array
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 
-import numpy as np
 import torch
-from transformers import DynamicCache
+from torch import Tensor
+from transformers import Cache, DynamicCache, PreTrainedModel
 
-from tailbite.engine.sampling import Sampler
-from tailbite.errors import CapacityError, InputError, UnsupportedError
-from tailbite.families.traced.tracer import wiring_of
+from tailbite.engine.checks import count_steps, model_stop_tokens, token_ids
+from tailbite.engine.request import Request
+from tailbite.engine.runner import FusedRunner
+from tailbite.engine.sampler import History, Sampler
+from tailbite.engine.sampling import Logprobs, Sampling
+from tailbite.engine.scheduler import Scheduler
+from tailbite.errors import InputError, UnsupportedError
+from tailbite.families.choice import decoder_of
+from tailbite.families.lengths import cache_keyword, rotary_switch
 from tailbite.hosted import cached_text
 from tailbite.hosted.kv_cache import KVCache
-from tailbite.hosted.own_code import PlainDecoder, cache_keyword, context_length, rotary_switch
-from tailbite.layers.decoder import FusedDecoder
+from tailbite.hosted.own_code import OwnCode, rewind
+from tailbite.layers.decoder import Decoder
+from tailbite.memory.sequence import Sequence
 
-# Tokens that do not come at the usual pace: the prompt's, and those around the first step and the capture.
-WARM_UP = 4
-
-
-def _suits_kernels(model: Any) -> bool:
-    return model.dtype != torch.float32 or model.device.type == "cpu"  # the GPU kernels take 16-bit inputs
-
-
-def default_cache(model: Any) -> Any:
-    """A paged cache of the model's own precision if that lets its step be fused, and else transformers' own."""
-    cache_keyword(model)
-    try:
-        cache = KVCache(model, bits=16) if _suits_kernels(model) else None
-    except UnsupportedError:
-        cache = None
-    return cache if cache is not None and wiring_of(model) else DynamicCache(config=model.config)
-
-
-def decoder_for(model: Any, cache: Any, steps: int) -> FusedDecoder | PlainDecoder:
-    """`steps` is the most that will follow the prompt."""
-    if isinstance(cache, KVCache) and _suits_kernels(model) and (wiring := wiring_of(model)):
-        return FusedDecoder(model, wiring, cache.core, steps)
-    return PlainDecoder(model, cache)
-
-
-def model_stop_tokens(model: Any) -> list[int]:
-    """Checkpoints name their end tokens in any of these places."""
-    named = (
-        getattr(each, "eos_token_id", None)
-        for each in (model.generation_config, model.config, model.config.get_text_config())
-    )
-    return sorted(
-        {token for stop in named if stop is not None for token in ([stop] if isinstance(stop, int) else stop)}
-    )
-
-
-def _stop_tokens(given: Iterable[int]) -> list[int]:
-    try:
-        return [operator.index(token) for token in given]
-    except TypeError as error:
-        raise InputError(
-            f"stop_tokens must be a list of token ids, not {given!r:.80}; use convert_tokens_to_ids"
-        ) from error
+_RESERVED_STEPS = 1024  # growing the cache moves it, and the step must then be captured again
 
 
 def generate(
-    model: Any,
-    input_ids: torch.Tensor,
+    model: PreTrainedModel,
+    input_ids: Tensor,
     *,
-    cache: Any = None,
-    attention_mask: torch.Tensor | None = None,
+    cache: Cache | None = None,
+    attention_mask: Tensor | None = None,
     max_new_tokens: int = 256,
     temperature: float = 0.7,
     top_k: int | None = None,
     top_p: float = 1.0,
     seed: int | None = None,
     stop_tokens: Iterable[int] | None = None,
-) -> Iterator[torch.Tensor]:
+) -> Iterator[Tensor]:
     """Yield the next token of every sequence, int64 [batch] on the device of `input_ids`, step by step.
 
-    `input_ids` [batch, length] is the whole text so far, padded on the left as `attention_mask` says; the part that
-    `cache` already holds is skipped, and whatever else it holds is dropped.
-
-    With no cache, one that loses nothing is made. A temperature of 0 is greedy. A
-    sequence ends with one of `stop_tokens` (by default the model's), and gives padding from then on. The loop ends when
-    all have ended, after `max_new_tokens`, or when the model's context is full.
+    `input_ids` [batch, length] is the whole text so far, padded on the left as `attention_mask` says. The part that
+    `cache` already holds is skipped, and whatever else it holds is dropped. With no cache, one that loses nothing is
+    made. A temperature of 0 is greedy. A sequence ends with one of `stop_tokens` (by default the model's), and gives
+    padding from then on. The loop ends when all have ended, after `max_new_tokens`, or when the context is full.
     """
-    sampler = Sampler(temperature, top_k, top_p, seed)
-    cache = default_cache(model) if cache is None else cache
+    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     _check_prompt(model, input_ids)
+    cache_keyword(model)
+    decoder = decoder_of(model) if cache is None or isinstance(cache, KVCache) else None
+    cache = _default_cache(model, decoder) if cache is None else cache
+    _check_cache(model, decoder, cache, input_ids)
     mask = _padding_mask(attention_mask, input_ids)
-    if (cached := cache.get_seq_length()) >= input_ids.shape[1] and (
-        cached_text.held(cache, len(input_ids)) == cached_text.UNKNOWN
-    ).any():
-        raise InputError(
-            f"the cache already holds {cached} tokens and input_ids has {input_ids.shape[1]}; "
-            "pass the whole text so far, or reset the cache"
-        )
-    steps = count_steps(model.config, getattr(cache, "max_tokens", None), _longest(input_ids, mask), max_new_tokens)
-    stop = model_stop_tokens(model) if stop_tokens is None else _stop_tokens(stop_tokens)
-    return _loop(model, cache, input_ids, mask, steps, sampler, stop)
+    longest = input_ids.shape[1] if mask is None else int(mask.sum(1).max())
+    steps = count_steps(model.config, getattr(cache, "max_tokens", None), longest, max_new_tokens)
+    stop = model_stop_tokens(model) if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
+    loop = _Loop(model, decoder if isinstance(cache, KVCache) else None, cache, input_ids, mask, sampling, stop)
+    return loop.run(longest, steps)
 
 
-def _check_prompt(model: Any, input_ids: torch.Tensor) -> None:
-    if not isinstance(input_ids, torch.Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
+def _default_cache(model: PreTrainedModel, decoder: Decoder | None) -> Cache:
+    """A paged cache of the model's own precision if its step is fused, and else transformers' own."""
+    try:
+        return KVCache(model, bits=16) if decoder else DynamicCache(config=model.config)
+    except UnsupportedError:
+        return DynamicCache(config=model.config)
+
+
+def _check_prompt(model: PreTrainedModel, input_ids: Tensor) -> None:
+    if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
         raise InputError("input_ids must be a tensor of integers, as a tokenizer gives with return_tensors='pt'")
     if input_ids.dim() != 2 or not input_ids.numel():
         raise InputError(f"input_ids must be [batch, length] and not empty; its shape is {tuple(input_ids.shape)}")
@@ -110,20 +78,20 @@ def _check_prompt(model: Any, input_ids: torch.Tensor) -> None:
         raise InputError(f"input_ids has tokens outside the model's 0..{vocabulary - 1}; use the model's own tokenizer")
 
 
-def _rewind(model: Any, cache: Any, text: torch.Tensor, longest: int) -> None:
-    """Cut the cache back to what it shares with `text`, less a token, and note that the rest of `text` comes next."""
-    record, cached = cached_text.marked(text, model.config, longest), cache.get_seq_length()
-    shared = min(cached_text.shared_columns(cache, record), text.shape[1] - 1)
-    if isinstance(cache, KVCache) and shared and cache.core.can_truncate(shared):
-        cache.crop(shared - cached)
-    elif shared < cached:  # windowed and recurrent layers cannot go back
-        cache.reset()
-        if cache.get_seq_length():  # an older transformers only zeroes what its dynamic layers hold
-            cache.layers = DynamicCache(config=model.config).layers
-    cached_text.note(cache, record)
+def _check_cache(model: PreTrainedModel, decoder: Decoder | None, cache: Cache, input_ids: Tensor) -> None:
+    (batch, length), cached = input_ids.shape, int(cache.get_seq_length())
+    if isinstance(cache, KVCache):
+        cache.batch.check_size(batch)
+        if decoder and not cache.batch.memory.pools.serves(decoder.needs(packed=False)):
+            raise InputError("the KVCache was made for another model, device or type; make a new one")
+    if cached >= length and (cached_text.held(model, cache, batch) == cached_text.EMBEDDED).any():
+        raise InputError(
+            f"the cache already holds {cached} tokens and input_ids has {length}; "
+            "pass the whole text so far, or reset the cache"
+        )
 
 
-def _padding_mask(mask: torch.Tensor | None, input_ids: torch.Tensor) -> torch.Tensor | None:
+def _padding_mask(mask: Tensor | None, input_ids: Tensor) -> Tensor | None:
     if mask is None:
         return None
     if mask.shape != input_ids.shape:
@@ -134,90 +102,111 @@ def _padding_mask(mask: torch.Tensor | None, input_ids: torch.Tensor) -> torch.T
     return None if mask.all() else mask
 
 
-def _longest(input_ids: torch.Tensor, mask: torch.Tensor | None) -> int:
-    return input_ids.shape[1] if mask is None else int(mask.sum(1).max())
+class _Loop:
+    """The scheduler may run a step ahead of the caller. That step joins the cache only with the token that it gives."""
 
+    def __init__(
+        self, model: PreTrainedModel, decoder: Decoder | None, cache: Cache, input_ids: Tensor, mask: Tensor | None,
+        sampling: Sampling, stop: Collection[int],
+    ) -> None:  # fmt: skip
+        self._model, self._decoder, self._cache, self._stop = model, decoder, cache, stop
+        self._prompts, self._mask, self._home = input_ids.cpu(), mask, input_ids.device
+        rows = self._prompts if mask is None else [row[real] for row, real in zip(self._prompts, mask, strict=True)]
+        seeds = [
+            None if sampling.seed is None else (sampling.seed + row * 0x9E3779B97F4A7C15) % 2**63
+            for row in range(len(rows))
+        ]
+        self._histories = [
+            History(replace(sampling, seed=seed), array("i", row.int().numpy().tobytes()))
+            for row, seed in zip(rows, seeds, strict=True)
+        ]
+        self._fillers: dict[History, int] = {}  # what each sequence that has ended gives from now on
 
-def count_steps(config: Any, limit: int | None, longest: int, max_new_tokens: int) -> int:
-    """The tokens that can follow a prompt of `longest`. Refuses what the context or a cache of `limit` cannot hold."""
-    if max_new_tokens < 0:
-        raise InputError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
-    steps, context = max_new_tokens, context_length(config)
-    if context is not None:
-        if longest > context:
-            raise CapacityError(f"the prompt has {longest} tokens, but the model's context is {context}; shorten it")
-        steps = min(steps, context - longest + 1)
-    needed = longest + steps - 1  # the last token is never fed back
-    if limit is not None and needed > limit:
-        raise CapacityError(
-            f"the cache holds {limit} tokens, but a prompt of {longest} and {steps} new tokens need {needed}; "
-            "make it larger or ask for fewer"
-        )
-    return steps
+    def take(self, request: Request, token: int, logprobs: Logprobs | None) -> bool:
+        if token in self._stop and request.forced is None:  # the cache must hold what the caller sees, so it goes on
+            pad, vocabulary = (
+                self._model.generation_config.pad_token_id,
+                self._model.config.get_text_config().vocab_size,
+            )
+            request.forced = self._fillers[request.history] = (
+                pad if pad is not None and 0 <= pad < vocabulary else token
+            )
+        return False
 
+    def end(self, request: Request, reason: str, error: Exception | None) -> None:
+        pass
 
-class _Choice:
-    """A step's tokens on their way to the host. Waiting for them does not wait for work that is queued later."""
+    def run(self, longest: int, steps: int) -> Iterator[Tensor]:
+        """Where LongRoPE switches, the whole text is computed again."""
+        switch = rotary_switch(self._model.config)
+        middle = min(switch - longest + 1, steps) if switch and longest <= switch else 0
+        for first, last in (0, middle), (middle, steps):
+            for tokens in self._stretch(longest, range(first, last)) if first < last else ():
+                yield torch.tensor(tokens).to(self._home, non_blocking=True)
+                if len(self._fillers) == len(self._histories):
+                    return
 
-    def __init__(self, logits: torch.Tensor, sampler: Sampler, generator: torch.Generator | None) -> None:
-        self.tokens, self._peaks = sampler.choose(logits, generator)
-
-    def send(self, ended: dict[int, int]) -> None:
-        peaks = self._peaks
-        if ended:  # the cache must hold what the caller saw, or the next turn would not continue it
-            fillers = torch.tensor([ended.get(row, -1) for row in range(len(peaks))])
-            fillers = fillers.to(peaks.device, non_blocking=True)
-            self.tokens, peaks = self.tokens.where(fillers < 0, fillers), peaks.where(fillers < 0, 0)
-        self._copies = [tensor.to("cpu", non_blocking=True) for tensor in (self.tokens, peaks)]
-        self._copied = torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
-
-    def wait(self) -> list[int]:
-        if self._copied:
-            self._copied.synchronize()
-        tokens, peaks = (tensor.tolist() for tensor in self._copies)
-        if not all(map(math.isfinite, peaks)):
-            raise InputError("the model's logits are not finite: its weights are damaged, or it needs bf16, not fp16")
-        return tokens
-
-
-def _loop(
-    model: Any, cache: Any, input_ids: torch.Tensor, mask: torch.Tensor | None, steps: int, sampler: Sampler,
-    stop: list[int],
-) -> Iterator[torch.Tensor]:  # fmt: skip
-    """On a GPU the next step is queued before the host has seen this one's tokens, so that the card never idles.
-
-    That step joins the cache only when the caller comes back for its token.
-    """
-    generator = sampler.generator(model.get_input_embeddings().weight.device)
-    vocabulary, filler = model.config.get_text_config().vocab_size, model.generation_config.pad_token_id
-    longest, switch = _longest(input_ids, mask), rotary_switch(model.config)
-    written: list[list[int]] = []
-    ended: dict[int, int] = {}  # row -> what it gives from now on
-    following = None
-    for step in range(steps):
+    def _stretch(self, longest: int, steps: range) -> Iterator[list[int]]:
+        model, cache, histories = self._model, self._cache, self._histories
+        written = [history.tokens[history.prompt_length :].tolist() for history in histories]
+        text = torch.cat([self._prompts, torch.tensor(written, dtype=self._prompts.dtype)], 1)
+        mask = None if self._mask is None else torch.nn.functional.pad(self._mask, (0, steps.start), value=True)
         with torch.inference_mode():  # not around the yield, where it would hold for the caller's code too
-            if step and cache.get_seq_length() != input_ids.shape[1] + step - 1:
+            cached = rewind(self._model, cache, text, mask, longest + steps.start)
+            scheduler, requests = self._start(text, mask, cached, longest, steps)
+        batch = cache.batch if self._decoder and isinstance(cache, KVCache) else None
+        new = text.shape[1] - cached
+        real, state = batch.padding.real_among(new, mask) if batch else None, None
+        for step in steps:
+            if state not in (None, (int(cache.get_seq_length()), cached_text.record_of(cache), batch and batch.uses)):
                 raise InputError("the cache was changed between two tokens; call generate again with the whole text")
-            if not step or longest + step - 1 == switch:
-                text = torch.cat([input_ids, input_ids.new_tensor(written).view(step, len(input_ids)).T], 1)
-                _rewind(model, cache, text, longest + step)
-                decoder = decoder_for(model, cache, steps - step - 1)
-                seen = None if mask is None else torch.nn.functional.pad(mask, (0, step), value=True)
-                fresh = text[:, cache.get_seq_length() :].to(decoder.device)
-                choice = _Choice(decoder.prefill(fresh, seen), sampler, generator)
-            else:
-                choice = following or _Choice(decoder.step(choice.tokens), sampler, generator)
-                decoder.commit()
-                record = cached_text.marked(torch.tensor(written[-1])[:, None], model.config, longest + step)
-                cached_text.note(cache, np.concatenate([cached_text.held(cache, len(record))[:, :-1], record], 1))
-            choice.send(ended)
-            # The first token does not wait for the launches of a step that has not been captured yet.
-            ahead = decoder.runs_ahead and 0 < step < steps - 1
-            following = _Choice(decoder.step(choice.tokens), sampler, generator) if ahead else None
-        written.append(tokens := choice.wait())
-        for row, token in enumerate(tokens):
-            if token in stop:
-                ended.setdefault(row, filler if filler is not None and 0 <= filler < vocabulary else token)
-        yield torch.tensor(tokens).to(input_ids.device, non_blocking=True)
-        if len(ended) == len(tokens):
-            return
+            with torch.inference_mode():
+                if batch and step > steps.start and (step - steps.start) % _RESERVED_STEPS == 0:
+                    self._reserve(requests, steps.stop - step)
+                for request in requests:  # the first token does not wait for a capture
+                    request.allowed = step + 1 + (step > steps.start and scheduler.runner.runs_ahead)
+                while any(request.written <= step for request in requests):
+                    scheduler.step()
+            if batch:
+                batch.padding.extend(new, real)
+                if step > steps.start:
+                    fed = torch.tensor([[history.tokens[history.prompt_length + step - 1]] for history in histories])
+                    cached_text.note(
+                        model, cache, batch.columns - 1, cached_text.marked(model, fed, None, longest + step)
+                    )
+            new, real, state = (
+                1,
+                None,
+                (int(cache.get_seq_length()), cached_text.record_of(cache), batch and batch.uses),
+            )
+            yield [history.tokens[history.prompt_length + step] for history in histories]
+
+    def _start(
+        self, text: Tensor, mask: Tensor | None, cached: int, longest: int, steps: range
+    ) -> tuple[Scheduler, list[Request]]:
+        cache, histories = self._cache, self._histories
+        requests = [
+            Request(history, self, steps.stop, forced=self._fillers.get(history), lead=longest - history.prompt_length)
+            for history in histories
+        ]
+        runner: FusedRunner | OwnCode
+        if self._decoder and isinstance(cache, KVCache):
+            cache.batch.ready(len(requests))
+            sequences = cache.batch.sequences
+            runner = FusedRunner(self._decoder, cache.batch.memory, batch=len(requests), longest=longest + steps.stop)
+        else:
+            lengths = [cached] * len(requests) if mask is None else mask[:, :cached].sum(1).tolist()
+            sequences = [Sequence(*each) for each in enumerate(lengths)]
+            runner = OwnCode(self._model, cache, None if mask is None else (text, mask))
+        scheduler = Scheduler(runner, Sampler(runner.device))
+        for request, sequence in zip(requests, sequences, strict=True):
+            request.sequence = sequence
+            scheduler.add(request)
+        if isinstance(runner, FusedRunner):
+            self._reserve(requests, len(steps) - 1)
+        return scheduler, requests
+
+    def _reserve(self, requests: list[Request], steps: int) -> None:
+        """So a job that does not fit is refused before any work."""
+        batch = self._cache.batch
+        batch.memory.reserve(batch.sequences, [request.length + min(steps, _RESERVED_STEPS) for request in requests])

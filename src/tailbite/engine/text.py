@@ -13,6 +13,7 @@ Message = Mapping[str, Any]
 
 _REPLACEMENT = "\ufffd"  # what a decoder gives for bytes that are no character, or not yet one
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+_CONTEXT = 16  # tokens before an answer, on which its first space or character may depend
 
 
 def _encode(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
@@ -20,7 +21,10 @@ def _encode(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError("the prompt is not valid text; set the terminal's encoding to UTF-8") from error
-    return tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+    try:
+        return tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise InputError(f"the model's tokenizer fails on this text ({first_line(error)}); check its files") from error
 
 
 def opening_tokens(tokenizer: Any) -> list[int]:
@@ -48,29 +52,52 @@ def _mark(number: int) -> str:
     return f"tailbite{number}mark"
 
 
+def _left_out(tokenizer: Any, messages: Sequence[Message]) -> int | None:
+    """The number of a message that the template would leave out."""
+    marks = {n: _mark(n) for n, each in enumerate(messages) if each.get("content")}
+
+    def marked(number: int, content: Any) -> Any:
+        return marks[number] if isinstance(content, str) else [*content, {"type": "text", "text": marks[number]}]
+
+    text = _render(
+        tokenizer, [{**m, "content": marked(n, m["content"])} if n in marks else m for n, m in enumerate(messages)]
+    )
+    return next((number for number, mark in marks.items() if mark not in text.lower()), None)
+
+
+def render_chat(tokenizer: Any, messages: Sequence[Message], *, prompting: bool = True) -> str:
+    """Refuses messages that the template would leave out. Some templates take a text only as a list of parts."""
+    if (number := _left_out(tokenizer, messages)) is not None:
+        in_parts = [
+            {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
+            for m in messages
+        ]
+        with suppress(InputError):
+            if _left_out(tokenizer, in_parts) is None:
+                return _render(tokenizer, in_parts, prompting=prompting)
+        role = messages[number].get("role")
+        mend = "restore its template file" if role == "user" else "put its text into a user's message"
+        raise InputError(f"the model's chat template leaves out message {number + 1}, the {role} message; {mend}")
+    return _render(tokenizer, messages, prompting=prompting)
+
+
 def encode_chat(tokenizer: Any, messages: Sequence[Message]) -> list[int]:
-    """Refuses messages that the template would leave out."""
-    text = _render(tokenizer, messages)
-    marks = {number: _mark(number) for number, each in enumerate(messages) if isinstance(each.get("content"), str)}
-    marked = _render(tokenizer, [{**m, "content": marks[n]} if n in marks else m for n, m in enumerate(messages)])
-    for number, mark in marks.items():
-        if messages[number]["content"].strip() and mark not in marked:
-            raise InputError(
-                f"the model's chat template leaves out message {number + 1}, the {messages[number].get('role')} "
-                "message; put its text into a user's message"
-            )
-    return _encode(tokenizer, text)
+    return _encode(tokenizer, render_chat(tokenizer, messages))
 
 
-def end_tokens(tokenizer: Any) -> set[int]:
-    """The tokenizer's end token, and the special token with which its template closes an answer."""
-    found = {tokenizer.eos_token_id} - {None}
+def end_tokens(tokenizer: Any, named: set[int]) -> set[int]:
+    """Those that the model has `named`, the tokenizer's, and the added token with which the template closes an answer.
+
+    Beside a true end token, one that is ordinary text is left over from another tokenizer.
+    """
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+    own = tokenizer.eos_token_id, added.get(str(tokenizer.init_kwargs.get("eot_token")))
+    found = {token for token in own if token is not None}
     with suppress(InputError):
         turn = [{"role": "user", "content": _mark(0)}, {"role": "assistant", "content": _mark(1)}]
-        before, _, after = _render(tokenizer, turn, prompting=False).partition(_mark(1))
-        specials = {token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
-        found |= {number for text, number in specials.items() if before and after.lstrip().startswith(text)}
-    return found
+        after = render_chat(tokenizer, turn, prompting=False).partition(_mark(1))[2].lstrip()
+        found |= {number for text, number in added.items() if after.startswith(text)}
+    return found | (named & set(added.values()) or named)
 
 
 class Detokenizer:
@@ -79,11 +106,13 @@ class Detokenizer:
     Special tokens stay: they mark a model's thinking and its calls of tools.
     """
 
-    def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
+    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UnsupportedError(f"{type(tokenizer).__name__} cannot stream text; use a model with a tokenizer.json")
         self._backend = tokenizer.backend_tokenizer
-        self._restart(prompt)
+        recent = list(prompt[-_CONTEXT:])  # it may begin inside a character, and then all its bytes seem unfinished
+        starts = (recent[skipped:] for skipped in range(min(_LONGEST_CHARACTER, len(recent))))
+        self._restart(next((each for each in starts if not self._decode(each).endswith(_REPLACEMENT)), list(prompt)))
 
     def _restart(self, shown: list[int]) -> None:
         """A stream that began inside a character would repeat all before it, so it begins at the last whole one."""

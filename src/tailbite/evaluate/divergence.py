@@ -42,14 +42,14 @@ def compare(
             cache.reset()
         tested, original = Forward(model, cache), Forward(reference)
         for tokens in row[None, :skipped].split(piece, 1) if skipped else ():
-            tested.last_logits(tokens, None)
-            original.last_logits(tokens, None)
+            tested.logits(tokens, last=1)
+            original.logits(tokens, last=1)
             if advance:
                 advance(tokens.shape[1])
         for start in range(skipped, len(row), piece):
             tokens = row[None, start : start + piece]
-            log_q = tested.all_logits(tokens)[0].float().log_softmax(-1)
-            log_p = original.all_logits(tokens)[0].float().log_softmax(-1)
+            log_q = tested.logits(tokens)[0].float().log_softmax(-1)
+            log_p = original.logits(tokens)[0].float().log_softmax(-1)
             totals += _sums(log_p, log_q, row[start + 1 : start + piece + 1])
             if advance:
                 advance(tokens.shape[1])

@@ -14,8 +14,8 @@ from tailbite.checkpoint.placement import check_fits
 from tailbite.errors import CapacityError, InputError
 from tailbite.evaluate.divergence import Divergence, compare
 from tailbite.evaluate.text import read_rows
+from tailbite.families.lengths import context_length
 from tailbite.hosted.kv_cache import KVCache
-from tailbite.hosted.own_code import context_length
 from tailbite.trellis.experts import plain as experts_plain
 from tailbite.trellis.experts.module import TrellisExperts
 from tailbite.trellis.format.reference import linear_reference

@@ -4,15 +4,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from tailbite.cache import Bits
 from tailbite.cache.formats import parse_bits
-from tailbite.errors import UnsupportedError
+from tailbite.errors import InputError, UnsupportedError
 from tailbite.families.attention_hook import NewTokens, PagedOffset, install
-from tailbite.families.cache_facts import layer_facts
+from tailbite.families.needs import needs_of
 from tailbite.hosted import cached_text
-from tailbite.hosted.batch import CacheCore
+from tailbite.hosted.batch import Batch
+from tailbite.hosted.watching import watch
 
 _DRAFT_TOKENS = 64  # an assistant starts with 20, and may go on to draft more
 
@@ -24,9 +26,9 @@ class _Layer(CacheLayerMixin):
     is_sliding = False
     supports_early_init = False
 
-    def __init__(self, core: CacheCore) -> None:
+    def __init__(self, batch: Batch) -> None:
         super().__init__()
-        self.core = core
+        self.batch = batch
 
     def lazy_initialization(self, *args: Any) -> None:
         pass
@@ -35,13 +37,13 @@ class _Layer(CacheLayerMixin):
         raise UnsupportedError("a layer of a KVCache is written through the cache; call the cache's update")
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.core.columns + query_length, 0
+        return self.batch.columns + query_length, 0
 
     def get_seq_length(self) -> int:
-        return self.core.columns
+        return self.batch.columns
 
     def get_max_length(self) -> int:
-        return self.core.max_tokens or -1
+        return self.batch.max_tokens or -1
 
 
 class KVCache(Cache):
@@ -55,62 +57,65 @@ class KVCache(Cache):
     """
 
     def __init__(
-        self, model: Any, *, bits: Bits = 4, max_tokens: int | None = None, exact_tokens: int | None = None
+        self, model: PreTrainedModel, *, bits: Bits = 4, max_tokens: int | None = None, exact_tokens: int | None = None
     ) -> None:
-        facts = layer_facts(model, measured=parse_bits(bits) != (16, 16))
-        self.core = CacheCore(facts, bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)
-        self.bits = self.core.bits
-        super().__init__(layers=[_Layer(self.core) for _ in self.core.layers])
+        needs = needs_of(model, packed=parse_bits(bits) != (16, 16))
+        self.batch = Batch(needs, bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)
+        self.bits = self.batch.memory.bits
+        super().__init__(layers=[_Layer(self.batch) for _ in needs])
         install(model)
-        cached_text.watch(model)
+        watch(model)
 
     def __repr__(self) -> str:
-        return f"KVCache(bits={self.bits}, lengths={self.core.lengths.tolist()}, nbytes={self.nbytes})"
+        return f"KVCache(bits={self.bits}, lengths={self.batch.padding.lengths.tolist()}, nbytes={self.nbytes})"
 
     @property
     def max_tokens(self) -> int | None:
-        return self.core.max_tokens
+        return self.batch.max_tokens
 
     @property
     def nbytes(self) -> int:
         """The memory of the pages with their scales and unused room, the exact tokens and the statistics."""
-        return self.core.nbytes
+        return self.batch.memory.pools.nbytes
 
     @property
     def batch_size(self) -> int:
-        return len(self.core.lengths) if self.core.columns else -1
+        return len(self.batch.padding.lengths) if self.batch.columns else -1
 
     def reset(self) -> None:
         """Forget all tokens and keep the pages. The next batch may have another size."""
-        self.core.reset()
+        self.batch.reset()
+        cached_text.keep(self, columns=0)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """`crop(-n)` forgets the last n columns. A positive n, as in older transformers, keeps the first n."""
-        columns, count = self.core.columns, int(tokens_to_remove)
+        """`crop(-n)` forgets the last n columns."""
+        if (count := int(tokens_to_remove)) > 0:
+            raise InputError(f"crop takes the columns to forget as a negative number, such as -{count}")
         if count:
-            self.core.truncate(min(count, columns) if count > 0 else max(columns + count, 0))
+            self.batch.truncate(max(self.batch.columns + count, 0))
+            cached_text.keep(self, columns=self.batch.columns)
 
     def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **_: Any) -> None:
         """transformers calls this before it crops, and newer releases say by how much."""
         if recurrent_states_to_keep is None or recurrent_states_to_keep > 1:
-            self.core.expect_drafts(max(recurrent_states_to_keep or 0, _DRAFT_TOKENS))
+            self.batch.allow_undo(max(recurrent_states_to_keep or 0, _DRAFT_TOKENS))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
-        if self.core.columns:
+        if self.batch.columns:
             indices = torch.as_tensor(indices)
             rows = (indices.nonzero()[:, 0] if indices.dtype == torch.bool else indices).tolist()
-            self.core.select(rows)
-            cached_text.select(self, rows)
+            self.batch.select(rows)
+            cached_text.keep(self, rows=rows)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self.core.lengths)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.batch.padding.lengths)).repeat_interleave(repeats))
 
     @torch.compiler.disable
     def get_query_offset(self, layer_idx: int = 0) -> int:
-        return PagedOffset(self.core.columns)
+        return PagedOffset(self.batch.columns)
 
     @torch.compiler.disable
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
@@ -125,10 +130,10 @@ class KVCache(Cache):
         """Store k and v, and attend. All are [batch, heads, new, size]; the result is [batch, new, heads, size]."""
         batch, _, new, _ = q.shape
         if index == 0:
-            self.core.begin(batch, new, mask)
-        out = self.core.attend(index, _rows(q), _rows(k), _rows(v), **options)
+            self.batch.begin(batch, new, mask)
+        out = self.batch.attend(index, _rows(q), _rows(k), _rows(v), **options)
         if index == len(self.layers) - 1:
-            self.core.commit()
+            self.batch.commit()
         return out.view(batch, new, *out.shape[1:])
 
 

@@ -1,78 +1,40 @@
-"""Running a model through its own code, and what its configuration says about lengths."""
+"""Running a model through its own code."""
 
 import inspect
-from typing import Any
+from collections.abc import Sequence as Items
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache, PreTrainedModel
 
-from tailbite.errors import UnsupportedError
+from tailbite.families.lengths import cache_keyword, rotary_follows_length
+from tailbite.hosted import cached_text
+from tailbite.hosted.kv_cache import KVCache
+from tailbite.memory.sequence import Chunk, Sequence
+from tailbite.memory.shared import Admission
 
-# Tokens of all sequences in one pass of a prefill. Packed weights are decoded once a pass: at these sizes that is about
+# Tokens of all sequences in one pass over prompts. Packed weights are decoded once a pass: at these sizes that is about
 # a tenth of the time. An 8B model's activations then take 0.4 GB on a GPU.
 CHUNK_ROWS = {"cuda": 4096, "cpu": 1024}
-
-
-def chunks(batch: int, length: int, device: torch.device) -> list[range]:
-    """Cuts a prompt's columns into runs of about equal length."""
-    rows = CHUNK_ROWS[device.type]
-    # Each chunk costs a CPU some time for every sequence, so with ever narrower ones a batch would cost its square.
-    count = -(-length // max(rows // batch, rows // 16 if device.type == "cpu" else 1))
-    return [range(length * i // count, length * (i + 1) // count) for i in range(count)]
-
-
-def context_length(config: Any) -> int | None:
-    """The most tokens that a model is made for. Rotary scaling can stretch this past `max_position_embeddings`."""
-    config = config.get_text_config()
-    limit = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if limit and rope.get("rope_type") in ("linear", "dynamic", "yarn") and rope.get("factor"):
-        return max(limit, int(rope["factor"] * (rope.get("original_max_position_embeddings") or limit)))
-    return limit
-
-
-def rotary_follows_length(config: Any) -> bool:
-    """Whether the rotary frequencies depend on the last position in a pass."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    kinds = (each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict))
-    return any(kind in ("dynamic", "longrope") for kind in kinds)
-
-
-def rotary_switch(config: Any) -> int | None:
-    """The length past which a model turns all its tokens by other frequencies, so that cached keys no longer serve."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-
-
-def cache_keyword(model: Any) -> str:
-    parameters = inspect.signature(model.forward).parameters
-    keyword = next((name for name in ("cache", "past_key_values") if name in parameters), None)
-    if keyword is None:
-        raise UnsupportedError(f"{type(model).__name__} keeps no cache of keys and values; use model.generate")
-    return keyword
 
 
 class Forward:
     """A model bound to a cache: new tokens in, logits out. The one place that knows transformers' calling habits."""
 
-    def __init__(self, model: Any, cache: Any = None) -> None:
-        keyword = cache_keyword(model)
+    def __init__(self, model: PreTrainedModel, cache: Cache | None = None) -> None:
+        keyword, parameters = cache_keyword(model), inspect.signature(model.forward).parameters
         self.model = model
         self.cache = DynamicCache(config=model.config) if cache is None else cache
         self._fixed = {keyword: self.cache, "use_cache": True, "return_dict": True}
-        parameters = inspect.signature(model.forward).parameters
-        self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
-        self._takes_positions = "position_ids" in parameters
+        self._trims, self._takes_positions = "logits_to_keep" in parameters, "position_ids" in parameters
 
-    def all_logits(self, tokens: Tensor) -> Tensor:
-        """tokens [batch, new] -> [batch, new, vocabulary]"""
-        return self.model(input_ids=tokens, **self._positions(tokens, None), **self._fixed).logits
-
-    def last_logits(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
-        """tokens [batch, new], mask [batch, cached + new] -> [batch, vocabulary]"""
-        where = self._positions(tokens, mask)
-        return self.model(input_ids=tokens, **where, **self._fixed, **self._last_only).logits[:, -1]
+    def logits(self, tokens: Tensor, mask: Tensor | None = None, *, last: int = 0) -> Tensor:
+        """tokens [batch, new], mask [batch, cached + new] -> [batch, the `last` columns or all, vocabulary]"""
+        trimming = {"logits_to_keep": last} if self._trims else {}
+        return self.model(input_ids=tokens, **self._positions(tokens, mask), **self._fixed, **trimming).logits[
+            :, -last:
+        ]
 
     def _positions(self, tokens: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """Left to themselves, some models (Bamba) start every pass at position 0."""
@@ -80,34 +42,120 @@ class Forward:
             return {"attention_mask": mask, "position_ids": (mask.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp_(min=0)}
         if not self._takes_positions:
             return {}
-        positions = torch.arange(tokens.shape[1], device=tokens.device) + self.cache.get_seq_length()
+        positions = torch.arange(tokens.shape[1], device=tokens.device) + int(self.cache.get_seq_length())
         return {"position_ids": positions.expand_as(tokens)}
 
 
-class PlainDecoder:
-    """The calls of `fused.decoder.FusedDecoder`, for any model and cache."""
+def rewind(model: PreTrainedModel, cache: Cache, text: Tensor, mask: Tensor | None, longest: int) -> int:
+    """Cuts a cache back to the columns that it shares with `text`, less one, and notes that the rest comes next."""
+    record, cached = cached_text.marked(model, text, mask, longest), int(cache.get_seq_length())
+    shared = min(cached_text.shared_columns(model, cache, record), text.shape[1] - 1)
+    if isinstance(cache, KVCache) and shared and cache.batch.can_truncate(shared):
+        cache.crop(shared - cached)
+    elif shared < cached or not shared:  # windowed and recurrent layers cannot go back
+        empty(model, cache)
+    cached_text.note(model, cache, cached := int(cache.get_seq_length()), record[:, cached:])
+    return cached
 
-    runs_ahead = False  # a step is in the cache as soon as it has run
 
-    def __init__(self, model: Any, cache: Any) -> None:
-        self._forward = Forward(model, cache)
-        self._mask: Tensor | None = None
-        self.device = model.get_input_embeddings().weight.device
+def empty(model: PreTrainedModel, cache: Cache) -> None:
+    if type(cache) is DynamicCache:  # the reset of an older transformers only zeroes what its layers hold
+        cache.layers = DynamicCache(config=model.config).layers
+    else:
+        cache.reset()
 
-    def prefill(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
-        model, (batch, new) = self._forward.model, tokens.shape
-        self._mask = mask = None if mask is None else mask.to(self.device)
+
+class OwnCode:
+    """A scheduler's runner and its memory in one: a single cache, whose sequences are the rows of every pass.
+
+    In an engine that is one request at a time, each starting from what it shares with the one before.
+    `padded` has the tokens and the mask, each [batch, columns], of prompts that differ in length.
+    """
+
+    runs_ahead = is_warm = recurrent = False
+    pages_in_use = captures = 0
+
+    def __init__(self, model: PreTrainedModel, cache: Cache, padded: tuple[Tensor, Tensor] | None = None) -> None:
+        self._forward, self.device = Forward(model, cache), model.get_input_embeddings().weight.device
+        self._prompts = None if padded is None else padded[0]
+        self._mask = None if padded is None else padded[1].to(self.device)
         # Some recurrent layers start afresh at each pass of several tokens.
-        whole = rotary_follows_length(model.config) or getattr(model, "_is_stateful", False)
-        for chunk in [range(new)] if whole else chunks(batch, new, self.device):
-            seen = None if mask is None else mask[:, : mask.shape[1] - new + chunk.stop]
-            logits = self._forward.last_logits(tokens[:, chunk.start : chunk.stop], seen)
-        return logits
+        self._whole = rotary_follows_length(model.config) or getattr(model, "_is_stateful", False)
 
-    def step(self, tokens: Tensor) -> Tensor:
-        if self._mask is not None:
-            self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
-        return self._forward.last_logits(tokens[:, None], self._mask)
+    @property
+    def memory(self) -> "OwnCode":
+        return self
 
-    def commit(self) -> None:
-        pass
+    @property
+    def nbytes(self) -> int:
+        if isinstance(cache := self._forward.cache, KVCache):
+            return cache.nbytes
+        held = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values"))
+        return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
+
+    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
+        """A rectangle cannot be cut by sequence, so `forward` cuts it by column."""
+        return (
+            (1 << 40, 1 << 40)
+            if self._whole or singles + prompts > 1
+            else (256 if scoring else CHUNK_ROWS[self.device.type], 1)
+        )
+
+    def forward(self, chunks: Items[Chunk], chosen: Tensor | None) -> Tensor:
+        model, cache, wanted = self._forward.model, self._forward.cache, max(chunk.logits for chunk in chunks)
+        cached, seats = int(cache.get_seq_length()), [chunk.sequence.seat for chunk in chunks]
+        tokens, self._prompts = None if self._prompts is None else self._prompts[:, cached:], None
+        if tokens is None:
+            tokens = torch.tensor(
+                [list(chunk.tokens) for chunk in sorted(chunks, key=lambda chunk: chunk.sequence.seat)]
+            )
+            self._mask = None if self._mask is None else torch.nn.functional.pad(self._mask, (0, 1), value=True)
+        ids, new = tokens.to(self.device, torch.int64), tokens.shape[1]
+        try:
+            for columns in [range(new)] if self._whole or wanted > 1 else _cuts(len(chunks), new, self.device):
+                seen = None if self._mask is None else self._mask[:, : cached + columns.stop]
+                logits = self._forward.logits(ids[:, columns.start : columns.stop], seen, last=max(wanted, 1))
+        except BaseException:
+            if not isinstance(cache, KVCache):  # its layers may now differ in length
+                cached_text.keep(cache, columns=0)
+            raise
+        longest = max(chunk.horizon for chunk in chunks)
+        cached_text.note(model, cache, cached, cached_text.marked(model, tokens, self._mask, longest))
+        return logits[seats].flatten(0, 1)
+
+    def warm_up(self) -> None:
+        """It captures nothing."""
+
+    def admit(self, tokens: np.ndarray, key: object, *, reuse: bool = True) -> Admission:
+        model, cache = self._forward.model, self._forward.cache
+        if not reuse:
+            empty(model, cache)
+        return Admission(Sequence(0, rewind(model, cache, torch.from_numpy(tokens)[None], None, len(tokens))), None)
+
+    def most_at_once(self, sequence: Sequence) -> None:
+        return None
+
+    def extend(self, sequences: Items[Sequence], ends: Items[int]) -> None:
+        """The cache grows as it is written."""
+
+    def commit(self, sequences: Items[Sequence], accepted: Items[int]) -> None:
+        for sequence, count in zip(sequences, accepted, strict=True):
+            sequence.length += count
+
+    def remember(self, sequence: Sequence, tokens: np.ndarray, key: object) -> object:
+        """The cache holds the last text, and no other."""
+        return self._forward.cache
+
+    def forget(self, prefix: object) -> None:
+        cached_text.keep(self._forward.cache, columns=0)
+
+    def release(self, sequence: Sequence) -> None:
+        """What it holds serves the next request."""
+
+
+def _cuts(batch: int, length: int, device: torch.device) -> list[range]:
+    """Cuts a prompt's columns into runs of about equal length."""
+    rows = CHUNK_ROWS[device.type]
+    # Each run costs a CPU some time for every sequence, so with ever narrower ones a batch would cost its square.
+    count = -(-length // max(rows // batch, rows // 16 if device.type == "cpu" else 1))
+    return [range(length * i // count, length * (i + 1) // count) for i in range(count)]

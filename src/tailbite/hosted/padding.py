@@ -8,7 +8,7 @@ import torch
 from tailbite.errors import InputError
 
 
-class Sequences:
+class Padding:
     """transformers counts columns, padding included; pages hold real tokens only, so `lengths` may be less."""
 
     def __init__(self, batch: int) -> None:

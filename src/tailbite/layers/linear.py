@@ -1,108 +1,98 @@
-"""The pieces of a block, each bound to the quickest kernel that serves its modules, or else to the modules."""
+"""Linear modules on one input, with what the packed kernels can take in: a norm or a gate before, a residual after."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
-from tailbite.families.traced.wiring import NormWiring
-from tailbite.layers.split_linear import JoinedLinear
-from tailbite.rowwise import kernels as rowwise
-from tailbite.rowwise.reference import ACTIVATIONS, Norm
-from tailbite.trellis.linear import cuda as linear_cuda
+from tailbite.checkpoint.split_linear import JoinedLinear
+from tailbite.layers.norm import Norm
+from tailbite.rowwise import kernels
+from tailbite.rowwise.reference import ACTIVATIONS
+from tailbite.rowwise.reference import Norm as RmsNorm
+from tailbite.trellis.linear import cuda
 from tailbite.trellis.linear.cuda import Matrix
 from tailbite.trellis.linear.module import TrellisLinear
 from tailbite.trellis.linear.plan import FUSED_ROWS
+from tailbite.trellis.linear.sharing import shared_launches
 
 # [rows, width] tensors that are one tensor's columns, side by side. Joining them would cost a launch and a copy.
-Runs = Sequence[Tensor]
+Columns = Sequence[Tensor]
 
 
-def on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+def joined(columns: Columns) -> Tensor:
+    return columns[0] if len(columns) == 1 else torch.cat(list(columns), 1)
 
 
-def joined(runs: Runs) -> Tensor:
-    return runs[0] if len(runs) == 1 else torch.cat(list(runs), 1)
+class _Products(NamedTuple):
+    """The launches for up to `most_rows` rows, with the norm that they take in."""
+
+    each: list[Callable[..., Tensor]]
+    most_rows: int
+    norm: RmsNorm | None
 
 
-def call(module: nn.Module, x: Tensor) -> Tensor:
-    """A model's own module, which may count on an axis for the batch."""
-    return module(x[None])[0].contiguous()
+class Linear:
+    """For few rows, each run of packed layers of one format is a single launch.
 
-
-class Normaliser:
-    """x -> norm(x) + residual"""
-
-    def __init__(self, model: nn.Module, wiring: NormWiring, dtype: torch.dtype) -> None:
-        self.module = model.get_submodule(wiring.path)
-        self.norm: Norm | None = None  # as the kernels take it, if they can
-        if wiring.rms and (weight := self.module.get_parameter("weight")).dtype == dtype and rowwise.in_reach(weight):
-            self.norm = Norm(weight, *wiring.rms)
-
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if self.norm and on_gpu(x):
-            return rowwise.rms_norm(x, self.norm, residual)
-        y = call(self.module, x)
-        return y if residual is None else residual + y
-
-
-class Projection:
-    """Linear modules on one input, which first goes through a norm or a gate; a residual may be added after.
-
-    For few rows, each run of packed layers of one format is a single launch.
+    With a `gate`, the input's first half goes through that activation and multiplies its second.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], norm: Normaliser | None = None, gate: str | None = None) -> None:
+    def __init__(self, modules: Sequence[nn.Module], gate: str | None = None) -> None:
         self.layers = [part for each in modules for part in (each.parts if type(each) is JoinedLinear else [each])]
-        self.gate, self.norm = gate, norm
-        self.products: list[Callable[..., Tensor]] = []
-        self.most_rows = 0
-        self._inner_norm = norm.norm if norm else None
-        packed = [layer for layer in self.layers if type(layer) is TrellisLinear and _is_fusable(layer)]
-        if len(packed) == len(self.layers):
-            self._bind(packed)
+        self.gate = gate
+        self._products: _Products | None = None  # bound at the first call, while a GPU is busy with the block before
 
-    def _bind(self, layers: list[TrellisLinear]) -> None:
-        self.most_rows = FUSED_ROWS
-        for (codebook, _), group in groupby(layers, lambda layer: (layer.codebook, layer.bits)):
-            matrices = [Matrix(each.trellis, each.suh, each.svh, each.bias, each.out_features) for each in group]
-            if on_gpu(matrices[0].trellis):
-                options = {"codebook": codebook, "norm": self._inner_norm, "gate": self.gate}
-                for first in range(0, len(matrices), 3):
-                    self.products.append(partial(linear_cuda.fused, matrices=matrices[first : first + 3], **options))
-            else:
-                from tailbite.trellis.linear.cpu_fused import FEW_ROWS, Product  # brings in numba
+    @property
+    def out_features(self) -> int:
+        return sum(cast(int, layer.out_features) for layer in self.layers)
 
-                self.products.append(Product(matrices, codebook, norm=self._inner_norm, gate=self.gate))
-                self.most_rows = min(self.most_rows, FEW_ROWS[codebook])
-
-    def __call__(self, runs: Runs, residual: Tensor | None = None) -> Runs:
-        """A gate may write over `runs`. With a residual the result is one run."""
-        if runs[0].shape[0] <= self.most_rows:
-            x = joined(runs)
-            if self.norm and not self._inner_norm:
-                x = self.norm(x)
+    def __call__(self, columns: Columns, *, norm: Norm | None = None, residual: Tensor | None = None) -> Columns:
+        """A gate may write over `columns`. With a residual the result is one tensor."""
+        inner_norm = norm.fusable(columns[0]) if norm else None
+        if self._products is None or self._products.norm is not inner_norm:
+            self._products = self._bind(inner_norm)
+        products, most_rows, _ = self._products
+        if columns[0].shape[0] <= most_rows:
+            x = norm(joined(columns)) if norm and not inner_norm else joined(columns)
             # The GPU's kernels read a residual four numbers at a time, and leave out any that are not aligned.
-            if len(self.products) == 1 and (residual is None or residual.shape[1] % 4 == 0):
-                return [self.products[0](x, residual=residual)]
-            outputs = [product(x) for product in self.products]
+            if len(products) == 1 and (residual is None or residual.shape[1] % 4 == 0):
+                return [products[0](x, residual=residual)]
+            outputs = [product(x) for product in products]
         else:
-            x = self._gated(runs, self.gate) if self.gate else self.norm(runs[0]) if self.norm else runs[0]
+            x = _gated(columns, self.gate) if self.gate else norm(joined(columns)) if norm else joined(columns)
             outputs = [layer(x) for layer in self.layers]
         return outputs if residual is None else [joined(outputs).add_(residual)]
 
-    @staticmethod
-    def _gated(runs: Runs, activation: str) -> Tensor:
-        halves = len(runs) == 2 and runs[0].shape == runs[1].shape
-        first, second = runs if halves else joined(runs).chunk(2, 1)
-        if on_gpu(first) and first.shape[1] % rowwise.MULTIPLE == 0:
-            return rowwise.gate(first, second, activation)
-        return ACTIVATIONS[activation](first).mul_(second)
+    def _bind(self, norm: RmsNorm | None) -> _Products:
+        packed = [layer for layer in self.layers if type(layer) is TrellisLinear and _is_fusable(layer)]
+        if len(packed) < len(self.layers):
+            return _Products([], 0, norm)
+        products: list[Callable[..., Tensor]] = []
+        most_rows = FUSED_ROWS
+        for group in (packed[launch] for launch in shared_launches(packed)):
+            matrices = [Matrix(each.trellis, each.suh, each.svh, each.bias, each.out_features) for each in group]
+            codebook = group[0].codebook
+            if matrices[0].trellis.is_cuda:
+                products.append(partial(cuda.fused, matrices=matrices, codebook=codebook, norm=norm, gate=self.gate))
+            else:
+                from tailbite.trellis.linear.cpu_fused import FEW_ROWS, Product  # brings in numba
+
+                products.append(Product(matrices, codebook, norm=norm, gate=self.gate))
+                most_rows = min(most_rows, FEW_ROWS[codebook])
+        return _Products(products, most_rows, norm)
+
+
+def _gated(columns: Columns, activation: str) -> Tensor:
+    halves = len(columns) == 2 and columns[0].shape == columns[1].shape
+    first, second = columns if halves else joined(columns).chunk(2, 1)
+    if first.is_cuda and first.shape[1] % kernels.MULTIPLE == 0:
+        return kernels.gate(first, second, activation)
+    return ACTIVATIONS[activation](first).mul_(second)
 
 
 def _is_fusable(layer: TrellisLinear) -> bool:
     tensors = (tensor for tensor in (layer.trellis, layer.suh, layer.svh, layer.bias) if tensor is not None)
-    return layer.in_features % rowwise.MULTIPLE == 0 and all(map(rowwise.in_reach, tensors))
+    return layer.in_features % kernels.MULTIPLE == 0 and all(map(kernels.is_aligned, tensors))

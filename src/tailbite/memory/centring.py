@@ -5,12 +5,13 @@ from torch import Tensor
 
 from tailbite.cache.formats import Width
 
-_DOUBT = 4.0  # a mean of values counts by half when its square is 1 / _DOUBT of the variance around it
+# A sample's mean of values is shrunk toward 0, by half when its square is 1 / _DOUBT of the variance around it.
+_DOUBT = 4.0
 _ERROR: dict[Width, float] = {2: 0.122, 3: 0.0291, 4: 0.00715, 5: 0.00178}  # mean square, on unit Gaussian data
 _WIDEST = 8.0  # the most that one channel is stretched or squeezed
 
 
-def steadiness(rates: Tensor, size: int, context: int) -> Tensor:
+def key_drift(rates: Tensor, size: int, context: int) -> Tensor:
     """fp32 [2, size]: the share of each channel's mean that lasts, and RoPE's angle for each token.
 
     RoPE turns the pair of channels (i, i + len(rates)) by `rates[i]` a token. Only a mean that hardly turns within the
@@ -20,12 +21,12 @@ def steadiness(rates: Tensor, size: int, context: int) -> Tensor:
     return torch.stack([1 / (1 + (angles * context / 4) ** 4), angles])
 
 
-def estimate(keys: Tensor, values: Tensor, steady: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def estimate(keys: Tensor, values: Tensor, drift: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """(key mean, key spread, value mean) [sequences, heads, size] from samples [sequences, tokens, heads, size]."""
     keys, values = _tamed(keys), _tamed(values)
     variance, mean = torch.var_mean(keys, 1, correction=0)
-    if steady is not None:
-        lasting, angles = steady
+    if drift is not None:
+        lasting, angles = drift
         # A head whose keys vary less than RoPE alone would make them is not turned: some layers have no RoPE.
         swing = mean.square() * (angles * keys.shape[1]).square().div(12).clamp(max=1)
         still = swing.sum(-1, keepdim=True) > 2 * variance.sum(-1, keepdim=True)
@@ -47,9 +48,10 @@ def estimate(keys: Tensor, values: Tensor, steady: Tensor | None) -> tuple[Tenso
 
 
 def gain(width: Width) -> float:
-    """A scale fitted by least squares shrinks a row by its share of error. Exact tokens are not shrunk, and would so
-    draw too much attention. This factor undoes two thirds of that, which measures best: the rest is made up by the
-    noise in the scores, which favours the packed tokens.
+    """The factor by which a row is lengthened before it is rounded to this width.
+
+    A scale fitted by least squares shrinks a row by its share of error, so exact tokens would draw too much attention.
+    Undoing two thirds of that measures best: the noise in the scores favours the packed tokens by the rest.
     """
     return (1 - _ERROR[width]) ** (-2 / 3) if width in _ERROR else 1.0
 

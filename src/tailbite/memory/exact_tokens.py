@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tailbite.attention.views import ring_slots
 from tailbite.errors import InputError
 
 MOST_EXACT = 36
@@ -14,8 +15,9 @@ _LEAST_SAMPLE = 8
 
 @dataclass(frozen=True)
 class Ring:
-    """The rows of `attention.ExactTokens`. A ring outlasts its `latest` tokens by `undo` more, so that many can be
-    taken back, and a step of undo + 1 tokens overwrites nothing that it reads.
+    """The rows of `attention.ExactTokens`: one for each of the `first` tokens, and a cycle that later tokens go round.
+
+    The cycle has `undo` more rows than the `latest` tokens that a query reads, so that many can be taken back.
     """
 
     first: int
@@ -45,19 +47,18 @@ class Ring:
         return self.kept + self.undo
 
     @property
-    def lap(self) -> int:
+    def cycle(self) -> int:
         return self.latest + self.undo
 
     def widened(self, more: int) -> "Ring":
         return replace(self, undo=self.undo + more)
 
-    def slots(self, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
-        rows = np.where(positions < self.first, positions, self.first + (positions - self.first) % self.lap)
-        return sequences * self.rows + rows
+    def slots(self, seats: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return ring_slots(seats, positions, first=self.first, rows=self.rows)
 
     def slots_in(self, wider: "Ring", lengths: np.ndarray) -> np.ndarray:
         """For each row of this ring, when the sequences have `lengths`, the slot of the same token in `wider`."""
         rows, newest = np.arange(self.rows), lengths[:, None] - 1 - self.first
-        laps = newest - (newest - (rows - self.first)) % self.lap
-        rows = np.where(rows < self.first, rows, self.first + laps % wider.lap)
+        positions = newest - (newest - (rows - self.first)) % self.cycle
+        rows = np.where(rows < self.first, rows, self.first + positions % wider.cycle)
         return (np.arange(len(lengths))[:, None] * wider.rows + rows).ravel()

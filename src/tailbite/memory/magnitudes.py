@@ -1,7 +1,7 @@
 """Keys and values that a few bits would serve badly, found from a layer's weights before it runs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -66,19 +66,23 @@ def noise_like(weight: Tensor, width: int) -> Tensor:
     return torch.stack([row, -row]).to(weight.device, weight.dtype)
 
 
-def measure(answers: Callable[[], tuple[Tensor, Tensor]], turning: Tensor | None) -> Magnitudes:
-    """`answers` gives the keys before RoPE and the values, each [2, heads, size], that a layer makes of `noise_like`.
+def measure(keys: Tensor, values: Tensor, turning: Tensor | None, *, normed: bool) -> Magnitudes:
+    """From the keys before RoPE and the values, each [2, heads, size], that a layer makes of `noise_like`.
 
-    `turning` [size] is RoPE's angle for each channel over the whole context.
+    `turning` [size] is RoPE's angle for each channel over the whole context. `normed` keys pass a head norm next.
     """
-    with torch.no_grad():
-        keys, values = (each.to("cpu", torch.float64).nan_to_num(0, 0, 0) for each in answers())
+    keys, values = (each.detach().to("cpu", torch.float64).nan_to_num(0, 0, 0) for each in (keys, values))
     offsets = keys.mean(0).square()
-    usual = (GROUP * (keys - keys.mean(0)).square().mean((0, 2))).clamp(min=1e-30)
-    moved = torch.zeros(()) if turning is None else (turning.cpu().square() / 3).clamp(max=1)
-    peaks = (
-        x.mean(0).abs().max() + _HEADROOM * (x - x.mean(0)).square().mean((0, 2)).max().sqrt() for x in (keys, values)
-    )
-    return Magnitudes(
-        float((offsets.sum(1) / usual).max()), float(((offsets * moved).sum(1) / usual).max()), *map(float, peaks)
-    )
+    usual = GROUP * _variances(keys).clamp(min=1e-30)
+    moved = 0.0 if turning is None else (turning.cpu().square() / 3).clamp(max=1)
+    whole, turned = (float((each.sum(1) / usual).max()) for each in (offsets, offsets * moved))
+    return Magnitudes(whole, turned, 0.0 if normed else _peak(keys), _peak(values))
+
+
+def _variances(answers: Tensor) -> Tensor:
+    """Of each head, around its constant part."""
+    return (answers - answers.mean(0)).square().mean((0, 2))
+
+
+def _peak(answers: Tensor) -> float:
+    return float(answers.mean(0).abs().max() + _HEADROOM * _variances(answers).max().sqrt())

@@ -1,109 +1,108 @@
-"""Which pages hold which tokens of a batch. Kept on the host, and shared by all layers that have the same window."""
+"""Which pages hold which tokens of each seat. Kept on the host, and shared by all layers that have the same window."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tailbite.memory.pool import PagePool
 
 PAGE_SIZE = 64
-_LEAST_WIDTH = 4
+BEHIND_WINDOW = 64  # tokens that outlive a window, so that so many can always be taken back
 
-Moves = tuple[list[int], list[int]]  # pages whose contents must be copied, and where to
+Moves = list[tuple[int, int]]  # pages whose contents must be copied, and where to
 
 
-def pages_for(tokens: np.ndarray) -> np.ndarray:
+def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
 class PageTable:
-    """`entries[s, j // PAGE_SIZE]` is the page of token j of sequence s, or -1 if it has none yet or none any more."""
+    """`entries[seat, j // PAGE_SIZE]` is the page of token j, or -1 if it has none yet or none any more."""
 
     def __init__(self, window: int | None) -> None:
         self.window = window
         self.pool = PagePool(0, PAGE_SIZE)
-        self.entries = np.full((0, _LEAST_WIDTH), -1, np.int32)
-        self.version = 0  # rises whenever `entries` changes
-        self._starts, self._stops = np.zeros((2, 0), np.int64)  # the entries of each sequence that hold pages
-        self._shares = False  # whether a page that is about to be written may have several owners
+        self.entries = np.full((0, 1), -1, np.int32)
+        self._held: list[range] = []  # the entries of each seat that name pages
 
     @property
     def used(self) -> int:
         return len(self.pool) - self.pool.free
 
-    @property
-    def whole(self) -> bool:
-        """Whether no page has been freed behind the window."""
-        return not self._starts.any()
+    def resize_seats(self, seats: int) -> None:
+        """Those that go must be empty."""
+        more = max(seats - len(self._held), 0)
+        self.entries = np.pad(self.entries[:seats], ((0, more), (0, 0)), constant_values=-1)
+        self._held = self._held[:seats] + [range(0)] * more
 
-    def open(self, batch: int) -> None:
-        """Start again, with empty sequences."""
-        self._release(self.entries)
-        self.entries = np.full((batch, _LEAST_WIDTH), -1, np.int32)
-        self._starts, self._stops = np.zeros((2, batch), np.int64)
-
-    def slots(self, sequences: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def slots(self, seats: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """Negative where there is no page."""
-        return self.entries[sequences, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        return self.entries[seats, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
 
-    def is_ready(self, ends: np.ndarray) -> bool:
-        """Whether the sequences can be written up to `ends` with no change here."""
-        return not self._shares and not (ends > self._stops * PAGE_SIZE).any()
+    def room(self, seat: int) -> int:
+        return self._held[seat].stop * PAGE_SIZE
 
-    def lacking(self, lengths: np.ndarray, ends: np.ndarray) -> int:
-        """The number of pages that `extend` takes."""
-        return len(self._shared(lengths)) + int((pages_for(ends) - self._stops).clip(0).sum())
+    def is_whole(self, seat: int) -> bool:
+        """Whether no page has been freed behind the window."""
+        return not self._held[seat].start
 
-    def widen(self, tokens: int) -> None:
-        width = self.entries.shape[1]
-        if tokens > width * PAGE_SIZE:
-            more = (1 << ((tokens - 1) // PAGE_SIZE).bit_length()) - width
+    def held_by(self, seats: Sequence[int]) -> int:
+        """The number of pages that these seats hold, each counted once."""
+        held = np.zeros(len(self.pool) + 1, bool)
+        held[self.entries[list(seats)]] = True
+        return int(held[:-1].sum())
+
+    def at_most(self, tokens: int) -> int:
+        """The pages that a sequence holds at once on its way to `tokens` by short steps."""
+        return pages_for(tokens if self.window is None else min(tokens, self.window + BEHIND_WINDOW + 2 * PAGE_SIZE))
+
+    def lacking(self, plans: Iterable[tuple[int, int, int | None]]) -> int:
+        """The free pages that `extend` takes for each (seat, end, borrowed). The last owner of a page keeps it."""
+        count, borrowed_pages = 0, Counter[int]()
+        for seat, end, borrowed in plans:
+            count += max(pages_for(end) - self._held[seat].stop, 0)
+            if borrowed is not None:
+                borrowed_pages[int(self.entries[seat, borrowed])] += 1
+        return count + sum(min(takers, self.pool.owners(page) - 1) for page, takers in borrowed_pages.items())
+
+    def extend(self, seat: int, end: int, borrowed: int | None) -> Moves:
+        """Pages for the tokens up to `end`. The entry `borrowed` is replaced by a copy if its page has other owners."""
+        moves: Moves = []
+        if borrowed is not None and self.pool.owners(page := int(self.entries[seat, borrowed])) > 1:
+            moves.append((page, *self.pool.take(1)))  # type: ignore[arg-type]
+            self.pool.release([page])
+            self.entries[seat, borrowed] = moves[0][1]
+        held, stop = self._held[seat], pages_for(end)
+        if stop > self.entries.shape[1]:
+            more = (1 << (stop - 1).bit_length()) - self.entries.shape[1]
             self.entries = np.pad(self.entries, ((0, 0), (0, more)), constant_values=-1)
-            self.version += 1
+        if stop > held.stop:
+            self.entries[seat, held.stop : stop] = self.pool.take(stop - held.stop)
+            self._held[seat] = range(held.start, stop)
+        return moves
 
-    def unshare(self, lengths: np.ndarray) -> Moves:
-        """Give each sequence its own page for the tokens from `lengths` on."""
-        places = self._shared(lengths)
-        sources, targets = [int(self.entries[place]) for place in places], self.pool.take(len(places))
-        for place, target in zip(places, targets, strict=True):
-            self.entries[place] = target
-        self.pool.release(sources)
-        self._shares, self.version = False, self.version + 1
-        return sources, targets
+    def share(self, source: int, target: int, length: int) -> None:
+        """Gives the empty seat `target` the pages of the first `length` tokens of `source`."""
+        held = self._held[target] = range(min(self._held[source].start, pages_for(length)), pages_for(length))
+        pages = self.entries[target, held.start : held.stop] = self.entries[source, held.start : held.stop]
+        self.pool.share(pages.tolist())
 
-    def extend(self, ends: np.ndarray) -> None:
-        self.widen(int(ends.max()))
-        stops = pages_for(ends)
-        for row in np.flatnonzero(stops > self._stops):
-            self.entries[row, self._stops[row] : stops[row]] = self.pool.take(int(stops[row] - self._stops[row]))
-            self._stops[row] = stops[row]
-        self.version += 1
+    def reaches(self, seat: int, length: int) -> bool:
+        """Whether all pages that a query at `length` sees are still here."""
+        return not length or self._first_seen(length) >= self._held[seat].start
 
-    def free_behind(self, lengths: np.ndarray) -> None:
-        """Free the pages that no query at `lengths` or later sees."""
-        starts = self._first_seen(lengths)
-        for row in np.flatnonzero(starts > self._starts):
-            self._release(self.entries[row, self._starts[row] : starts[row]])
-            self._starts[row] = starts[row]
+    def free_behind(self, seat: int, length: int) -> None:
+        held, start = self._held[seat], self._first_seen(length - BEHIND_WINDOW)
+        if start > held.start:
+            self._release(seat, held.start, start)
+            self._held[seat] = range(start, held.stop)
 
-    def reaches(self, lengths: np.ndarray) -> bool:
-        """Whether all pages that a query at `lengths` sees are still here."""
-        return bool(((self._first_seen(lengths) >= self._starts) | (lengths == 0)).all())
-
-    def truncate(self, lengths: np.ndarray) -> None:
-        stops = pages_for(lengths)
-        for row in np.flatnonzero(stops < self._stops):
-            self._release(self.entries[row, stops[row] :])
-        self._stops = np.minimum(self._stops, stops)
-        self._starts, self._shares = np.minimum(self._starts, stops), True
-
-    def select(self, rows: Sequence[int]) -> None:
-        """Keep these sequences, in this order. One that is named twice shares its pages."""
-        chosen = self.entries[list(rows)]
-        self.pool.share(chosen[chosen >= 0].tolist())
-        self._release(self.entries)
-        self.entries, self._starts, self._stops = chosen, self._starts[list(rows)], self._stops[list(rows)]
-        self._shares = True
+    def truncate(self, seat: int, length: int) -> None:
+        held, stop = self._held[seat], pages_for(length)
+        if stop < held.stop:
+            self._release(seat, max(stop, held.start), held.stop)
+            self._held[seat] = range(min(held.start, stop), stop)
 
     def shrink(self, count: int) -> Moves:
         """Renumber the pages in use so that all lie below `count`, and give up the others."""
@@ -116,25 +115,11 @@ class PageTable:
         everything = self.pool.take(count)
         self.pool.share(self.entries[self.entries >= 0].tolist())
         self.pool.release(everything)
-        self.version += 1
-        return sources.tolist(), targets.tolist()
+        return list(zip(sources.tolist(), targets.tolist(), strict=True))
 
-    def _first_seen(self, lengths: np.ndarray) -> np.ndarray:
-        return lengths * 0 if self.window is None else np.maximum(lengths + 1 - self.window, 0) // PAGE_SIZE
+    def _first_seen(self, length: int) -> int:
+        return 0 if self.window is None else max(length + 1 - self.window, 0) // PAGE_SIZE
 
-    def _release(self, entries: np.ndarray) -> None:
-        self.pool.release(entries[entries >= 0].tolist())
-        entries[...] = -1
-        self.version += 1
-
-    def _shared(self, lengths: np.ndarray) -> list[tuple[int, int]]:
-        """The entries from `lengths` on that need a page of their own. The last of a page's owners keeps it."""
-        owners: dict[int, int] = {}
-        places = []
-        for row, length in enumerate(lengths.tolist() if self._shares else ()):
-            for index in range(length // PAGE_SIZE, self._stops[row]):
-                page = int(self.entries[row, index])
-                if owners.setdefault(page, self.pool.owners(page)) > 1:
-                    owners[page] -= 1
-                    places.append((row, index))
-        return places
+    def _release(self, seat: int, start: int, stop: int) -> None:
+        self.pool.release(self.entries[seat, start:stop].tolist())
+        self.entries[seat, start:stop] = -1

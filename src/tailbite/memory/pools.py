@@ -1,111 +1,153 @@
-"""The pages of all layers of a cache: how many there are, and growing and shrinking them within the devices' memory."""
+"""The tensors of all layers: how many pages and seats they have, and changing that within the devices' memory.
+
+All is allocated outside inference mode, or `model.generate` could not write it after `tailbite.generate`.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from tailbite.cache.formats import Width
 from tailbite.errors import CapacityError
+from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.magnitudes import layer_widths
-from tailbite.memory.page_table import PAGE_SIZE, Moves, PageTable, pages_for
-from tailbite.memory.state import CacheLayer, LayerFacts
+from tailbite.memory.needs import Needs, PageNeeds
+from tailbite.memory.page_table import PAGE_SIZE, Moves, PageTable
+from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import send
 from tailbite.runtime.device import free_bytes
 
-BEHIND_WINDOW = 64  # tokens that outlive a window, so that so many can always be cropped
+_FEW_MOVES = 4  # so many pages are copied by one launch for all layers, through views that the host must make
 
 
-def _rounded(pages: int) -> int:
+def rounded(pages: int) -> int:
     """Up by less than 1/64, which keeps the copying linear. A power of two stays."""
     return pages + -pages % (1 << max(pages.bit_length() - 7, 0))
 
 
-class CacheMemory:
-    """Layers with the same window share a page table and a pool."""
+def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
+    """Copies each (source, target), with one launch for all of a device and type."""
+    groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
+    for source, target in pairs:
+        sources, targets = groups.setdefault((target.device, target.dtype), ([], []))
+        sources.append(source)
+        targets.append(target)
+    for sources, targets in groups.values():
+        if targets[0].itemsize == 1:  # FP8 has no such copy
+            sources, targets = ([tensor.view(torch.uint8) for tensor in side] for side in (sources, targets))
+        torch._foreach_copy_(targets, sources)
 
-    def __init__(self, layers: Sequence[LayerFacts], bits: tuple[Width, Width], *, centred: bool) -> None:
-        windows = list(dict.fromkeys(facts.window for facts in layers))
-        widths = layer_widths([facts.magnitudes for facts in layers], bits, centred=centred)
+
+class Pools:
+    """Layers with the same window share a page table and its pool of page numbers."""
+
+    def __init__(self, needs: Sequence[Needs], bits: tuple[Width, Width], ring: Ring | None) -> None:
+        paged = [each.pages for each in needs if each.pages]
+        windows = list(dict.fromkeys(each.window for each in paged))
+        widths = iter(layer_widths([each.magnitudes for each in paged], bits, centred=bool(ring and ring.centres)))
         self.tables = [PageTable(window) for window in windows]
-        self.layers = [
-            CacheLayer(facts, own, windows.index(facts.window)) for facts, own in zip(layers, widths, strict=True)
-        ]
-        self.devices = list(dict.fromkeys(facts.device for facts in layers))
-        self.moves = 0  # rises whenever pages change their address
-        self._reserved = [0] * len(windows)
+        self.layers = [LayerState(each) for each in needs]
+        for layer, each in zip(self.layers, needs, strict=True):
+            if each.pages is not None:
+                layer.keys = PagedLayer(each.pages, each.device, next(widths), ring, windows.index(each.pages.window))
+        self.devices = list(dict.fromkeys(each.device for each in needs))
+        self.seats = 0
+        self.version = 0  # rises whenever a tensor changes its address
 
-    def check_fits(self, tokens: int) -> None:
-        """For one sequence."""
-        self._affordable([self._at_most(table, np.array([tokens])) for table in self.tables])
+    @property
+    def paged(self) -> list[PagedLayer]:
+        return [layer.keys for layer in self.layers if layer.keys]
 
-    def reserve(self, lengths: np.ndarray, ends: np.ndarray) -> None:
-        """Room for the sequences to reach `ends` by short steps."""
-        counts = [table.used + table.lacking(lengths, ends) for table in self.tables]
-        for number, table in enumerate(self.tables):
-            if table.window is not None:
-                counts[number] = min(counts[number], max(table.used, self._at_most(table, ends)))
-        self._grow(counts)
-        self._reserved = list(map(max, counts, self._reserved))
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.layers)
 
-    def open(self, batch: int) -> None:
-        self._reserved = [0] * len(self.tables)
+    def serves(self, needs: Sequence[Needs]) -> bool:
+        """Whether layers with these needs can run on what was made for others."""
+
+        def facts(device: torch.device, pages: PageNeeds | None) -> tuple[object, ...]:
+            return device, pages and (pages.heads, pages.key_size, pages.value_size, pages.dtype, pages.window)
+
+        own = [facts(layer.device, layer.keys.needs if layer.keys else None) for layer in self.layers]
+        return own == [facts(each.device, each.pages) for each in needs]
+
+    def on_devices(self, array: np.ndarray) -> dict[torch.device, Tensor]:
+        return {device: send(array, device) for device in self.devices}
+
+    @torch.inference_mode(False)
+    def refit(self, number: int, needs: PageNeeds) -> PagedLayer:
+        """Replaces the keys of a layer, which must hold no tokens, by others of these sizes."""
+        old = self.layers[number].keys
+        assert old is not None
+        new = self.layers[number].keys = PagedLayer(needs, old.device, old.bits, old.ring, old.table)
+        new.pages = new.pages.resized(old.pages.count)
+        new.resize_seats(self.seats)
+        return new
+
+    @torch.inference_mode(False)
+    def resize_seats(self, seats: int) -> None:
+        self.version += 1
+        try:
+            for layer in self.layers:
+                layer.resize_seats(seats)
+        except torch.OutOfMemoryError:
+            raise CapacityError(f"{seats} sequences do not fit on {layer.device}; use a smaller batch") from None
+        self.seats = seats
         for table in self.tables:
-            table.open(batch)
+            table.resize_seats(seats)
 
-    def make_room(self, lengths: np.ndarray, ends: np.ndarray) -> None:
-        if all(table.is_ready(ends) for table in self.tables):
+    def copy_seats(self, pairs: Sequence[tuple[int, int]]) -> None:
+        seated = [tensor for layer in self.layers for tensor in layer.seated]
+        copy_all((tensor[source], tensor[target]) for tensor in seated for source, target in pairs)
+
+    def clear_seats(self, seats: Sequence[int]) -> None:
+        """Statistics stay: they are always finite, and none is read before it has been estimated again."""
+        for layer in self.layers:
+            rings = [layer.keys.rings] if layer.keys and layer.keys.exact is not None else []
+            if views := [tensor[seat] for tensor in (*layer.recurrent.values(), *rings) for seat in seats]:
+                torch._foreach_zero_(views)
+
+    def copy_pages(self, number: int, moves: Moves) -> None:
+        members = [layer for layer in self.paged if layer.table == number] if moves else []
+        if len(moves) <= _FEW_MOVES:
+            copy_all(
+                (t[source], t[target]) for layer in members for t in layer.pages.tensors for source, target in moves
+            )
             return
-        self.free_behind(lengths)
-        self._grow([table.used + table.lacking(lengths, ends) for table in self.tables])
-        for number, table in enumerate(self.tables):
-            self._copy(number, table.unshare(lengths))
-            table.extend(ends)
+        pairs = self.on_devices(np.array(moves).T)
+        for layer in members:
+            layer.pages.copy_pages(*pairs[layer.device])
 
-    def free_behind(self, lengths: np.ndarray) -> None:
-        for table in self.tables:
-            table.free_behind(lengths - BEHIND_WINDOW)
-
-    def trim(self, batch: int, *, windows_only: bool) -> None:
-        """Give back the memory of a pool of which much is free, and more than the next steps will want."""
-        for number, table in enumerate(self.tables):
-            count = max(_rounded(table.used + batch), self._reserved[number])
-            if len(table.pool) > count + max(count // 4, batch) and not (windows_only and table.window is None):
-                self._copy(number, table.shrink(count))
-                self._resize(number, count)
-
-    def _at_most(self, table: PageTable, ends: np.ndarray) -> int:
-        """The pages that sequences hold at once on their way to `ends`. A window has a part of a page at each end."""
-        if table.window is not None:
-            ends = np.minimum(ends, table.window + BEHIND_WINDOW + 2 * PAGE_SIZE)
-        return int(pages_for(ends).sum())
-
-    def _members(self, number: int) -> list[CacheLayer]:
-        return [layer for layer in self.layers if layer.table == number]
-
-    def _grow(self, counts: list[int]) -> None:
+    def grow(self, counts: Sequence[int], wished: Sequence[int], margin: int = 0) -> None:
+        """To the `wished` numbers of pages if those fit with `margin` bytes to spare, and else to `counts`."""
         held = [len(table.pool) for table in self.tables]
         counts = [max(count, old, 1) for count, old in zip(counts, held, strict=True)]
         if counts == held:
             return
-        roomy = [old if count == old else _rounded(count) for count, old in zip(counts, held, strict=True)]
+        roomy = [old if n == old else max(n, wish) for n, wish, old in zip(counts, wished, held, strict=True)]
         try:
-            self._affordable(roomy)
+            self.check_fits(roomy, margin)
             counts = roomy
         except CapacityError:
-            self._affordable(counts)
+            self.check_fits(counts, margin)
         for number, count in enumerate(counts):
             if count > held[number]:
                 self._resize(number, count)
                 self.tables[number].pool.grow(count)
 
-    def _affordable(self, counts: list[int]) -> None:
+    def shrink(self, number: int, count: int) -> None:
+        self.copy_pages(number, self.tables[number].shrink(count))
+        self._resize(number, count)
+
+    def check_fits(self, counts: Sequence[int], margin: int = 0) -> None:
         for device in self.devices:
-            layers = [layer for layer in self.layers if layer.facts.device == device]
-            held = [0 if layer.pages is None else layer.pages.nbytes for layer in layers]
+            layers = [layer for layer in self.paged if layer.device == device]
+            held = [layer.page_bytes * layer.pages.count for layer in layers]
             # Layers grow one at a time, so the old pages of one exist beside the new ones.
-            room = sum(held) + max(free_bytes(device) - max(held), 0)
+            room = sum(held) + max(free_bytes(device) - margin - max(held, default=0), 0)
             page_bytes: Counter[int] = Counter()
             for layer in layers:
                 page_bytes[layer.table] += layer.page_bytes
@@ -113,26 +155,20 @@ class CacheMemory:
                 longest = max(page_bytes, key=counts.__getitem__)
                 rest = sum(counts[number] * size for number, size in page_bytes.items() if number != longest)
                 fitting = max((room - rest) // page_bytes[longest], room // page_bytes.total())
-                raise CapacityError(
-                    f"the cache needs room for {counts[longest] * PAGE_SIZE} tokens, but only {fitting * PAGE_SIZE} "
-                    f"fit on {device}; use fewer bits, fewer tokens or a smaller batch"
-                )
+                raise _too_many(counts[longest], fitting, device)
 
+    @torch.inference_mode(False)
     def _resize(self, number: int, count: int) -> None:
-        self.moves += 1
-        for layer in self._members(number):
+        self.version += 1
+        for layer in self.paged:
             try:
-                layer.resize(count)
+                layer.pages = layer.pages.resized(count) if layer.table == number else layer.pages
             except torch.OutOfMemoryError:  # free memory may lie in pieces that are each too small
-                raise CapacityError(
-                    f"the cache needs room for {count * PAGE_SIZE} tokens, but only "
-                    f"{len(self.tables[number].pool) * PAGE_SIZE} fit on {layer.facts.device}; "
-                    "use fewer bits, fewer tokens or a smaller batch"
-                ) from None
+                raise _too_many(count, len(self.tables[number].pool), layer.device) from None
 
-    def _copy(self, number: int, moves: Moves) -> None:
-        if moves[0]:
-            pairs = {device: send(np.array(moves), device) for device in self.devices}
-            for layer in self._members(number):
-                if layer.pages is not None:
-                    layer.pages.copy_pages(*pairs[layer.facts.device])
+
+def _too_many(pages: int, fitting: int, device: torch.device) -> CapacityError:
+    return CapacityError(
+        f"the cache needs room for {pages * PAGE_SIZE} tokens, but only {fitting * PAGE_SIZE} fit on {device}; "
+        "use fewer bits, fewer tokens or a smaller batch"
+    )

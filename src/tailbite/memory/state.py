@@ -1,6 +1,6 @@
-"""One layer of a cache: its pages, the ring of exact tokens and the statistics of each sequence."""
+"""One layer's share of the memory, and attention over it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -8,182 +8,183 @@ import torch
 from torch import Tensor
 
 from tailbite.attention import ExactTokens, PagedKV, append_and_attend, attend
-from tailbite.cache import Bits, Centring, Pages, Rotary
-from tailbite.cache.formats import parse_bits
-from tailbite.memory.centring import estimate, gain
+from tailbite.cache import Centring, Pages, Rotary
+from tailbite.cache.codes import LARGEST
+from tailbite.cache.formats import Width
+from tailbite.memory.centring import gain
 from tailbite.memory.exact_tokens import Ring
-from tailbite.memory.magnitudes import Magnitudes
+from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.page_table import PAGE_SIZE
-from tailbite.memory.step import Indices, Sample
-
-
-@dataclass(frozen=True)
-class LayerFacts:
-    """What is known of a layer before it runs. The sizes only serve to foresee its memory."""
-
-    heads: int
-    size: int
-    dtype: torch.dtype
-    device: torch.device
-    window: int | None = None
-    steadiness: Tensor | None = None  # see centring.steadiness; None without RoPE
-    magnitudes: Magnitudes = field(default_factory=Magnitudes)
+from tailbite.memory.step import Step
 
 
 @cache
-def _page_bytes(heads: int, size: int, bits: Bits, dtype: torch.dtype) -> int:
-    return Pages.allocate(1, PAGE_SIZE, heads, size, bits=bits, dtype=dtype, device="meta").nbytes
+def _no_pages(
+    heads: int, sizes: tuple[int, int], bits: tuple[Width, Width], dtype: torch.dtype, device: torch.device
+) -> Pages:
+    return Pages.allocate(0, PAGE_SIZE, heads, sizes[0], bits=bits, value_size=sizes[1], dtype=dtype, device=device)
 
 
-def _flat(ring: Pages) -> list[Tensor]:
-    """[sequences * rows, heads, size], for keys and for values."""
-    return [tensor.flatten(0, 1) for tensor in ring.tensors]
+def _resized(tensor: Tensor, count: int) -> Tensor:
+    new = tensor.new_zeros(count, *tensor.shape[1:])
+    new[: len(tensor)] = tensor[:count]
+    return new
 
 
-def _as_ring(tensors: list[Tensor], rows: int) -> Pages:
-    return Pages(*(tensor.unflatten(0, (-1, rows)) for tensor in tensors))
+class LayerState:
+    """What a mixer is given. `recurrent` has the tensors that it asked for, each with a first axis of seats."""
 
-
-class CacheLayer:
-    """All is allocated outside inference mode, or `model.generate` could not write it after `tailbite.generate`."""
-
-    def __init__(self, facts: LayerFacts, bits: Bits, table: int) -> None:
-        key_bits, value_bits = parse_bits(bits)
-        self.facts, self.bits, self.table = facts, (key_bits, value_bits), table
-        self.scales = facts.magnitudes.scales(self.bits)
-        self._gains = gain(key_bits), gain(value_bits)
-        self.page_bytes = _page_bytes(facts.heads, facts.size, (key_bits, value_bits), facts.dtype)
-        self.pages: Pages | None = None
-        self.exact: Pages | None = None
-        self.centring: Centring | None = None
-        self._next_exact: list[Tensor] | None = None  # what a wide step leaves in the ring, if it is committed
-        self._view: tuple[Indices, PagedKV] | None = None
+    def __init__(self, needs: Needs) -> None:
+        self.device = needs.device
+        self.keys: PagedLayer | None = None  # if it asked for pages
+        self.recurrent = {
+            name: torch.zeros(0, *shape, dtype=dtype, device=needs.device)
+            for name, (shape, dtype) in needs.recurrent.items()
+        }
 
     @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for part in (self.pages, self.exact, self.centring) if part for tensor in part.tensors]
+    def seated(self) -> list[Tensor]:
+        """The tensors whose first axis is the seats."""
+        return [*self.recurrent.values(), *(self.keys.seated if self.keys else ())]
 
-    @torch.inference_mode(False)
-    def allocate(self, k: Tensor, v: Tensor, pages: int, batch: int, ring: Ring | None) -> None:
-        """Whatever is missing, for keys and values like these."""
-        heads, sizes = k.shape[1], (k.shape[2], v.shape[2])
-        if self.pages is None:
-            self.pages = Pages.allocate(
-                pages, PAGE_SIZE, heads, sizes[0], bits=self.bits, value_size=sizes[1], dtype=k.dtype, device=k.device
-            )
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.recurrent.values()) + (self.keys.nbytes if self.keys else 0)
+
+    def resize_seats(self, seats: int) -> None:
+        self.recurrent = {name: _resized(tensor, seats) for name, tensor in self.recurrent.items()}
+        if self.keys:
+            self.keys.resize_seats(seats)
+
+
+class PagedLayer:
+    """A layer's pages, and for each seat a ring of exact tokens and the statistics.
+
+    `exact` is [seats * ring rows + 1, heads, key size + value size]. Its last row takes what idle sequences copy.
+    """
+
+    def __init__(
+        self, needs: PageNeeds, device: torch.device, bits: tuple[Width, Width], ring: Ring | None, table: int
+    ) -> None:
+        self.needs, self.device, self.bits, self.ring, self.table = needs, device, bits, ring, table
+        heads, sizes = needs.heads, (needs.key_size, needs.value_size)
+        self.pages = _no_pages(heads, sizes, bits, needs.dtype, device)
+        self.page_bytes = sum(tensor.shape[1:].numel() * tensor.itemsize for tensor in self.pages.tensors)
+        self.scales = needs.magnitudes.scales(bits)
+        self.exact: Tensor | None = None
+        self.centring: Centring | None = None
+
+    @property
+    def seated(self) -> list[Tensor]:
+        return [*([] if self.exact is None else [self.rings]), *(self.centring.tensors if self.centring else ())]
+
+    @property
+    def rings(self) -> Tensor:
+        """[seats, ring rows, heads, key size + value size]"""
+        assert self.exact is not None and self.ring is not None
+        return self.exact[:-1].unflatten(0, (-1, self.ring.rows))
+
+    @property
+    def nbytes(self) -> int:
+        held = *self.pages.tensors, self.exact, *(self.centring.tensors if self.centring else ())
+        return sum(tensor.nbytes for tensor in held if tensor is not None)
+
+    def resize_seats(self, seats: int) -> None:
+        needs, ring = self.needs, self.ring
         if ring is None:
             return
-        if ring.centres:
-            key_mean, value_mean = (torch.zeros(batch, heads, size, device=k.device).float() for size in sizes)
-            self.centring = Centring(key_mean, torch.ones_like(key_mean), value_mean, self._gains)
-        widened = self.bits[0] == 16 and self.facts.magnitudes.offset > 1  # fp16 would round such keys too coarsely
-        dtype = torch.float16 if k.dtype == torch.float32 and not widened else k.dtype
-        self.exact = Pages(*(k.new_zeros(batch, ring.rows, heads, size, dtype=dtype) for size in sizes))
-
-    def forget_sequences(self) -> None:
-        self.exact = self.centring = self._next_exact = self._view = None
-
-    @torch.inference_mode(False)
-    def resize(self, count: int) -> None:
-        if self.pages is not None:
-            self.pages, self._view = self.pages.resized(count), None
-
-    @torch.inference_mode(False)
-    def select(self, sequences: Tensor) -> None:
-        self._next_exact = self._view = None
-        if self.exact is not None:
-            self.exact = Pages(*(tensor[sequences] for tensor in self.exact.tensors))
+        if self.exact is None:
+            # fp16 would round keys too coarsely if their offset has cost them their packing.
+            halved = needs.dtype == torch.float32 and not (self.bits[0] == 16 and needs.magnitudes.offset > 1)
+            sizes = 0, needs.heads, needs.key_size + needs.value_size
+            self.exact = torch.empty(sizes, dtype=torch.float16 if halved else needs.dtype, device=self.device)
+            if ring.centres:
+                key_mean, value_mean = (half.float() for half in self.halves(self.exact))
+                self.centring = Centring(key_mean, key_mean, value_mean, (gain(self.bits[0]), gain(self.bits[1])))
+        self.exact = _resized(self.exact, seats * ring.rows + 1)
         if self.centring is not None:
-            key_mean, key_spread, value_mean = (tensor[sequences] for tensor in self.centring.tensors)
-            self.centring = Centring(key_mean, key_spread, value_mean, self._gains)
+            key_mean, key_spread, value_mean = (_resized(tensor, seats) for tensor in self.centring.tensors)
+            key_spread[len(self.centring.key_spread) :] = 1
+            self.centring = Centring(key_mean, key_spread, value_mean, self.centring.gains)
 
-    @torch.inference_mode(False)
-    def widen(self, ring: Ring, slots: Tensor) -> None:
+    def widen_rings(self, ring: Ring, slots: Tensor) -> None:
+        """`slots` says where each row of the present rings goes."""
         if self.exact is not None:
-            self.exact, self._view = self._widened(self.exact, ring, slots), None
+            wider = self.exact.new_zeros(len(self.rings) * ring.rows + 1, *self.exact.shape[1:])
+            self.exact = wider.index_copy_(0, slots, self.exact[:-1])
+        self.ring = ring
 
-    def restore(self, slots: Tensor, ring_slots: Tensor, requests: Tensor) -> None:
-        """Refill rows of the ring from the pages, which is all that is left of them after a deep crop."""
-        if self.pages is None or self.exact is None:
-            return
-        keys, values = self.pages.read(slots, dtype=torch.float32)
+    def halves(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and the values of exact rows."""
+        return rows[..., : self.needs.key_size], rows[..., self.needs.key_size :]
+
+    def refill(self, seat: int, slots: Tensor, ring_slots: Tensor) -> None:
+        """Fills rows of a ring from the pages, which is all that is left of them after a deep crop."""
+        assert self.exact is not None
+        rows = torch.zeros(len(slots), *self.exact.shape[1:], dtype=torch.float32, device=self.device)
+        keys, values = self.pages.read(slots, out=self.halves(rows))
         if self.centring is not None:
-            key_mean, key_spread, value_mean = (tensor[requests] for tensor in self.centring.tensors)
-            keys, values = keys * key_spread + key_mean, values + value_mean
-        for rows, found in zip(_flat(self.exact), (keys, values), strict=True):
-            rows[ring_slots] = found.to(rows.dtype)
-
-    def centre(self, sample: Sample, exact: Pages | None = None) -> None:
-        """Estimate the statistics that are due, and only now write their samples to the pages."""
-        exact = exact or self.exact
-        if self.pages is None or exact is None or self.centring is None:
-            return
-        keys, values = (rows[sample.ring_slots] for rows in _flat(exact))
-        due, steadiness = len(sample.sequences), self.facts.steadiness
-        steadiness = steadiness if steadiness is not None and steadiness.shape[1] == keys.shape[2] else None
-        found = estimate(keys.unflatten(0, (due, -1)), values.unflatten(0, (due, -1)), steadiness)
-        for statistic, part in zip(self.centring.tensors, found, strict=True):
-            statistic[sample.sequences] = part
-        self.pages.write(keys, values, sample.slots[self.table], centring=self.centring, requests=sample.requests)
+            key_mean, key_spread, value_mean = (tensor[seat] for tensor in self.centring.tensors)
+            torch.addcmul(key_mean, keys, key_spread, out=keys)
+            values += value_mean
+        self.exact[ring_slots] = rows.to(self.exact.dtype)
 
     def attend(
-        self, step: Indices, ring: Ring | None, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary | None,
-        out: Tensor | None, options: dict[str, Any],
-    ) -> Tensor:  # fmt: skip
-        view = self._view[1] if self._view is not None and self._view[0] is step else self._make_view(step, ring)
-        slots, copy = step.slots[self.table], None if view.exact is None else (view.exact.pages, step.ring_slots)
-        if step.sample is not None and step.early_rows is not None and copy is not None:
-            self._write_early(view.pages, copy, step.early_rows, k, v, slots, rotary)
-            self.centre(step.sample, copy[0])
-        if step.ragged is None:
-            out = append_and_attend(
-                q, k, v, slots, view, requests=step.requests, exact_slots=copy and copy[1], rotary=rotary, out=out,
-                **options,
-            )  # fmt: skip
+        self, step: Step, q: Tensor, k: Tensor, v: Tensor, *, rotary: Rotary | None = None, **options: Any
+    ) -> Tensor:
+        """Stores k and v, and attends. All are [rows, heads, size]; `options` are those of `tailbite.attend`."""
+        (key_scale, value_scale), given, dtype = self.scales, q.dtype, self.needs.dtype
+        if key_scale != 1:
+            k, options = k * key_scale, {**options, "k_scale": 1 / key_scale}
+        v = v if value_scale == 1 else v * value_scale
+        if not given == k.dtype == v.dtype == dtype:  # an fp32 model on a GPU, or autocast
+            q, k, v = ((x.clamp(-LARGEST, LARGEST) if dtype == torch.float16 else x).to(dtype) for x in (q, k, v))
+        if step.shape.prompts:
+            out = self._attend_mixed(step, q, k, v, rotary, options)
         else:
-            view.pages.write(k, v, slots, centring=view.centring, requests=step.requests, copy=copy, rotary=rotary)
-            out = q.new_zeros(*q.shape[:2], v.shape[2]) if out is None else out.zero_()
-            if len(step.ragged.rows):
-                found = attend(q[step.ragged.rows], view, query_starts=step.ragged.starts, **options)
-                out.index_copy_(0, step.ragged.rows, found.to(out.dtype))
-        if step.wide is not None and copy is not None:
-            self._next_exact = [rows[step.wide.after] for rows in _flat(copy[0])]
-        return out
+            out = append_and_attend(
+                q, k, v, step.slots[self.table], self._singles(step), requests=step.seats,
+                exact_slots=None if self.exact is None else step.ring_slots, rotary=rotary, **options,
+            )  # fmt: skip
+        out = out if given == dtype else out.to(given)
+        return out if value_scale == 1 else out.div_(value_scale)
 
-    def commit_wide(self) -> None:
-        if self.exact is not None and self._next_exact is not None:
-            for rows, tail in zip(_flat(self.exact), self._next_exact, strict=True):
-                rows.copy_(tail)
-        self._next_exact = None
+    def _exact_tokens(self, rings: Tensor) -> ExactTokens:
+        assert self.ring is not None
+        return ExactTokens(Pages(*self.halves(rings)), first=self.ring.first, latest=self.ring.latest)
 
-    def _make_view(self, step: Indices, ring: Ring | None) -> PagedKV:
-        assert self.pages is not None
-        exact = None
-        if ring is not None and self.exact is not None:
-            rows = self.exact if step.wide is None else self._widened(self.exact, step.wide.ring, step.wide.before)
-            exact = ExactTokens(rows, first=ring.first, latest=ring.latest)
-        view = PagedKV(self.pages, step.tables[self.table], step.lengths, exact=exact, centring=self.centring)
-        self._view = (step, view) if step.wide is None else None
-        return view
+    def _singles(self, step: Step) -> PagedKV:
+        table, lengths = step.singles.tables[self.table], step.singles.lengths
+        if self.exact is None:
+            return PagedKV(self.pages, table, lengths)
+        exact, seats = self._exact_tokens(self.rings), step.seats[: step.shape.singles]
+        return PagedKV(self.pages, table, lengths, exact=exact, centring=self.centring, seats=seats)
 
-    @staticmethod
-    def _widened(exact: Pages, ring: Ring, slots: Tensor) -> Pages:
-        count = exact.count * ring.rows
-        return _as_ring(
-            [old.new_zeros(count, *old.shape[1:]).index_copy_(0, slots, old) for old in _flat(exact)], ring.rows
+    def _attend_mixed(
+        self, step: Step, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary | None, options: dict[str, Any]
+    ) -> Tensor:
+        prompts, shape, exact, centring = step.prompts, step.shape, None, self.centring
+        if self.exact is None:
+            self.pages.write(k, v, step.slots[self.table], rotary=rotary)
+        else:
+            wide = shape.prompts * step.borrowed_ring.rows
+            borrowed = self.exact.new_zeros(wide + shape.singles + 1, *self.exact.shape[1:])
+            borrowed[prompts.lent[1]] = self.exact[prompts.lent[0]]
+            copy = Pages(*self.halves(borrowed[:, None])), step.ring_slots
+            self.pages.write(
+                k, v, step.slots[self.table], centring=centring, requests=step.seats, copy=copy, rotary=rotary
+            )
+            self.exact[prompts.returned[0]] = borrowed[prompts.returned[1]]
+            exact = self._exact_tokens(borrowed[:wide].unflatten(0, (shape.prompts, -1)))
+        if centring is not None:
+            key_mean, key_spread, value_mean = (tensor.index_select(0, prompts.seats) for tensor in centring.tensors)
+            centring = replace(centring, key_mean=key_mean, key_spread=key_spread, value_mean=value_mean)
+        # Idle rows are never written, and must not bring NaN to a router.
+        out = (q.new_zeros if shape.singles else q.new_empty)(*q.shape[:2], v.shape[2])
+        if shape.singles:  # first, since the rows of idle singles may be a prompt's
+            attend(q[: shape.singles], self._singles(step), out=out[: shape.singles], **options)
+        table = prompts.tables[self.table]
+        view = PagedKV(
+            self.pages, table, prompts.lengths, table_starts=prompts.table_starts, exact=exact, centring=centring
         )
-
-    @staticmethod
-    def _write_early(
-        pages: Pages,
-        copy: tuple[Pages, Tensor],
-        rows: Tensor,
-        k: Tensor,
-        v: Tensor,
-        slots: Tensor,
-        rotary: Rotary | None,
-    ) -> None:
-        """Put into the ring the new tokens that complete a sample. Their slots in the pages are -1."""
-        if rotary is not None:
-            rotary = replace(rotary, queries=rotary.queries[rows], cos=rotary.cos[rows], sin=rotary.sin[rows])
-        pages.write(k[rows], v[rows], slots[rows], copy=(copy[0], copy[1][rows]), rotary=rotary)
+        return attend(q, view, query_starts=prompts.starts, out=out, **options)

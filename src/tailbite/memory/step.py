@@ -1,14 +1,112 @@
-"""The indices of one step of a cache, as its layers see them on one device."""
+"""One pass over tokens of several sequences, as the layers see it: a frozen record of views of one int32 buffer.
 
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import NamedTuple
+There is no padding and no batch axis. The sequences that bring a single token come first, one row each, and the prompts
+follow. A shape may have more room than a step uses, so that one CUDA graph serves many: idle rows have slots of -1,
+and idle sequences have no tokens.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
+from itertools import accumulate, chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from tailbite.memory.exact_tokens import Ring
+from tailbite.memory.page_table import PageTable, pages_for
+from tailbite.memory.sequence import Chunk
+
+
+class Shape(NamedTuple):
+    """All that the host knows of a step when it chooses kernels."""
+
+    rows: int
+    singles: int
+    width: int  # pages in the table's row for each single
+    prompts: int = 0
+    longest: int = 0  # rows of a prompt
+    entries: int = 0  # pages of all prompts
+    logits: int = 0
+
+    @classmethod
+    def fitting(cls, chunks: Items[Chunk]) -> "Shape":
+        singles = [chunk.start for chunk in chunks if len(chunk.tokens) == 1]
+        prompts = chunks[len(singles) :]
+        counts, width = [len(chunk.tokens) for chunk in prompts], pages_for(max(singles, default=-1) + 1)
+        entries = sum(pages_for(chunk.start + len(chunk.tokens)) for chunk in prompts)
+        rows, logits = len(singles) + sum(counts), sum(chunk.logits for chunk in chunks)
+        longest = max(*counts, -(-rows // len(counts))) if counts else 0
+        return cls(rows, len(singles), width, len(prompts), longest, entries, logits)
+
+
+class Singles(NamedTuple):
+    """The sequences of the first rows."""
+
+    lengths: Any  # the new token included
+    sources: Any  # see Chunk.source
+    tables: Any  # [page tables, singles, width]
+
+
+class Prompts(NamedTuple):
+    """The sequences that bring several tokens. Each borrows a ring that is wide enough for them all.
+
+    The borrowed rings lie end to end, followed by a row for each single. A ring slot of -1 is a spare row.
+    """
+
+    starts: Any  # [prompts + 1]: their rows
+    lengths: Any
+    seats: Any
+    table_starts: Any  # [prompts + 1]
+    tables: Any  # [page tables, entries]
+    lent: Any  # [2, n]: slots of the seats' rings, and where they go in the borrowed ones
+    returned: Any  # the same for the way back
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Its views are tensors; while it is filled, on the host, they are arrays."""
+
+    shape: Shape
+    ring: Ring | None
+    buffer: Any
+    ids: Any  # this and the next four: [rows]
+    positions: Any
+    horizons: Any
+    seats: Any
+    ring_slots: Any  # in the borrowed rings, if there are prompts
+    slots: Any  # [page tables, rows]
+    logit_rows: Any
+    singles: Singles
+    prompts: Prompts
+    turns: Mapping[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # each RoPE's cos and sin, [rows, n]
+
+    @classmethod
+    def over(cls, buffer: Any, shape: Shape, ring: Ring | None, tables: int) -> "Step":
+        """The views of a buffer of at least `size` numbers."""
+        views = [
+            buffer[start : start + math.prod(sizes)].reshape(sizes) for start, sizes in _places(shape, ring, tables)
+        ]
+        fields: list[Any] = [*views[:7], Singles(*views[7:10]), Prompts(*views[10:])]
+        return cls(shape, ring, buffer[: cls.size(shape, ring, tables)], *fields)
+
+    @staticmethod
+    def size(shape: Shape, ring: Ring | None, tables: int) -> int:
+        *_, (start, sizes) = _places(shape, ring, tables)
+        return start + math.prod(sizes)
+
+    def on(self, device: torch.device) -> "Step":
+        """A copy there. From the host it is made while the host goes on."""
+        buffer = staged(self.buffer, device) if isinstance(self.buffer, np.ndarray) else self.buffer
+        return self.over(buffer.to(device, non_blocking=device.type == "cuda"), self.shape, self.ring, len(self.slots))
+
+    @property
+    def borrowed_ring(self) -> Ring:
+        assert self.ring is not None
+        return self.ring.widened(self.shape.longest)
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
@@ -21,53 +119,76 @@ def send(array: np.ndarray, device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
-class Sample(NamedTuple):
-    """The sequences whose statistics are due."""
-
-    sequences: Tensor  # [due]
-    ring_slots: Tensor  # [due * latest]: their samples
-    requests: Tensor  # [due * latest]
-    slots: list[Tensor]  # the same tokens in each page table
-
-
-class Wide(NamedTuple):
-    """A step with more tokens than the rings have room for borrows a wider one."""
-
-    ring: Ring
-    before: Tensor  # where the rows of the usual rings go
-    after: Tensor  # and where they come back from
-
-
-class Ragged(NamedTuple):
-    rows: Tensor  # those that are not padding
-    starts: Tensor  # [batch + 1], into them
-
-
-@dataclass(eq=False)
-class Indices:
-    """int32 views of one buffer, which is refilled while the steps keep their shape. Padding has slots of -1."""
-
-    buffer: Tensor
-    lengths: Tensor  # [batch], the new tokens included
-    positions: Tensor  # this and the next three: [batch * new]
-    requests: Tensor
-    ring_slots: Tensor
-    slots: list[Tensor]  # for each page table
-    tables: list[Tensor]
-    ragged: Ragged | None = None
-    wide: Wide | None = None
-    sample: Sample | None = None
-    early_rows: Tensor | None = None  # those of the new tokens that a sample takes
-
-    @classmethod
-    @torch.inference_mode(False)
-    def allocate(cls, batch: int, new: int, tables: list[Tensor], device: torch.device) -> "Indices":
-        spans = sections(batch, new, len(tables))
-        buffer = torch.empty(spans[-1].stop, dtype=torch.int32, device=device)
-        lengths, positions, requests, ring_slots, *slots = (buffer[span] for span in spans)
-        return cls(buffer, lengths, positions, requests, ring_slots, slots, tables)
+def _places(shape: Shape, ring: Ring | None, tables: int) -> Iterator[tuple[int, tuple[int, ...]]]:
+    """Where each view starts, on 16 bytes, and its sizes, in the order of the fields."""
+    rows, singles, width, prompts, _, entries, logits = shape
+    lent = prompts * ring.rows if ring else 0
+    sizes: list[tuple[int, ...]] = [
+        *[(rows,)] * 5,
+        (tables, rows),
+        (logits,),
+        (singles,),
+        (singles,),
+        (tables, singles, width),
+    ]
+    sizes += (
+        (prompts + 1,),
+        (prompts,),
+        (prompts,),
+        (prompts + 1,),
+        (tables, entries),
+        (2, lent),
+        (2, lent and lent + singles),
+    )
+    return zip(accumulate((-(-math.prod(each) // 4) * 4 for each in sizes), initial=0), sizes, strict=False)
 
 
-def sections(batch: int, new: int, tables: int) -> list[slice]:
-    """Where the views lie in the buffer."""
-    return [slice(*span) for span in pairwise(accumulate([0, batch] + [batch * new] * (3 + tables)))]
+def describe(chunks: Items[Chunk], shape: Shape, ring: Ring | None, tables: Items[PageTable]) -> Step:
+    """The step on the host. Its chunks have their pages, and those of one token come first."""
+    step = Step.over(np.zeros(Step.size(shape, ring, len(tables)), np.int32), shape, ring, len(tables))
+    facts = [(c.sequence.seat, c.start, len(c.tokens), c.logits, c.horizon, c.source) for c in chunks]
+    seats, starts, counts, logits, horizons, sources = np.array(facts, np.int64).reshape(-1, 6).T
+    singles, ends = int((counts == 1).sum()), counts.cumsum()
+    rows = int(counts.sum())
+    own, positions = seats.repeat(counts), np.arange(rows) + (starts + counts - ends).repeat(counts)
+    step.ids[:rows] = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32, rows)
+    step.seats[:rows], step.positions[:rows], step.horizons[:rows] = own, positions, horizons.repeat(counts)
+    step.logit_rows[: logits.sum()] = np.arange(logits.sum()) + (ends - logits.cumsum()).repeat(logits)
+    step.slots[:], step.ring_slots[:] = -1, -1
+    # The sample for a sequence's statistics reaches the pages once they are known.
+    paged = np.flatnonzero(positions >= (ring.kept if ring and ring.centres else 0))
+    step.singles.lengths[:singles], step.singles.sources[:singles] = starts[:singles] + 1, sources[:singles]
+    for table, slots, listed in zip(tables, step.slots, step.singles.tables, strict=True):
+        slots[paged] = table.slots(own[paged], positions[paged])
+        listed[:singles, : table.entries.shape[1]] = table.entries[seats[:singles], : shape.width]
+    if ring is not None:
+        step.ring_slots[:rows] = ring.slots(own, positions)
+    if shape.prompts:
+        _describe_prompts(step, tables, singles, seats[singles:], starts[singles:], counts[singles:])
+    return step
+
+
+def _describe_prompts(
+    step: Step, tables: Items[PageTable], singles: int, seats: np.ndarray, starts: np.ndarray, counts: np.ndarray
+) -> None:
+    prompts, count, lengths = step.prompts, len(seats), starts + counts
+    pages = [pages_for(length) for length in lengths.tolist()]
+    prompts.starts[:], prompts.table_starts[:] = singles + counts.sum(), sum(pages)
+    prompts.starts[:count], prompts.table_starts[:count] = singles + counts.cumsum() - counts, np.cumsum(pages) - pages
+    prompts.lengths[:count], prompts.seats[:count], prompts.tables[:] = lengths, seats, -1
+    for table, listed in zip(tables, prompts.tables, strict=True):
+        for seat, start, held in zip(seats, prompts.table_starts, pages, strict=False):
+            listed[start : start + held] = table.entries[seat, :held]
+    if (ring := step.ring) is None:
+        return
+    wide, own = step.borrowed_ring, (seats[:, None] * ring.rows + np.arange(ring.rows)).ravel()
+    beyond = step.shape.prompts * wide.rows + np.arange(singles)
+    prompts.lent[:], prompts.returned[:] = -1, -1
+    prompts.lent[:, : len(own)] = own, ring.slots_in(wide, starts)
+    prompts.returned[:, : len(own)] = own, ring.slots_in(wide, lengths)
+    prompts.returned[:, len(own) : len(own) + singles] = step.ring_slots[:singles], beyond
+    rows = slice(singles, singles + int(counts.sum()))
+    step.ring_slots[:singles], step.ring_slots[rows] = (
+        beyond,
+        wide.slots(np.arange(count).repeat(counts), step.positions[rows]),
+    )

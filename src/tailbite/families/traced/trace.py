@@ -4,9 +4,6 @@ A stand-in for the model runs on the CPU in fp32. Its modules are taps, which no
 so whatever the code does between two of them shows as a relation between one's answer and the other's input.
 """
 
-import copy
-from collections import OrderedDict
-from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,36 +12,10 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from tailbite.families.attention_hook import NewTokens, PagedOffset
+from tailbite.families.parts import NotFused
+from tailbite.families.probes import noise, stand_in
 
 TOKENS = 2
-_LOUD = 300.0  # every second row is this large, which brings out clamps and caps
-_TOLERANCE = 1e-5  # GELU and its tanh form, the closest pair that must be told apart, differ by 2e-4
-
-
-class Unrecognised(Exception):
-    """The model computes something that the fused block does not. The message says where."""
-
-
-def same(actual: Tensor, expected: Tensor) -> bool:
-    """Row by row, since rows differ in size."""
-    if actual.shape != expected.shape:
-        return False
-    return bool(((actual - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all())
-
-
-def stand_in(module: nn.Module, replacements: Mapping[str, nn.Module]) -> Any:
-    """A shallow copy without hooks, in which the modules at the given paths are replaced."""
-    twin = copy.copy(module)
-    twin._parameters, twin._buffers = dict(module._parameters), dict(module._buffers)
-    twin._modules = dict(module._modules)
-    twin._forward_hooks, twin._forward_pre_hooks = OrderedDict(), OrderedDict()
-    below: dict[str, dict[str, nn.Module]] = {}
-    for path, replacement in replacements.items():
-        name, _, rest = path.partition(".")
-        below.setdefault(name, {})[rest] = replacement
-    for name, inner in below.items():
-        twin._modules[name] = inner[""] if "" in inner else stand_in(module.get_submodule(name), inner)
-    return twin
 
 
 class Call(NamedTuple):
@@ -62,12 +33,11 @@ class Attended(NamedTuple):
     options: dict[str, Any]
 
 
-class Table(NamedTuple):
-    """A call of a rotary module: its arguments after the positions, and its cos and sin [tokens, n]."""
+class Turns(NamedTuple):
+    """A call of a rotary module for a kind of layer, and its cos and sin [tokens, n]."""
 
     path: str
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
+    layer_type: str | None
     cos: Tensor
     sin: Tensor
 
@@ -78,24 +48,22 @@ class Trace:
     def __init__(self) -> None:
         self.calls: dict[str, Call] = {}
         self.attended: list[Attended] = []
-        self.tables: list[Table] = []
+        self.turns: list[Turns] = []
         self._generator = torch.Generator().manual_seed(0)
 
     def noise(self, *shape: int) -> Tensor:
-        values = torch.rand(shape, generator=self._generator, dtype=torch.float32, device="cpu").mul_(6).sub_(3)
-        values.view(-1, shape[-1])[1::2] *= _LOUD
-        return values
+        return noise(self._generator, *shape)
 
     def take(self, path: str) -> Call:
         """Each call is accounted for once; any that is left over is work that the fused block would skip."""
         if path not in self.calls:
-            raise Unrecognised(f"{path} is not called")
+            raise NotFused(f"{path} is not called")
         return self.calls.pop(path)
 
     def tap(self, path: str, module: nn.Module) -> nn.Module:
         def answer(x: Tensor) -> Tensor:
             if path in self.calls:
-                raise Unrecognised(f"{path} is called twice")
+                raise NotFused(f"{path} is called twice")
             if isinstance(module, nn.Embedding):
                 shape = (*x.shape, module.embedding_dim)
             else:
@@ -111,16 +79,18 @@ class Trace:
 
         def answer(x: Tensor, position_ids: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
             if not torch.equal(position_ids, positions):
-                raise Unrecognised(f"{path} is given other positions than the tokens'")
+                raise NotFused(f"{path} is given other positions than the tokens'")
             cos, sin = twin(x, position_ids, *arguments, **keywords)
-            self.tables.append(Table(path, arguments, keywords, cos[0].clone(), sin[0].clone()))
+            self.turns.append(
+                Turns(path, next(iter((*arguments, *keywords.values())), None), cos[0].clone(), sin[0].clone())
+            )
             return cos, sin
 
         return _Tap(answer)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, _padding: Any, **options: Any) -> Tensor:
         if layer != len(self.attended):
-            raise Unrecognised("the blocks do not attend once each, in order")
+            raise NotFused("the blocks do not attend once each, in order")
         q, k, v = (x[0].transpose(0, 1).clone() for x in (q, k, v))
         answer = self.noise(TOKENS, q.shape[1] * v.shape[2]).view(TOKENS, q.shape[1], -1)
         self.attended.append(Attended(q, k, v, answer, options))

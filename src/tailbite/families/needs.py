@@ -1,51 +1,53 @@
-"""What a cache needs to know of a transformers model, and the models that it cannot serve."""
+"""What the layers of a model need of a memory when its own code runs them, and the models that pages cannot serve."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint.placement import device_of
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.memory.centring import steadiness
+from tailbite.families.llama import WITHOUT_WINDOWS
+from tailbite.memory.centring import key_drift
 from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
-from tailbite.memory.state import LayerFacts
+from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.runtime.device import resolve_device
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _USUAL_CONTEXT = 8192
 
 
-def working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+def _working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     """The GPU kernels take 16-bit inputs."""
     return torch.float16 if dtype == torch.float32 and device.type == "cuda" else dtype
 
 
-def layer_facts(model: Any, *, measured: bool) -> list[LayerFacts]:
-    """`measured` adds each layer's magnitudes, for which its projections of keys and values run once."""
+def needs_of(model: PreTrainedModel, *, packed: bool) -> list[Needs]:
+    """For `packed` pages each layer's projections of keys and values run once, on noise."""
     config, decoder = _decoder_config(model), model.get_decoder()
     context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
-    window = getattr(config, "sliding_window", None) or None
+    window = None if config.model_type in WITHOUT_WINDOWS else getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     buffers, dtype = _rotary_buffers(decoder), model.dtype
-    steady: dict[tuple[str, int, torch.device], Tensor | None] = {}
+    drifts: dict[tuple[str, int, torch.device], Tensor | None] = {}
     layers = []
     for number, (kind, block) in enumerate(zip(kinds, _blocks(decoder, config.num_hidden_layers), strict=False)):
         (heads, size), device = _head_shape(config, number), resolve_device(device_of(block))
-        if (key := (kind, size, device)) not in steady:
+        if (key := (kind, size, device)) not in drifts:
             rates: Tensor | None = buffers.get(f"{kind}_inv_freq", buffers.get("inv_freq"))
             fits = rates is not None and 2 * rates.numel() <= size
-            steady[key] = steadiness(rates.flatten(), size, context).to(device) if rates is not None and fits else None
-        turns, found = steady[key], Magnitudes()
-        if measured or working_dtype(dtype, device) != dtype:
-            found = _magnitudes(block, heads, size, None if turns is None else turns[1] * context)
+            drifts[key] = key_drift(rates.flatten(), size, context).to(device) if rates is not None and fits else None
+        drift, found = drifts[key], Magnitudes()
+        if packed or _working_dtype(dtype, device) != dtype:
+            found = _magnitudes(block, heads, size, None if drift is None else drift[1] * context)
         reach = window if kind == "sliding_attention" else None
-        layers.append(LayerFacts(heads, size, working_dtype(dtype, device), device, reach, turns, found))
+        layers.append(Needs(device, PageNeeds(heads, size, size, _working_dtype(dtype, device), reach, drift, found)))
     return layers
 
 
-def _head_shape(config: Any, layer: int) -> tuple[int, int]:
+def _head_shape(config: PreTrainedConfig, layer: int) -> tuple[int, int]:
     """The number of key heads and their size, which some models set for each layer."""
     config = config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
@@ -64,14 +66,11 @@ def _magnitudes(block: Any, heads: int, size: int, turning: Tensor | None) -> Ma
     ):
         return Magnitudes()
 
-    def answers() -> tuple[Tensor, Tensor]:
+    with torch.no_grad():
         x = norm.forward(noise_like(weight, linears[0].in_features))
         joined = torch.cat([linear.forward(x) for linear in linears], 1)
-        keys, values = joined[:, -2 * heads * size :].unflatten(1, (2, heads, size)).unbind(1)
-        return keys, values
-
-    found = measure(answers, turning)
-    return found._replace(key_peak=0.0) if hasattr(attention, "k_norm") else found
+    keys, values = joined[:, -2 * heads * size :].unflatten(1, (2, heads, size)).unbind(1)
+    return measure(keys, values, turning, normed=hasattr(attention, "k_norm"))
 
 
 def _outermost_first(decoder: nn.Module) -> Iterator[nn.Module]:
@@ -101,7 +100,7 @@ def _blocks(decoder: nn.Module, count: int) -> list[nn.Module]:
     return list(blocks or [decoder] * count)
 
 
-def _decoder_config(model: Any) -> Any:
+def _decoder_config(model: PreTrainedModel) -> PreTrainedConfig:
     if not hasattr(model, "_can_set_attn_implementation"):
         raise InputError(f"KVCache takes a transformers model, not {type(model).__name__}")
     config = model.config.get_text_config()

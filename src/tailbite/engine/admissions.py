@@ -1,0 +1,110 @@
+"""Which requests have a sequence in the memory, which wait for one, and what is remembered of them."""
+
+from collections import deque
+from typing import Any, Protocol
+
+import numpy as np
+
+from tailbite.engine.request import Request
+from tailbite.errors import CapacityError
+from tailbite.families.lengths import rotary_key, rotary_switch
+from tailbite.memory.page_table import PAGE_SIZE
+from tailbite.memory.prefixes import shared_length
+from tailbite.memory.sequence import Sequence
+from tailbite.memory.shared import WORTH_A_SNAPSHOT, Admission
+
+
+class Seats(Protocol):
+    """What admissions need of a memory."""
+
+    @property
+    def recurrent(self) -> bool: ...
+    def admit(self, tokens: np.ndarray, key: object, *, reuse: bool) -> Admission: ...
+    def remember(self, sequence: Sequence, tokens: np.ndarray, key: object) -> object: ...
+    def forget(self, prefix: Any) -> None: ...
+    def release(self, sequence: Sequence) -> None: ...
+
+
+class Admissions:
+    """Requests are admitted in their order of arrival, and one that is set back goes to the front."""
+
+    def __init__(self, memory: Seats, config: Any, max_batch: int) -> None:
+        self.waiting: deque[Request] = deque()
+        self.set_backs = 0
+        self._memory, self._config, self._max_batch = memory, config, max_batch
+        self._switch = rotary_switch(config)
+        self._is_full = False  # until a request leaves
+
+    def admit(self, running: list[Request]) -> list[tuple[Request, Exception]]:
+        """Moves requests into `running`. Gives those that cannot run even alone."""
+        for request in running[:] if self._switch else ():
+            if request.key != rotary_key(self._config, request.length):  # LongRoPE now turns all its keys otherwise
+                running.remove(request)
+                self.set_back(request, crowded=False)
+        for request in list(self.waiting) if len(running) < self._max_batch else ():
+            if len(running) == self._max_batch or (self._is_full and running) or request.awaited >= 0:
+                break
+            tokens = np.array(request.tokens)
+            if self._follows_another(request, tokens, running):
+                continue
+            try:
+                self._seat(request, tokens)
+            except CapacityError as error:
+                self._is_full = True
+                return [] if running else [(request, error)]
+            self.waiting.remove(request)
+            running.append(request)
+        return []
+
+    def _seat(self, request: Request, tokens: np.ndarray) -> None:
+        request.key = rotary_key(self._config, len(tokens))
+        request.sequence, branch = self._memory.admit(tokens, request.key, reuse=not request.is_scoring)
+        if request.cached_tokens is None:
+            request.cached_tokens = request.sequence.length
+            # A next turn may differ in the prompt's last tokens, and a recurrent state cannot go back.
+            last = (len(tokens) - 1) // PAGE_SIZE * PAGE_SIZE if self._memory.recurrent else len(tokens)
+            request.snapshots = sorted(length for length in {branch, last} if length)
+
+    def _follows_another(self, request: Request, tokens: np.ndarray, running: list[Request]) -> bool:
+        """Whether a running request is about to compute much of this one's prompt. It is then told to keep that."""
+        for other in () if request.is_scoring else running:
+            if other.sequence and not other.written and other.key == rotary_key(self._config, len(tokens)):
+                shared = min(shared_length(tokens[:-1], np.array(other.tokens)), len(other.tokens) - 1)
+                if shared > other.sequence.length and (
+                    shared in other.snapshots or shared - other.sequence.length >= WORTH_A_SNAPSHOT
+                ):
+                    other.snapshots = sorted({*other.snapshots, shared})
+                    return True
+        return False
+
+    def remember(self, request: Request) -> None:
+        assert request.sequence is not None
+        tokens = np.array(request.tokens[: request.sequence.length])
+        if len(tokens) == request.sequence.length:  # or else its last token has not been read yet
+            prefix = self._memory.remember(request.sequence, tokens, request.key)
+            request.remembered += [] if prefix is None else [prefix]
+
+    def set_back(self, request: Request, *, crowded: bool) -> None:
+        """It keeps its tokens, and computes them again when there is room."""
+        self._release(request)
+        self._is_full, self.set_backs = self._is_full or crowded, self.set_backs + crowded
+        self.waiting.appendleft(request)
+
+    def retire(self, request: Request, *, failed: bool) -> None:
+        """What a failed request has computed may hold NaN."""
+        self._is_full = False
+        if request.sequence is None and request in self.waiting:
+            self.waiting.remove(request)
+        try:
+            for prefix in request.remembered if failed else ():
+                self._memory.forget(prefix)
+            if request.sequence is not None and not failed:
+                self.remember(request)
+        finally:
+            self._release(request)
+            request.remembered = []
+
+    def _release(self, request: Request) -> None:
+        if request.sequence is not None:
+            self._memory.release(request.sequence)
+            request.sequence = None

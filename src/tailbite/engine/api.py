@@ -1,0 +1,169 @@
+"""`tailbite.Engine`."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from transformers import DynamicCache, PreTrainedModel
+
+from tailbite.attention.checks import MAX_LENGTH
+from tailbite.cache import Bits
+from tailbite.cache.formats import Width, parse_bits
+from tailbite.engine.admissions import Admissions, Seats
+from tailbite.engine.answer import Answer
+from tailbite.engine.intake import Intake, Prompt
+from tailbite.engine.request import Request
+from tailbite.engine.runner import FusedRunner
+from tailbite.engine.sampler import Sampler
+from tailbite.engine.scheduler import Runner, Scheduler
+from tailbite.engine.stream import Stream, Writer
+from tailbite.engine.worker import Worker
+from tailbite.errors import InputError, TailbiteError
+from tailbite.families.choice import decoder_of
+from tailbite.families.lengths import context_length
+from tailbite.hosted.kv_cache import KVCache
+from tailbite.hosted.own_code import CHUNK_ROWS, OwnCode
+from tailbite.memory.page_table import PAGE_SIZE
+from tailbite.memory.shared import SharedMemory
+
+MOST_BATCH = 1024
+_WARMING_TOKENS = 1100  # more than a captured step takes
+
+
+@dataclass(frozen=True)
+class Statistics:
+    running: int
+    waiting: int
+    set_backs: int  # times that a request has given up its pages for older ones
+    pages_in_use: int  # by requests; the others are free, or hold prefixes until they are needed
+    cache_bytes: int
+    captures: int
+
+
+class Engine:
+    """Runs many requests on one model at once. Any thread may call it, and so may asyncio.
+
+    cache_bits: 2 to 8, "fp8", 16 (the model's own type), or a pair of those for keys and values.
+    cache_tokens: the room that all requests share, allocated at once. With none, the cache grows as needed.
+    max_batch: the most requests that run together; more wait.
+
+    The model must not be moved or changed while the engine is open.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: Any = None, *, cache_bits: Bits = 16, cache_tokens: int | None = None,
+        max_batch: int = 64,
+    ) -> None:  # fmt: skip
+        if not hasattr(model, "generation_config") or not hasattr(model, "get_decoder"):
+            raise InputError(f"an Engine takes a model as tailbite.load gives it, not {type(model).__name__}")
+        if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
+            raise InputError(f"tokenizer must be one of transformers, or None, not {type(tokenizer).__name__}")
+        for name, given, most in (("cache_tokens", cache_tokens, MAX_LENGTH), ("max_batch", max_batch, MOST_BATCH)):
+            if (given is not None or name == "max_batch") and (type(given) is not int or not 1 <= given <= most):
+                raise InputError(f"{name} must be a whole number from 1 to {most}, not {given!r}")
+        self._intake, self._vocabulary = (
+            Intake(model, tokenizer, cache_tokens),
+            model.config.get_text_config().vocab_size,
+        )
+        self._longest = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
+        runner, memory = _runner_for(model, parse_bits(cache_bits), cache_tokens, max_batch, self._longest)
+        self.device, self.is_fused = runner.device, isinstance(runner, FusedRunner)
+        admissions = Admissions(memory, model.config, max_batch if self.is_fused else 1)
+        self._worker = Worker(Scheduler(runner, Sampler(runner.device), admissions), runner.device)
+        weakref.finalize(self, self._worker.close)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Stream:
+        """Starts a request at once. `prompt` is a text to continue, its token ids, or a list of messages."""
+        return self._start([self._intake.request(prompt, options)])[0]
+
+    def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Answer]:
+        """The answers to all prompts, in their order. If any is refused, none is started."""
+        with ExitStack() as cancelling:
+            streams = [cancelling.enter_context(stream) for stream in self._start(self._requests(prompts, options))]
+            return [stream.result() for stream in streams]
+
+    async def agenerate(self, prompts: Iterable[Prompt], **options: Any) -> list[Answer]:
+        """`generate` for asyncio."""
+        with ExitStack() as cancelling:
+            streams = [cancelling.enter_context(stream) for stream in self._start(self._requests(prompts, options))]
+            return [await stream.aresult() for stream in streams]
+
+    def warm_up(self) -> None:
+        """Compiles the kernels and captures the graphs that requests would otherwise wait for.
+
+        Graphs last until the cache grows, so this is for an engine with `cache_tokens`.
+        """
+        generator = np.random.default_rng(0)
+        for length in (_WARMING_TOKENS if self.device.type == "cuda" else PAGE_SIZE, 2):
+            length = max(min(length, self._longest - 2), 1)
+            prompts = generator.integers(self._vocabulary, size=(2, length))
+            options = {"max_new_tokens": min(3, self._longest - length + 1), "stop_tokens": (), "seed": 0}
+            for more in ({"temperature": 0}, {"top_p": 0.9, "presence_penalty": 0.1}):
+                for answer in self.generate(prompts, **options, **more):
+                    str(answer)  # raises its error
+        self._worker.call(lambda scheduler: scheduler.runner.warm_up()).result()
+
+    def statistics(self) -> Statistics:
+        return self._worker.call(_count).result()
+
+    def close(self) -> None:
+        """Cancels all requests, and frees the cache."""
+        self._worker.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _requests(self, prompts: Any, options: dict[str, Any]) -> list[tuple[Request, Writer]]:
+        """One prompt may stand in place of a list of one."""
+        if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+            raise InputError(f"prompts must be a list of texts, of token ids or of conversations, not {prompts!r:.80}")
+        listed: list[Any] = (
+            [prompts] if isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1 else list(prompts)
+        )
+        listed = [listed] if listed and isinstance(listed[0], int | Mapping) else listed
+        options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
+        requests = []
+        for number, prompt in enumerate(listed):
+            try:
+                requests.append(self._intake.request(prompt, options))
+            except TailbiteError as error:
+                raise type(error)(f"prompt {number}: {error}") if len(listed) > 1 else error from None
+        return requests
+
+    def _start(self, requests: list[tuple[Request, Writer]]) -> list[Stream]:
+        streams = [Stream(writer, partial(self._cancel, request)) for request, writer in requests]
+        self._worker.call(lambda scheduler: scheduler.add(*(request for request, _ in requests)))
+        return streams
+
+    def _cancel(self, request: Request) -> None:
+        with suppress(InputError):  # closing the engine has ended it
+            self._worker.call(lambda scheduler: scheduler.end(request, "cancelled"))
+
+
+def _runner_for(
+    model: PreTrainedModel, bits: tuple[Width, Width], tokens: int | None, batch: int, longest: int
+) -> tuple[Runner, Seats]:
+    if (decoder := decoder_of(model)) is None:
+        cache = DynamicCache(config=model.config) if bits == (16, 16) else KVCache(model, bits=bits, max_tokens=tokens)
+        own_code = OwnCode(model, cache)
+        return own_code, own_code
+    with torch.inference_mode():
+        needs = decoder.needs(packed=bits != (16, 16))
+    memory = SharedMemory(needs, bits=bits, tokens=tokens, batch=batch, chunk=CHUNK_ROWS[decoder.device.type])
+    return FusedRunner(decoder, memory, batch=batch, longest=longest), memory
+
+
+def _count(scheduler: Scheduler) -> Statistics:
+    runner: Any = scheduler.runner
+    admissions, memory = scheduler.admissions, runner.memory
+    assert admissions is not None
+    counts = len(scheduler.running), len(admissions.waiting), admissions.set_backs
+    return Statistics(*counts, memory.pages_in_use, memory.nbytes, runner.captures)

@@ -1,0 +1,158 @@
+"""Runs the steps of a Decoder, and replays those of a shape that it has seen before."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tailbite.engine.buckets import MIXED_PROMPTS, MIXED_ROWS, Buckets
+from tailbite.hosted.own_code import CHUNK_ROWS
+from tailbite.layers.decoder import Decoder
+from tailbite.memory.sequence import Chunk
+from tailbite.memory.sequences import Memory
+from tailbite.memory.step import Shape, Step, staged
+from tailbite.runtime import capture
+
+_SCORED_ROWS = 256  # whose logits are all held at once
+_CPU_MIXED_ROWS = 128
+_RECORDED_ROWS = 4  # beyond this a CPU's products go through torch, which no recording holds
+_DEEP = 8192  # tokens into a prompt from which its attention would lengthen the other requests' pause
+_SEEN_BEFORE_CAPTURE = 2  # times, for a step with prompts, which may never come again
+
+
+@contextmanager
+def _without_autocast() -> Iterator[None]:
+    """Under it a model's own modules would answer in another type than the one that the kernels read."""
+    with ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+@dataclass
+class _Bucket:
+    step: Step  # whose buffer is filled anew for each run
+    replay: Callable[[], Tensor] | None = None
+    replayable: bool | None = None  # None until it is known
+
+
+class FusedRunner:
+    """For at most `batch` sequences of at most `longest` tokens."""
+
+    def __init__(self, decoder: Decoder, memory: Memory, *, batch: int, longest: int) -> None:
+        self.decoder, self.memory, self.device = decoder, memory, decoder.device
+        self.runs_ahead, self.is_warm, self.captures = self.device.type == "cuda", False, 0
+        self._batch, self._shapes = batch, Buckets(batch, longest, on_gpu=self.runs_ahead)
+        self._undivided = set(decoder.devices) == {self.device}
+        self._buckets: dict[Shape, _Bucket] = {}
+        self._seen: Counter[Shape] = Counter()
+        self._version = memory.pools.version
+        self._logits: Tensor | None = None  # all graphs write here, so that none holds memory of its own
+
+    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
+        """Prompts alone take the chunks that are quickest. Beside answers they take those that keep the pause short."""
+        if scoring:
+            return _SCORED_ROWS, MIXED_PROMPTS
+        if not singles:
+            return CHUNK_ROWS[self.device.type], prompts
+        if not self.runs_ahead:
+            return _CPU_MIXED_ROWS, MIXED_PROMPTS
+        rows = MIXED_ROWS if deepest < _DEEP else MIXED_ROWS // 2
+        return max(rows - singles, rows // 2), MIXED_PROMPTS
+
+    @_without_autocast()
+    def forward(self, chunks: Sequence[Chunk], chosen: Tensor | None) -> Tensor:
+        shape = Shape.fitting(chunks)
+        bucket = self._bucket_for(shape)
+        if bucket is None:
+            step = self.memory.describe(chunks, shape).on(self.device)
+        else:
+            step = bucket.step
+            step.buffer.copy_(staged(self.memory.describe(chunks, step.shape).buffer, self.device), non_blocking=True)
+        if unseen := [row for row, chunk in enumerate(chunks) if chunk.source >= 0]:
+            assert chosen is not None
+            _take_chosen(step, chosen, unseen)
+        return self._run(step) if bucket is None else self._replay(bucket)
+
+    @_without_autocast()
+    def warm_up(self) -> None:
+        """Captures every bucket, on a step that has no tokens."""
+        for shape in self._shapes if self._undivided else ():
+            bucket = self._bucket(shape)
+            for _ in range(2 if bucket.replayable is None else 1):
+                self._replay(bucket)
+        self.is_warm = True
+
+    def _bucket_for(self, shape: Shape) -> _Bucket | None:
+        holding = self._shapes.holding(shape) if self._undivided else None
+        if holding is None or (not self.runs_ahead and shape.rows > _RECORDED_ROWS):
+            return None
+        self._seen[holding] += 1
+        if shape.prompts and self._seen[holding] <= _SEEN_BEFORE_CAPTURE and holding not in self._buckets:
+            return None
+        bucket = self._bucket(holding)
+        return None if bucket.replayable is False else bucket
+
+    def _bucket(self, shape: Shape) -> _Bucket:
+        if self._version != self.memory.pools.version:  # a pool has moved
+            self._buckets, self._version, self.is_warm = {}, self.memory.pools.version, False
+            self._seen.clear()
+        if shape not in self._buckets:
+            known = True if self.runs_ahead and not self.decoder.is_opaque else None
+            self._buckets[shape] = _Bucket(self.memory.describe([], shape).on(self.device), replayable=known)
+        return self._buckets[shape]
+
+    def _run(self, step: Step) -> Tensor:
+        logits = self.decoder(self.decoder.inputs(step), step, self.memory.pools.layers)
+        return self.decoder.capped(logits)
+
+    def _replay(self, bucket: _Bucket) -> Tensor:
+        if bucket.replay is not None:
+            return bucket.replay()
+        if not self.runs_ahead:
+            return self._record(bucket)
+        if not bucket.replayable:  # code of unknown workings must first be seen to run without waiting for the card
+            logits, waited = capture.run_and_watch(lambda: self._run(bucket.step))
+            bucket.replayable = not waited
+            return logits
+        if self._logits is None:
+            self._logits = self.decoder.embedding.weight.new_empty(self._batch, self.decoder.vocabulary)
+        logits = self._logits[: bucket.step.shape.logits]
+        graph = capture.capture(lambda: logits.copy_(self._run(bucket.step)), self.device)
+        self.captures += 1
+
+        def replay() -> Tensor:
+            graph()
+            return logits
+
+        bucket.replay = replay
+        return replay()
+
+    def _record(self, bucket: _Bucket) -> Tensor:
+        """A recording holds no work of torch, so the inputs and the cap are computed around it."""
+        decoder, step, states = self.decoder, bucket.step, self.memory.pools.layers
+        held = decoder.inputs(step)
+        logits, recording = capture.record(lambda: decoder(held, step, states))
+
+        def replay() -> Tensor:
+            assert recording is not None
+            torch._foreach_copy_(held, decoder.inputs(step))
+            recording()
+            return decoder.capped(logits)
+
+        bucket.replayable, bucket.replay = recording is not None, recording and replay
+        self.captures += recording is not None
+        return decoder.capped(logits)
+
+
+def _take_chosen(step: Step, chosen: Tensor, rows: list[int]) -> None:
+    """Gives these rows the tokens that the device has chosen. In a step of answers alone they are its first."""
+    sources = step.singles.sources[: rows[-1] + 1]
+    if len(rows) == len(sources):
+        torch.index_select(chosen, 0, sources, out=step.ids[: len(rows)])
+    else:
+        ids = step.ids[: len(sources)]
+        ids.copy_(chosen[sources].where(sources >= 0, ids))

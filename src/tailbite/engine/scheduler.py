@@ -1,0 +1,217 @@
+"""The loop of an engine: plan a step, queue it, read the tokens of the step before, and queue the choice of the next.
+
+In that order a GPU always has a step to work on while the host reads tokens, makes text and computes grammars' masks.
+A step takes its input tokens from the device, so a request that ends has been run one token further, in vain.
+"""
+
+from collections.abc import Sequence as Items
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tailbite.engine.admissions import Admissions
+from tailbite.engine.grammar import masks_of
+from tailbite.engine.planning import Work, plan
+from tailbite.engine.request import Request
+from tailbite.engine.sampler import Choice, Chosen, Draw, Sampler
+from tailbite.engine.scores import Scores, score
+from tailbite.errors import CapacityError, InputError
+from tailbite.memory.sequence import Chunk, Sequence
+
+
+class Steps(Protocol):
+    """What a step needs of a memory."""
+
+    def most_at_once(self, sequence: Sequence) -> int | None: ...
+    def extend(self, sequences: Items[Sequence], ends: Items[int]) -> None: ...
+    def commit(self, sequences: Items[Sequence], accepted: Items[int]) -> None: ...
+
+
+class Runner(Protocol):
+    device: torch.device
+
+    @property
+    def memory(self) -> Steps: ...
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether it can take tokens that the host has not seen."""
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether queuing a step takes the host next to no time."""
+
+    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
+        """The most rows of prompts, and the most prompts, beside so many singles.
+
+        `deepest` is how far the oldest prompt has come, and `scoring` says that all rows may need logits.
+        """
+
+    def forward(self, chunks: Items[Chunk], chosen: Tensor | None) -> Tensor:
+        """The logits that the chunks ask for, in their order. They last until the next call."""
+
+    def warm_up(self) -> None: ...
+
+
+class _Awaited(NamedTuple):
+    requests: list[Request]
+    choice: Choice | None
+    scores: list[tuple[Request, int, Scores]]  # with the position of the first row
+
+
+class Scheduler:
+    """For one thread. Without `admissions` the requests bring their sequences, and any failure is raised."""
+
+    def __init__(self, runner: Runner, sampler: Sampler, admissions: Admissions | None = None) -> None:
+        self.running: list[Request] = []
+        self.runner, self._sampler, self.admissions = runner, sampler, admissions
+        self._awaited = _Awaited([], None, [])
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running or self._awaited.requests or (self.admissions and self.admissions.waiting))
+
+    def add(self, *requests: Request) -> None:
+        (self.running if self.admissions is None else self.admissions.waiting).extend(requests)
+
+    def end(self, request: Request, reason: str, error: Exception | None = None) -> None:
+        if request.ended:
+            return
+        request.ended = True
+        if request in self.running:
+            self.running.remove(request)
+        self._sampler.forget(request.history)
+        try:
+            if self.admissions is not None:
+                self.admissions.retire(request, failed=error is not None)
+        finally:
+            request.listener.end(request, reason, error)
+
+    def end_all(self, reason: str, error: Exception | None = None) -> None:
+        self._awaited = _Awaited([], None, [])
+        for request in [*self.running, *(self.admissions.waiting if self.admissions else ())]:
+            with suppress(Exception):  # its listener has been told in any case
+                self.end(request, reason, error)
+
+    def step(self) -> None:
+        involved: list[Request] = []
+        try:
+            if not self.runner.is_warm and any(not request.written for request in self._awaited.requests):
+                self._read()  # a first token does not wait for a capture, or for the launches of a prompt
+            if self.admissions is not None:
+                for request, error in self.admissions.admit(self.running):
+                    self.end(request, "error", error)
+            works = self._with_room(plan(self.running, self.runner.limits, self.runner.memory.most_at_once))
+            involved = [work.request for work in works]
+            logits = self._queue(works) if works else None
+            self._read()
+            if logits is not None:
+                self._choose(works, logits)
+            if not self.runner.runs_ahead:
+                self._read()
+        except Exception as error:
+            if self.admissions is None:
+                raise
+            self._recover(self.admissions, involved, error)
+
+    def _with_room(self, works: list[Work]) -> list[Work]:
+        """When pages run out, the youngest requests are set back until the others fit."""
+        while works:
+            try:
+                self.runner.memory.extend([work.chunk.sequence for work in works], [work.end for work in works])
+                break
+            except CapacityError as error:
+                if self.admissions is None:
+                    raise
+                youngest = self.running[-1]
+                if len(self.running) == 1:
+                    self.end(youngest, "error", error)
+                else:
+                    self.admissions.set_back(self.running.pop(), crowded=True)
+                works = [work for work in works if work.request is not youngest]
+        return works
+
+    def _queue(self, works: list[Work]) -> Tensor:
+        chunks, choice = [work.chunk for work in works], self._awaited.choice
+        logits = self.runner.forward(chunks, None if choice is None else choice.tokens)
+        self.runner.memory.commit([chunk.sequence for chunk in chunks], [len(chunk.tokens) for chunk in chunks])
+        for work in works if self.admissions is not None else ():
+            if work.end in work.request.snapshots:
+                self.admissions.remember(work.request)  # type: ignore[union-attr]
+        return logits
+
+    def _choose(self, works: list[Work], logits: Tensor) -> None:
+        rows, scores, row = {}, [], 0
+        for work in works:
+            request, (_, start, _, count, *_) = work
+            row += count
+            if request.ended:
+                continue
+            if request.is_scoring and (
+                targets := request.tokens[start + 1 : min(work.end + 1, request.history.prompt_length)]
+            ):
+                own = logits[row - count : row - count + len(targets)]
+                scores.append((request, start, score(own, targets, request.prompt_logprobs or 0)))
+            if work.end == len(request.tokens):
+                rows[request] = row - 1
+        constrained = {request: request.constraint for request in rows if request.constraint}
+        masks = dict(zip(constrained, masks_of(list(constrained.values())), strict=True))
+        draws = [
+            Draw(row, r.history, r.stop_tokens if r.written < r.min_new_tokens else (), masks.get(r), r.forced)
+            for r, row in rows.items()
+        ]
+        self._awaited = _Awaited(list(rows), self._sampler.choose(logits, draws) if draws else None, scores)
+        for place, request in enumerate(rows):
+            request.awaited = place
+
+    def _read(self) -> None:
+        """Waits for the tokens that were last chosen, but not for what has been queued since."""
+        requests, choice, scores = self._awaited
+        for request, start, found in scores:
+            request.scores += found.wait()[len(request.scores) - start :]  # one that was set back scores some twice
+        tokens, self._awaited = choice.wait() if choice else [], _Awaited([], None, [])
+        for request, chosen in zip(requests, tokens, strict=True):
+            request.awaited, request.suspect = -1, False
+            try:
+                reason = None if request.ended else self._accept(request, chosen)
+            except Exception as error:
+                if self.admissions is None:
+                    raise
+                self.end(request, "error", error)
+            else:
+                if reason:
+                    self.end(request, reason)
+
+    @staticmethod
+    def _accept(request: Request, chosen: Chosen) -> str | None:
+        """The reason why the answer ends with this token, if it does."""
+        if chosen.fault:
+            raise InputError(chosen.fault)
+        if not request.max_new_tokens:
+            return "length"
+        request.tokens.append(chosen.token)
+        if request.constraint:
+            request.constraint.accept(chosen.token)
+        if request.listener.take(request, chosen.token, chosen.logprobs) or chosen.token in request.stop_tokens:
+            return "stop"
+        return "length" if request.written >= request.max_new_tokens else None
+
+    def _recover(self, admissions: Admissions, involved: list[Request], error: Exception) -> None:
+        """The step may have left its sequences half written, and nothing says which of them it failed for.
+
+        So each is computed again, alone, and only one that fails alone is given the error.
+        """
+        involved = [r for r in dict.fromkeys([*involved, *self._awaited.requests]) if not r.ended]
+        involved = involved or self.running[:1] or list(admissions.waiting)[:1]
+        for request in self._awaited.requests:
+            request.awaited = -1
+        self._awaited = _Awaited([], None, [])
+        if len(involved) == 1:
+            self.end(involved[0], "error", error)
+            return
+        for request in reversed([request for request in self.running if request in involved]):
+            request.suspect = True
+            self.running.remove(request)
+            admissions.set_back(request, crowded=False)

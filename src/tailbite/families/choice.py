@@ -1,0 +1,54 @@
+"""Which route a model takes."""
+
+import inspect
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from tailbite.families import gemma, llama
+from tailbite.families.parts import NotFused, Parts
+from tailbite.families.traced.tracer import traced
+from tailbite.layers.decoder import Decoder
+
+FAMILIES: dict[str, Callable[[Parts], Decoder]] = {
+    name: family.build for family in (llama, gemma) for name in family.MODEL_TYPES
+}
+_KNOWN_CODE = ("transformers.", "torch.", "tailbite.")
+
+
+def decoder_of(model: PreTrainedModel) -> Decoder | None:
+    """None for a model that must run through its own code. The logger `tailbite` then says why."""
+    try:
+        return fused(model)
+    except NotFused as reason:
+        logging.getLogger("tailbite").info("%s is not fused: %s", type(model).__name__, reason)
+        return None
+
+
+@torch.inference_mode()
+def fused(model: PreTrainedModel) -> Decoder:
+    """A new Decoder over the model's modules as they are now. Raises NotFused, with the reason."""
+    modules = list(model.modules())
+    global_hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    if model.training or global_hooks or any(map(_is_watched, modules)):
+        raise NotFused("it is in training mode, or has hooks")
+    if model.dtype == torch.float32 and any(tensor.is_cuda for tensor in model.parameters()):
+        raise NotFused("it is in fp32, and the GPU kernels take 16-bit inputs")
+    # A family knows transformers' code. Adapters bring classes of their own, and kernel libraries patch whole classes.
+    forwards = {inspect.unwrap(kind.forward) for kind in {type(module) for module in modules}}
+    known = all(getattr(forward, "__module__", "").startswith(_KNOWN_CODE) for forward in forwards)
+    if known and (build := FAMILIES.get(model.config.model_type)):
+        return Parts(model).checked(build)
+    return traced(model, modules)
+
+
+def _is_watched(module: nn.Module) -> bool:
+    """Whether someone counts on the module being called. The libraries' own hooks move or record tensors."""
+    if "forward" in vars(module):
+        return True
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    owners = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
+    return bool(hooks) and any(not owner.startswith(("tailbite.", "transformers.")) for owner in owners)

@@ -1,0 +1,108 @@
+"""Hands a transformers model's modules to layers, and keeps count of those that have found a place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from tailbite.checkpoint.placement import device_of
+from tailbite.families.probes import activation_of, rms_of
+from tailbite.families.rotary import rope_of
+from tailbite.layers.attention import Attention
+from tailbite.layers.block import Block, Mlp
+from tailbite.layers.decoder import Decoder
+from tailbite.layers.linear import Linear
+from tailbite.layers.mlp import GatedMlp, Mixture, OpaqueMlp
+from tailbite.layers.norm import Norm
+from tailbite.layers.rope import Rope
+from tailbite.trellis.experts.cuda import MAX_TOP_K
+from tailbite.trellis.experts.module import TrellisExperts
+
+QKV = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
+GATE_AND_UP = ("gate_proj", "up_proj"), ("gate_up_proj",)
+
+
+class NotFused(Exception):
+    """The model computes something that the layers do not. The message says where."""
+
+
+def named(module: nn.Module, choices: Sequence[tuple[str, ...]]) -> tuple[str, ...] | None:
+    """The first of these sets of names that the module has as children."""
+    return next((names for names in choices if all(name in module._modules for name in names)), None)
+
+
+class Parts:
+    """`body` is the model without its head, and `config` is the body's."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model, self.body, self.config = model, model.get_decoder(), model.config.get_text_config()
+        self._used: set[nn.Module] = set()
+        self._ropes: dict[str | None, Rope] = {}
+
+    def checked(self, build: Callable[["Parts"], Decoder]) -> Decoder:
+        """Refuses a model that has a parameter which `build` leaves unused."""
+        if not getattr(self.config, "is_causal", True) or getattr(self.config, "use_bidirectional_attention", False):
+            raise NotFused("its attention looks both ways")
+        try:
+            decoder = build(self)
+        except AttributeError as error:
+            raise NotFused(f"it is not built as its family is: {error}") from error
+        waiting: list[tuple[str, nn.Module]] = [("", self.body)]
+        for path, module in waiting:
+            if module not in self._used:
+                if unused := next((name for name, value in module._parameters.items() if value is not None), None):
+                    raise NotFused(f"its family has no place for {path}{unused}")
+                waiting += [(f"{path}{name}.", child) for name, child in module._modules.items() if child is not None]
+        return decoder
+
+    def use(self, module: Any) -> Any:
+        self._used.add(module)
+        return module
+
+    def linear(self, *modules: nn.Module, gate: str | None = None) -> Linear:
+        return Linear([self.use(module) for module in modules], gate)
+
+    def norm(self, module: nn.Module) -> Norm:
+        return Norm(self.use(module), rms_of(module))
+
+    def rope(self, layer_type: str | None = None) -> Rope:
+        """Layers that turn alike share one."""
+        if layer_type not in self._ropes:
+            self._ropes[layer_type] = rope_of(self.body.rotary_emb, layer_type, self.model.device)
+        return self._ropes[layer_type]
+
+    def attention(self, module: Any, rope: Rope | None, **options: Any) -> Attention:
+        """Of a module with the usual names. `options` are those of `tailbite.attend`."""
+        norms = (self.norm(module.q_norm), self.norm(module.k_norm)) if "q_norm" in module._modules else None
+        if norms and not (rope and norms[0].rms and norms[1].rms and norms[0].rms[0] == norms[1].rms[0]):
+            raise NotFused("its queries and keys are normed in an unusual way")
+        inputs = self.linear(*(getattr(module, name) for name in named(module, QKV) or QKV[0]))
+        heads = module.o_proj.in_features // module.head_dim
+        key_heads, options = heads // module.num_key_value_groups, {"scale": module.scaling, **options}
+        return Attention(inputs, self.linear(module.o_proj), heads, key_heads, module.head_dim, rope, norms, options)
+
+    def mlp(self, module: Any) -> Mlp:
+        """Gated if it is just the usual layers around an activation that the kernels have."""
+        inputs = named(module, GATE_AND_UP) or ()
+        others = [child for name, child in module._modules.items() if name not in (*inputs, "down_proj")]
+        if inputs and len(others) == 1 and (activation := activation_of(others[0])):
+            first = self.linear(*(getattr(module, name) for name in inputs))
+            return GatedMlp(first, self.linear(module.down_proj, gate=activation))
+        return OpaqueMlp(self.use(module))
+
+    def softmax_mixture(self, module: Any, *, normalize: bool) -> Mlp:
+        """Of a module that has `experts` behind a router `gate`."""
+        alone = module._modules.keys() == {"gate", "experts"}
+        if alone and isinstance(module.experts, TrellisExperts) and module.gate.top_k <= MAX_TOP_K:
+            return Mixture(self.use(module.gate), self.use(module.experts), module.gate.top_k, normalize)
+        return OpaqueMlp(self.use(module))
+
+    @property
+    def layers(self) -> list[Any]:
+        return list(self.body.layers)[: self.config.num_hidden_layers]
+
+    def decoder(self, blocks: list[Block], *, logit_cap: float | None = None) -> Decoder:
+        embedding, head = self.use(self.model.get_input_embeddings()), self.linear(self.model.get_output_embeddings())
+        devices = [device_of(layer) for layer in self.layers]
+        return Decoder(embedding, blocks, devices, self.norm(self.body.norm), head, logit_cap)

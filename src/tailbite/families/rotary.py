@@ -1,0 +1,30 @@
+"""The Rope that a rotary module of transformers computes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailbite.families.probes import stand_in
+from tailbite.layers.rope import Rope, StretchingRope, SwitchingRope
+
+
+def rope_of(module: Any, layer_type: str | None, device: torch.device) -> Rope:
+    """`layer_type` picks one of the module's, if it has one for each kind of layer."""
+    config, prefix = module.config, f"{layer_type}_" if layer_type else ""
+    settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    context, gain = config.max_position_embeddings, float(getattr(module, f"{prefix}attention_scaling"))
+
+    def rates_for(length: int) -> Tensor:
+        """These kinds of module change their rates as they run, so a copy is run."""
+        twin = stand_in(module, {})
+        twin._buffers = {name: buffer.to("cpu", copy=True) for name, buffer in module.named_buffers(recurse=False)}
+        twin(torch.empty(0, device="cpu"), torch.tensor([[length - 1]], device="cpu"), *filter(None, [layer_type]))
+        return getattr(twin, f"{prefix}inv_freq").to(device, torch.float32)
+
+    if settings.get("rope_type") == "longrope":
+        switch = settings["original_max_position_embeddings"]
+        return SwitchingRope(rates_for(1), context, gain, switch=switch, long_rates=rates_for(switch + 1))
+    if settings.get("rope_type") == "dynamic":
+        return StretchingRope(rates_for(1), context, gain, factor=settings["factor"])
+    return Rope(getattr(module, f"{prefix}inv_freq").to(device, torch.float32), context, gain)

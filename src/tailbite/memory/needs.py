@@ -1,0 +1,34 @@
+"""What a layer asks of the memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tailbite.memory.magnitudes import Magnitudes
+
+
+@dataclass(frozen=True)
+class PageNeeds:
+    """Keys and values for each token. A latent layer has one head, and sizes that differ."""
+
+    heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    window: int | None = None
+    drift: Tensor | None = None  # see centring.key_drift; None without RoPE
+    magnitudes: Magnitudes = field(default_factory=Magnitudes)
+
+
+@dataclass(frozen=True)
+class Needs:
+    """`recurrent` gives the shape and type of each tensor that a sequence carries from token to token.
+
+    Those start as zeros. They cannot be taken back, so such a sequence can only be continued, or forked where it is.
+    """
+
+    device: torch.device
+    pages: PageNeeds | None = None
+    recurrent: Mapping[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
