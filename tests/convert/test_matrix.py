@@ -79,8 +79,8 @@ def test_feedback_makes_the_rotated_hessian_block_diagonal(device, monkeypatch):
     assert float(found.growth) == pytest.approx(float(inverse.square().sum()) / 512, rel=0.05)
 
 
-@pytest.mark.parametrize("widest", [1, 256])
-def test_the_output_hessian_pays_and_the_cost_is_foreseen(device, widest):
+def losses(device, widest, seed):
+    """Of one random matrix: the loss with the output Hessian, that without it, and its sensitivity."""
     x, weight = correlated(2048, 128, device), torch.randn(128, 256, device=device)
     g = (correlated(2048, 256, device) + torch.randn(2048, 256, device=device)) * torch.randn(256, device=device).exp()
     sums = OutputHessian(256, widest, device)
@@ -91,10 +91,17 @@ def test_the_output_hessian_pays_and_the_cost_is_foreseen(device, widest):
         error = solve([problem], "mul1", prune=True)[0].to(device).layer().weight_matrix() - weight
         return float((moment(x) @ error * (error @ torch.block_diag(*outputs))).sum()) / 2
 
-    informed = RoundingProblem(weight, moment(x), outputs, 4, 0)
-    assert loss(informed) < 0.6 * loss(replace(informed, output_hessian=None))
+    informed = RoundingProblem(weight, moment(x), outputs, 4, seed)
+    return loss(informed), loss(replace(informed, output_hessian=None)), float(sensitivity(informed, "mul1"))
+
+
+@pytest.mark.parametrize("widest", [1, 256])
+def test_the_output_hessian_pays_and_the_cost_is_foreseen(device, widest):
+    """The sensitivity is an expectation. A few directions hold most of one draw's loss, which so varies by a tenth."""
+    informed, blind, foreseen = torch.tensor([losses(device, widest, seed) for seed in range(16)]).T
+    assert (informed / blind).mean() < 0.6
     searched = (1.25 if device.type == "cpu" else 1.13) * 4.0**-4  # pruning costs a CPU a tenth, and a GPU a hundredth
-    assert loss(informed) == pytest.approx(float(sensitivity(informed, "mul1")) * searched, rel=0.15)
+    assert float((informed / foreseen).mean()) == pytest.approx(searched, rel=0.15)
 
 
 def test_no_error_is_steered_into_padding(device):
