@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 Suites = Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help="Default: all of them.")]
 Shapes = Annotated[
-    list[str] | None, typer.Option(metavar="NAME", help="A model's shape for the suite generate, such as llama-3.1-8b.")
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A model's shape for the suites generate and loading, such as llama-3.1-8b."),
 ]
 
 
@@ -34,6 +35,7 @@ def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, 
 
     from tailbite.bench import SUITES
     from tailbite.bench.generate import generate
+    from tailbite.bench.loading import loading
     from tailbite.bench.shapes import shape_config
     from tailbite.bench.timing import ceilings
     from tailbite.runtime.device import card, resolve_device
@@ -44,8 +46,9 @@ def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, 
     shapes = [name.lower() for name in shape or ()]
     for name in shapes:
         shape_config(name)  # an unknown one is named before any work
-    if shapes and "generate" not in names:
-        raise InputError("--shape is for the suite generate; name that suite too")
+    shaped = {"generate": generate, "loading": loading}
+    if shapes and not shaped.keys() & names:
+        raise InputError("--shape is for the suite generate or loading; name one of them too")
     where = resolve_device(device)
     hardware = card(where).name if where.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     limits, show, results = ceilings(where), note if as_json else say, []
@@ -55,7 +58,7 @@ def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, 
         show(f"\n{name:<46}{'us':>11}{'ceiling':>9}{'error':>10}  speed against others")
         torch.manual_seed(0)
         with torch.inference_mode():
-            for result in generate(where, shapes) if name == "generate" else SUITES[name](where):
+            for result in shaped[name](where, shapes) if name in shaped else SUITES[name](where):
                 show(_line(result, result.share(limits)))
                 results.append({"suite": name, **asdict(result), "share_of_ceiling": result.share(limits)})
     if as_json:
