@@ -10,6 +10,7 @@ import pytest
 import torch
 from exl3_checkpoints import edit_config, edit_tensors, pack, relative_error, write_exl3
 from tiny_models import CHAT_TEMPLATE, tiny_model, write_tiny_model
+from transformers import AutoModelForCausalLM
 from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 import tailbite
@@ -125,6 +126,15 @@ ABSURD = [
     ({"quantization_config": {"quant_method": "exl3", "to_dict": 1}}, "to_dict"),
     ({"is_causal": ""}, "is_causal"),
     ({"text_config": 1}, "text_config"),
+    ({"text_config": {}}, "text_config .* empty"),
+    ({"text_config": {"a": 1}}, "has no text_config"),
+    ({"sliding_window": [1]}, "list for sliding_window"),
+    ({"rope_parameters": BASE | {"rope_theta": [1]}}, "rope_theta"),
+    ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
+    ({"hidden_act": "nope"}, "hidden_act .*'nope'"),
+    ({"rope_parameters": BASE | {"rope_type": "nope"}}, "rope_type .*'nope'"),
+    ({"layer_types": ["sliding_attention"] * 2}, "no sliding_window"),
+    ({"layer_types": ["linear_attention"] * 2}, "layer_types .*linear_attention"),
     ({"rope_parameters": BASE | {"mrope_section": 0.5}}, "mrope_section"),
     ({"eos_token_id": 10**12}, "eos_token_id"),
     ({"notes": json.loads("[" * 20 + "]" * 20)}, "nested"),
@@ -308,6 +318,8 @@ def test_other_quantizations_are_named_by_their_marks(plain):
         ("model.safetensors", POINTER, "Git LFS pointer"),
         ("config.json", POINTER, "Git LFS pointer"),
         ("tokenizer.json", POINTER, "Git LFS pointer"),
+        ("tokenizer_config.json", POINTER, "Git LFS pointer"),
+        ("chat_template.jinja", POINTER, "Git LFS pointer"),
         ("model.safetensors", b"<!DOCTYPE html>\n<html>", "web page"),
     ],
 )
@@ -322,3 +334,94 @@ def test_a_folder_that_is_no_model_is_told_apart(plain, tmp_path):
     shutil.rmtree(plain)
     (tmp_path / "README.md").touch()
     assert_refused(tmp_path, "branch .*owner/name@revision")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("tokenizer_config.json", lambda text: text[:40], "cannot be read as JSON"),
+        ("tokenizer_config.json", lambda text: "\ufeff" + text, "starts with a byte order mark"),
+        ("chat_template.jinja", lambda _: "\n", "is empty"),
+        ("chat_template.jinja", None, "is a link"),
+        ("generation_config.json", None, "is a link"),
+    ],
+)
+def test_a_broken_side_file_is_named(plain, command, name, change, message):
+    text = (plain / name).read_text()
+    (plain / name).unlink()
+    (plain / name).write_text(change(text), encoding="utf-8") if change else (plain / name).symlink_to("gone")
+    status, _, err = command("generate", plain, "--prompt", "Hi")
+    assert (status, err.count("\n")) == (1, 1) and f"{name} {message}" in err
+
+
+def test_a_byte_order_mark_in_the_configuration_does_no_harm(folder):
+    expected = logits(folder)
+    for file in (folder / "config.json", *folder.glob("generation_config.json")):
+        file.write_text(file.read_text(), encoding="utf-8-sig")
+    assert torch.equal(logits(folder), expected)
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    assert torch.equal(logits(folder), expected)
+
+
+def test_a_missing_index_is_named(tmp_path):
+    (write_tiny_model(tmp_path, shard_size="200KB") / "model.safetensors.index.json").unlink()
+    assert_refused(tmp_path, "index.json is missing")
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("sliding_attention", "no sliding_window"), ("linear_attention", "such")]
+)
+def test_layers_that_qwen3_cannot_build_are_refused(tmp_path, kind, message):
+    edit_config(write_tiny_model(tmp_path, "qwen3"), layer_types=[kind] * 2)
+    assert_refused(tmp_path, message)
+
+
+def test_no_adapter_is_passed_over_in_silence(folder, caplog):
+    (folder / "adapter_model.safetensors").touch()
+    logits(folder)
+    assert "(adapter_model.safetensors) is not applied" in caplog.text
+    name = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
+    edit_tensors(folder, lambda tensors: tensors.update({name: torch.ones(8, 128)}))
+    assert_refused(folder, "lora_A.weight is part of a LoRA adapter")
+
+
+def test_a_stored_causal_mask_may_go_unused(tmp_path):
+    expected = logits(write_tiny_model(tmp_path, "gpt_bigcode"))
+    mask = torch.ones(1, 1, 64, 64, dtype=torch.bool).tril()
+    edit_tensors(tmp_path, lambda tensors: tensors.update({"transformer.h.0.attn.bias": mask}))
+    assert torch.equal(logits(tmp_path), expected)
+
+
+def test_from_pretrained_does_not_lose_the_rotary_base(tmp_path):
+    write_exl3(tmp_path)
+    edit_config(tmp_path, rope_parameters=BASE, rope_scaling=YARN)
+    with pytest.raises(tailbite.InputError, match=r"misreads the rope_scaling.*1000000"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    edit_config(tmp_path, rope_scaling=BASE | YARN)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path).config.rope_parameters == BASE | YARN
+
+
+@pytest.mark.parametrize(("start", "stop"), [(0.25, 0.75), (0.5, 0.99), (0.9, 0.93)])
+def test_zeros_in_the_middle_of_a_file_are_refused(folder, start, stop):
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    start, stop = int(start * len(content)), int(stop * len(content))
+    content[start:stop] = bytes(stop - start)
+    (folder / "model.safetensors").write_bytes(content)
+    assert_refused(folder, "model.safetensors holds only zeros")
+
+
+def test_zero_rows_and_columns_load(plain):
+    def prune(tensors):
+        tensors["model.embed_tokens.weight"][200:] = tensors["lm_head.weight"][:50] = 0
+        tensors["model.layers.0.mlp.down_proj.weight"][:, 64:] = tensors["model.layers.0.mlp.gate_proj.weight"][:] = 0
+
+    edit_tensors(plain, prune)
+    assert logits(plain).any()
+
+
+def test_a_zero_trellis_loads_only_if_its_layer_is_switched_off(tmp_path):
+    write_exl3(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.mlp.up_proj.trellis"].zero_())
+    assert_refused(tmp_path, "only zeros .*up_proj.trellis")
+    edit_tensors(tmp_path, lambda tensors: tensors["model.layers.0.mlp.up_proj.svh"].zero_())
+    assert logits(tmp_path).any()

@@ -57,13 +57,6 @@ def test_pickles_and_foreign_code_are_not_run(folder, tmp_path):
         tailbite.load(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
-def test_a_byte_order_mark_which_transformers_rejects_is_named(folder, name):
-    (folder / name).write_text((folder / name).read_text(), encoding="utf-8-sig", newline="\r\n")
-    with pytest.raises(tailbite.InputError, match=f"{name} .*BOM"):
-        tailbite.load(folder)
-
-
 def test_a_hub_id_fetches_the_model_and_nothing_else(folder, tmp_path, monkeypatch):
     wanted, snapshot = {file.name for file in folder.iterdir()}, tmp_path / "snapshot"
     snapshot.mkdir()

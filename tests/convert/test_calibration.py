@@ -203,3 +203,12 @@ def test_less_memory_gives_smaller_batches_and_then_asks_for_a_file(source, monk
     monkeypatch.setattr(sampling, "free_bytes", lambda _: model)
     with pytest.raises(CapacityError, match="--calibration"):
         write(source)
+
+
+@pytest.mark.parametrize("on_system", ["", "{{ raise_exception('no system role') }}"])
+def test_a_system_message_that_the_template_has_no_place_for_opens_the_request(tmp_path, on_system):
+    file, tokenizer = tmp_path / "chat.jsonl", tiny_tokenizer()
+    file.write_text(json.dumps([{"role": "system", "content": "Be brief."}, *CHAT]))
+    turn = "{% if m.role == 'system' %}" + on_system + "{% else %}[{{ m.content }}]{% endif %}"
+    tokenizer.chat_template = "\n{{ strftime_now('%d %b %Y') }}{% for m in messages %}" + turn + "{% endfor %}"
+    assert text_of(file, tokenizer) == "\n01 Jan 2025[Be brief.\n\nHi][Yes?]"

@@ -179,3 +179,11 @@ def test_a_model_that_does_not_count_its_cache_writes_at_the_right_positions(tmp
     rows = sampling.write_rows(source, tiny_tokenizer(), rows=2, length=12, piece=12, seed=0, advance=lambda *_: 0)
     expected = tiny_model("bamba", **BAMBA)(rows[:, :-1]).logits
     torch.testing.assert_close(torch.cat(seen, 1), expected, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("text", "warned"), [("a" * 50000, True), (str(7**4000), False)], ids=["same", "varied"])
+def test_calibration_text_that_repeats_itself_is_remarked_on(tmp_path, recwarn, text, warned):
+    (tmp_path / "text.txt").write_text(text)
+    source = write_tiny_model(tmp_path / "source", num_hidden_layers=1)
+    convert(source, tmp_path / "out", bits=2, head_bits=16, calibration=tmp_path / "text.txt")
+    assert any("repeats itself" in str(each.message) for each in recwarn) == warned

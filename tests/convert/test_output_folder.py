@@ -10,9 +10,10 @@ from tiny_models import write_tiny_model
 
 import tailbite
 from tailbite import InputError
+from tailbite.convert.output.inherited import public
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run")
-WORK = ".tailbite-partial"
+WORK, RECORD = ".tailbite-partial", "quantization_config.json"
 
 
 def contents(folder):
@@ -34,7 +35,7 @@ def convert(source, folder, *, meanwhile=None, **options):
 def original(tmp_path_factory):
     folder = write_tiny_model(tmp_path_factory.mktemp("source"), num_hidden_layers=1)
     (folder / "LICENSE").write_text("The model's licence.")
-    (folder / "params.json").write_text("{}")
+    (folder / "processor_config.json").write_text("{}")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
     return folder
@@ -96,14 +97,14 @@ def test_a_file_that_is_written_meanwhile_stays(original, converted, tmp_path, n
 def test_overwrite_goes_by_exact_names(original, converted, tmp_path):
     folder, source = shutil.copytree(converted, tmp_path / "out"), shutil.copytree(original, tmp_path / "source")
     names = "chat_template_mine.jinja", "generation_config.backup.json", "tokenizer_notes.json", "vocab.old.json"
-    for name in (*names, "params.json"):
+    for name in (*names, "LICENSE"):
         (folder / name).write_bytes(b"mine")
-    with pytest.raises(InputError, match=r"holds params\.json"):
+    with pytest.raises(InputError, match="holds LICENSE"):
         convert(source, folder, overwrite=True)
-    (source / "params.json").unlink()
+    (source / "LICENSE").unlink()
     shutil.rmtree(source / "additional_chat_templates")
     convert(source, folder, overwrite=True)
-    assert {name for name, content in contents(folder).items() if content == b"mine"} == {*names, "params.json"}
+    assert {name for name, content in contents(folder).items() if content == b"mine"} == {*names, "LICENSE"}
     assert not (folder / "additional_chat_templates").exists()
 
 
@@ -158,7 +159,7 @@ def test_no_local_path_and_no_name_of_absent_code_is_copied(original, tmp_path):
         "config.json": {"_name_or_path": "/home/alice/m", "auto_map": code, "teacher": {"at": "C:\\Users\\alice"}},
         "tokenizer_config.json": {"name_or_path": "alice/../m", "tokenizer_file": "/home/alice/t", "sep_token": "/a/"},
         "generation_config.json": {"_name_or_path": "~/alice"},
-        "params.json": {"auto_map": code, "data": ["/mnt/alice/a.txt"], "rate": 1},
+        "processor_config.json": {"auto_map": code, "data": ["/mnt/alice/a.txt"], "rate": 1},
     }
     for name, fields in additions.items():
         (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | fields))
@@ -167,4 +168,83 @@ def test_no_local_path_and_no_name_of_absent_code_is_copied(original, tmp_path):
     for trace in b"alice", b"auto_map", str(tmp_path).encode():
         assert not [name for name, content in files.items() if trace in content]
     assert json.loads(files["tokenizer_config.json"])["sep_token"] == "/a/"
-    assert json.loads(files["params.json"]) == {"rate": 1}
+    assert json.loads(files["processor_config.json"]) == {"rate": 1}
+
+
+@pytest.mark.parametrize(
+    "name", ["additional_chat_templates/mine.jinja", "vocab.txt", "chat_template.json", "README.md", "config.json"]
+)
+def test_overwrite_keeps_what_the_user_added_or_changed(original, converted, tmp_path, name):
+    folder = shutil.copytree(converted, tmp_path / "out")
+    with (folder / name).open("a") as stream:
+        stream.write("\n ")
+    before = contents(folder)
+    with pytest.raises(InputError, match=f"holds {name}"):
+        convert(original, folder, overwrite=True)
+    assert contents(folder) == before
+    (folder / name).unlink()
+    assert contents(convert(original, folder, overwrite=True).folder) == contents(converted)
+
+
+def test_overwrite_replaces_all_that_was_written_and_nothing_that_the_record_invents(converted, tmp_path):
+    folder, source = shutil.copytree(converted, tmp_path / "out"), write_tiny_model(tmp_path / "m", num_hidden_layers=1)
+    (source / "processor_config.json").write_text('{"rate": 2}')
+    outside, record = shutil.copy(folder / "LICENSE", tmp_path), json.loads((folder / RECORD).read_text())
+    record["written_files"]["../LICENSE"] = record["written_files"]["LICENSE"]
+    (folder / RECORD).write_text(json.dumps(record))
+    convert(source, folder, overwrite=True)
+    assert contents(folder) == contents(convert(source, tmp_path / "fresh").folder) and Path(outside).is_file()
+
+
+def test_overwrite_knows_a_released_output_by_its_names(original, converted, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released/f5f485b/gemma3", tmp_path / "out")
+    card = (folder / "README.md").read_text()
+    (folder / "README.md").write_text(card + "My notes.")
+    with pytest.raises(InputError, match=r"holds README\.md"):
+        convert(original, folder, overwrite=True)
+    (folder / "README.md").write_text(card)
+    assert contents(convert(original, folder, overwrite=True).folder) == contents(converted)
+
+
+@pytest.mark.parametrize("link", [WORK, f"{WORK}/model"])
+def test_a_linked_work_folder_is_refused(original, tmp_path, link):
+    target = shutil.copytree(original, tmp_path / "scratch/model").parent
+    before = contents(target)
+    (tmp_path / "out" / link).parent.mkdir(parents=True)
+    (tmp_path / "out" / link).symlink_to(target)
+    with pytest.raises(InputError, match="is a link"):
+        convert(original, tmp_path / "out")
+    assert contents(target) == before
+
+
+def test_no_input_may_lie_in_the_work_folder(original, tmp_path):
+    inside, linked = shutil.copytree(original, tmp_path / "out" / WORK / "model"), tmp_path / "linked"
+    shutil.copytree(inside, linked, copy_function=lambda file, link: Path(link).symlink_to(file))
+    for source, text in (inside, None), (linked, None), (original, inside / "LICENSE"):
+        with pytest.raises(InputError, match="lies in the work folder"):
+            convert(source, tmp_path / "out", calibration=text)
+    assert (inside / "model.safetensors").is_file()
+
+
+def test_only_what_loaders_read_is_copied(original, converted, tmp_path):
+    source = shutil.copytree(original, tmp_path / original.name)
+    for name in ".secrets.json", "train_data.json", "training_args.json", "adapter_config.json", "my.model", "a.jinja":
+        (source / name).write_text('{"private": 1}')
+    (source / "mtp.safetensors").touch()
+    with pytest.warns(UserWarning, match="adapter_config.json"), pytest.warns(UserWarning, match="mtp.safetensors"):
+        assert contents(convert(source, tmp_path / "out").folder) == contents(converted)
+
+
+def test_paths_and_secrets_are_found_anywhere_and_text_is_left_alone():
+    private = ["trained from /home/alice/base", [["/srv9/p", 1]], "../../home/alice/x", "/workspace", "--out=/a/b"]
+    private += ["at D:\\alice", "\\\\host\\share", "~/x", "/My Files/alice"]
+    assert public({"merged": {"/home/alice/a": 0.5}, "hub_token": "hf_x", "token": "hf_x"}) == {"merged": {}}
+    assert [value for value in private if public({"note": value})] == []
+    kept = {
+        "response_schema": {"x-regex": "/think/(.*)", "properties": {"content": {"const": "/a/b"}}},
+        "chat_template": [{"name": "default", "template": "cd /home/user"}],
+        "extra_special_tokens": {"root": "/tmp/"},
+        "added_tokens_decoder": {"7": {"content": "../a"}},
+        "notes": ["https://example.org/data/x", "owner/name", "</tool/call>", "/think/(.*)", "/no_think", "a / b / c"],
+    }
+    assert public(kept) == kept

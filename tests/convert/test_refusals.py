@@ -121,7 +121,7 @@ def test_missing_and_damaged_files(source, converted, tmp_path):
     assert_refused_early(tmp_path / "absent", tmp_path / "out", "no model at")
     assert_refused_early(converted, tmp_path / "out", r"already quantized \(exl3\)")
     (source / "chat_template.jinja").write_text("{% if")
-    assert_refused_early(source, tmp_path / "out", "chat template fails")
+    assert_refused_early(source, tmp_path / "out", "chat template refuses.*plain text")
     (source / "tokenizer.json").unlink()
     assert_refused_early(source, tmp_path / "out", "no tokenizer")
     (source / "model.safetensors").write_bytes((source / "model.safetensors").read_bytes()[:-10])
@@ -163,3 +163,17 @@ def test_a_full_disk_leaves_the_old_model(original, converted, tmp_path, monkeyp
     with pytest.raises(CapacityError, match="No space left"):
         quantize(original, folder, overwrite=True)
     assert contents(folder) == contents(converted)
+
+
+@pytest.mark.parametrize("name", ["lm_head.bias", "model.norm.bias", "model.layers.0.self_attn.sinks"])
+def test_a_tensor_that_load_refuses_is_not_left_out(source, tmp_path, name):
+    save_file(load_file(source / "model.safetensors") | {name: torch.ones(4)}, source / "model.safetensors")
+    assert_refused_early(source, tmp_path / "out", f"{name} has no place")
+
+
+@pytest.mark.parametrize(
+    ("name", "field"), [("generation_config.json", "eos_token_id"), ("tokenizer_config.json", "model_max_length")]
+)
+def test_settings_that_the_output_could_not_be_loaded_with(source, tmp_path, name, field):
+    (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | {field: "</s>"}))
+    assert_refused_early(source, tmp_path / "out", f"{field} in .*{name}")

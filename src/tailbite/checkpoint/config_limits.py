@@ -36,7 +36,10 @@ _SIZES = (
 )
 _REAL = {"rope_theta": (1, 1e15), "partial_rotary_factor": (0, 1), "original_max_position_embeddings": (1, MAX_LENGTH)}
 _REAL_IN_ROPE = dict.fromkeys(("factor", "attention_factor", "short_factor", "long_factor"), (2**-20, MAX_ROPE_FACTOR))
+_PER_CHANNEL = ("short_factor", "long_factor")
+SCALARS = (*_WHOLE, *_REAL)  # unless an architecture declares a list
 _ROPE = ("rope_parameters", "rope_scaling")
+_EPSILON = re.compile(r"norm_eps(ilon)?$")
 _NOT_SETTINGS = ("quantization_config", "id2label", "label2id")
 
 
@@ -64,14 +67,18 @@ def _is_sections(value: Any) -> bool:
 def _fault(path: tuple[str, ...], value: Any) -> str | None:
     """What the field at `path`, or an entry of its list, must be, if it is not."""
     key, is_number = path[-1], type(value) in (int, float)
-    if value is None or isinstance(value, list):
+    in_rope = any(name in path for name in _ROPE)
+    if isinstance(value, list):
+        return "one number" if in_rope and key in _REAL | _REAL_IN_ROPE and key not in _PER_CHANNEL else None
+    if value is None:
         return None
     if key in _WHOLE:
         # Towers for images and sound use 0 and -1 in senses of their own.
         low, high = _WHOLE[key]
         low = low if path[0] in (key, "text_config") else -1
         return None if type(value) is int and low <= value <= high else f"a whole number from {low} to {high}"
-    in_rope = any(name in path for name in _ROPE)
+    if is_number and _EPSILON.search(key):
+        return None if 0 <= value <= 1 else "a number from 0 to 1"
     if bounds := _REAL.get(key) or (_REAL_IN_ROPE.get(key) if in_rope else None):
         return None if is_number and bounds[0] <= value <= bounds[1] else "a number from {:g} to {:g}".format(*bounds)
     if not is_number or key.endswith(("max_length", "_limit")):  # these say "none" by a huge number

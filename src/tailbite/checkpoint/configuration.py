@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tailbite.checkpoint.config_limits import SCALARS
 from tailbite.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ def build_config(file: Path, settings: dict[str, Any], tensors: int) -> "PreTrai
         config = kind.from_dict(settings)
         if config.model_type == "ministral" and config.head_dim is None:  # which only Mistral's class works out
             config.head_dim = config.hidden_size // config.num_attention_heads
-        text = config.get_text_config()
+        if isinstance(text := config.get_text_config(), dict):
+            raise ValueError(f"the architecture {config.model_type!r} has no text_config")
         config._attn_implementation = None
         config.return_dict = text.return_dict = True  # models read their decoders' results by name
         fault = _inconsistency(text, tensors)
@@ -77,6 +79,8 @@ def _cleaned(file: Path, kind: "type[PreTrainedConfig]", settings: dict[str, Any
             raise InputError(f"is_causal in {file} must be true or false, not {value!r:.40}; correct it")
         if key in ("text_config", *getattr(kind, "sub_configs", ())) and not isinstance(value, dict | None):
             raise InputError(f"{key} in {file} must be a JSON object, not {value!r:.40}; correct it")
+        if key == "text_config" and value == {}:
+            raise InputError(f"text_config in {file} is empty; restore the language model's settings, or remove it")
         if key.endswith("_config") and isinstance(value, dict):
             settings[key] = _cleaned(file, QuantizationConfigMixin if key == "quantization_config" else kind, value)
     return {key: value for key, value in settings.items() if key not in (*_LOADING, *_OUTPUTS)}
@@ -90,9 +94,20 @@ def _inconsistency(text: "PreTrainedConfig", tensors: int) -> str | None:
     if blocks > tensors:
         return f"{blocks} blocks (num_hidden_layers), more than the model has tensors"
     own = vars(text)  # a size that differs by layer raises when it is read as an attribute
+    if name := next((n for n in SCALARS if isinstance(own.get(n), list) and n not in text.__dataclass_fields__), None):
+        return f"a list for {name}, which must be one number"
+    if "sliding_attention" in (own.get("layer_types") or ()) and not _has_window(text):
+        return "sliding_attention in layer_types, but no sliding_window in force"
     if own.get("sliding_window") == 0 and "sliding_attention" in (own.get("layer_types") or ["sliding_attention"]):
         return "a sliding_window of 0, where null means no window"
     experts, chosen = next(filter(None, map(own.get, _EXPERT_COUNTS)), None), own.get("num_experts_per_tok")
     if isinstance(experts, int) and isinstance(chosen, int) and not 0 < chosen <= experts:
         return f"a num_experts_per_tok of {chosen}, which must be from 1 to the {experts} experts"
     return None
+
+
+def _has_window(text: "PreTrainedConfig") -> bool:
+    try:
+        return getattr(text, "sliding_window", None) is not None
+    except Exception:  # it differs by layer
+        return True

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from tailbite.checkpoint import foreign
+from tailbite.checkpoint import foreign, holes
 from tailbite.errors import InputError, UnsupportedError
 
 WEIGHTS = "model.safetensors"
@@ -54,7 +55,7 @@ def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> dict[str, Any]:
     if path.stat().st_size > limit:
         raise InputError(f"{path} is larger than the limit of {limit >> 20} MiB; restore it")
     try:
-        content = json.loads(path.read_text(encoding="utf-8"))
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         foreign.refuse_stand_in(path)
         raise InputError(f"{path} cannot be read as JSON ({first_line(error)}); restore it") from error
@@ -107,11 +108,12 @@ class TensorFiles(Mapping[str, torch.Tensor]):
         self.starts: dict[str, tuple[int, int]] = {}
         self._handles: list[Any] = []
         kinds: dict[tuple[Any, ...], torch.Tensor] = {}
+        firsts = []
         for number, file in enumerate(files):
             handle, offset = _open(file)
+            firsts.append(offset)
             self._handles.append(handle)
-            names = handle.offset_keys()
-            for name in names:
+            for name in handle.offset_keys():
                 if not name.isprintable():
                     raise InputError(f"{file} has a tensor with the unprintable name {name[:80]!r}; {_AGAIN}")
                 header = handle.get_slice(name)
@@ -122,7 +124,10 @@ class TensorFiles(Mapping[str, torch.Tensor]):
                     raise InputError(f"tensor {name} is in two files of {file.parent}; remove the stale one")
                 self.meta[name], self.starts[name] = meta, (number, offset)
                 offset += meta.nbytes  # the library has checked that the tensors lie end to end
-            self._refuse_zeroed_end(file, names)
+        step = sum(file.stat().st_size for file in files) // holes.PROBES
+        for number, (file, first) in enumerate(zip(files, firsts, strict=True)):
+            if name := holes.first_hole(file, first, step, partial(self._extents, number), self):
+                raise InputError(f"{file} holds only zeros in a part of {name}, as after a broken download; {_AGAIN}")
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._handles[self.starts[name][0]].get_tensor(name)
@@ -136,27 +141,9 @@ class TensorFiles(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self.meta)
 
-    def _refuse_zeroed_end(self, file: Path, names: list[str]) -> None:
-        """A downloader that reserves a file's length and then stops leaves zeros from some byte to the end.
-
-        Tensors may be zero on purpose, so the zeros must cover a whole trellis, or break off a dense tensor and cover
-        a whole matrix. Only the last bytes of a sound file are read.
-        """
-        with file.open("rb") as stream:
-            stream.seek(-8, 2)
-            if any(stream.read()):
-                return
-        zeroed, broken_off = [], False
-        for name in reversed([name for name in names if self.meta[name].numel()]):
-            stored = self[name].flatten().view(torch.uint8).numpy().tobytes()
-            if kept := stored.rstrip(b"\0"):
-                broken_off = len(stored) - len(kept) >= 16 and kept.count(0) < 0.75 * len(kept) and len(kept) >= 16
-                break
-            zeroed.append(name)
-        if any(name.endswith(".trellis") or (broken_off and self.meta[name].dim() > 1) for name in zeroed):
-            raise InputError(
-                f"{file} holds only zeros from tensor {zeroed[-1]} to its end, as after a broken download; {_AGAIN}"
-            )
+    def _extents(self, number: int) -> list[holes.Extent]:
+        starts = {name: start for name, (file, start) in self.starts.items() if file == number}
+        return [holes.Extent(name, at, at + self.meta[name].nbytes, self.meta[name]) for name, at in starts.items()]
 
 
 def _open(file: Path) -> tuple[Any, int]:

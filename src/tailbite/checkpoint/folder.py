@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tailbite.checkpoint import foreign, hub
+from tailbite.checkpoint import foreign, hub, side_files
 from tailbite.checkpoint.config_limits import check_limits
 from tailbite.checkpoint.configuration import build_config
 from tailbite.checkpoint.files import (
     INDEX,
+    MAX_INDEX_BYTES,
     SHARDS,
     WEIGHTS,
     TensorFiles,
@@ -26,12 +27,6 @@ if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 __all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
-
-_SIDE_FILES = (
-    *("*.json", "*.jinja", "*.model", "*.model.v*", "*.tiktoken", "merges.txt", "vocab.txt", "LICENSE*", "NOTICE*"),
-    "additional_chat_templates/*.jinja",
-)
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
 def find_model(model: str | os.PathLike[str]) -> Path:
@@ -50,8 +45,8 @@ def find_model(model: str | os.PathLike[str]) -> Path:
 def _download(name: str) -> Path:
     # The index comes first: it tells the weights from the second copy of them that some repositories hold.
     # The hub's * also matches a slash. README.md keeps it from warning that no file matched.
-    nested = [f"*/{pattern}" for pattern in _SIDE_FILES if not pattern.endswith(".jinja")]
-    folder = hub.fetch(name, [*_SIDE_FILES, "README.md"], nested, quiet=True)
+    small = ["config.json", "quantization_config.json", "adapter_config.json", INDEX, "README.md", *side_files.ALL]
+    folder = hub.fetch(name, small, [f"*/{pattern}" for pattern in small if pattern.startswith("*")], quiet=True)
     if not (folder / "config.json").is_file():
         if instead := foreign.other_weights(folder):
             raise InputError(f"{name} has no config.json. {instead}")
@@ -113,9 +108,9 @@ class Checkpoint:
         """transformers' generation settings, or None if the model has no file of them."""
         from transformers import GenerationConfig
 
-        file = self.folder / "generation_config.json"
-        if not file.is_file():
+        if not side_files.files_in(self.folder, [side_files.GENERATION]):
             return None
+        file = self.folder / side_files.GENERATION
         settings = read_json(file)
         _end_tokens(file, settings)
         try:
@@ -125,27 +120,26 @@ class Checkpoint:
 
     def end_tokens(self) -> list[int]:
         """Every token that generation_config.json, config.json or its text_config names as the end of an answer."""
-        generation, file = self.folder / "generation_config.json", self.folder / "config.json"
+        generation, file = self.folder / side_files.GENERATION, self.folder / "config.json"
         tokens = _end_tokens(generation, read_json(generation)) if generation.is_file() else []
         for settings in (self.raw_config, self.raw_config.get("text_config")):
             tokens += _end_tokens(file, settings) if isinstance(settings, dict) else []
         return list(dict.fromkeys(tokens))
 
     def side_files(self) -> list[Path]:
-        """What a converted model inherits unchanged: tokenizer, chat templates, generation settings and licence.
+        """What a converted model inherits: tokenizer, chat templates, generation settings and licence.
 
         Named templates lie in a folder of their own, so a file's place is its path relative to `folder`.
         """
-        own = {"config.json", "quantization_config.json"}
-        found = {file for pattern in _SIDE_FILES for file in self.folder.glob(pattern) if file.is_file()}
-        return sorted(file for file in found if file.name not in own and not file.name.endswith(".index.json"))
+        return side_files.files_in(self.folder, side_files.ALL)
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         from transformers import AutoTokenizer
         from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
+        files = side_files.files_in(self.folder, side_files.TOKENIZER)
         # Without one of these transformers makes up a tokenizer with an empty vocabulary.
-        file = next((self.folder / name for name in _VOCABULARIES if (self.folder / name).is_file()), None)
+        file = next((self.folder / name for name in side_files.VOCABULARIES if self.folder / name in files), None)
         if file is None:
             raise InputError(f"{self.folder} has no tokenizer.json; copy the tokenizer's files from the source model")
         config = copy.copy(self.config)  # or transformers would read config.json again, unchecked
@@ -153,13 +147,21 @@ class Checkpoint:
         try:
             tokenizer = AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises plain Exception
-            foreign.refuse_stand_in(file)
+            for each in files:  # its message seldom says which of them it was reading
+                foreign.refuse_stand_in(each)
+                if each.suffix == ".json":
+                    read_json(each, MAX_INDEX_BYTES)
             if file.suffix == ".model" and not (is_sentencepiece_available() and is_protobuf_available()):
                 raise InputError(
                     f"{self.folder} has a SentencePiece tokenizer.model and no tokenizer.json; to read it, run "
                     "`pip install sentencepiece protobuf`"
                 ) from error
             raise InputError(f"the tokenizer in {self.folder} cannot be read: {first_line(error)}") from error
+        if type(length := tokenizer.model_max_length) not in (int, float):  # it is compared with every text's length
+            raise InputError(
+                f"model_max_length in {self.folder / 'tokenizer_config.json'} must be a number, not {length!r:.40}; "
+                "correct it"
+            )
         tokenizer.chat_template = tokenizer.chat_template or self._processor_template()
         return tokenizer
 

@@ -1,5 +1,6 @@
 """What a user has in place of a model that can be read. Each refusal names the file or field that it goes by."""
 
+import codecs
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -67,6 +68,16 @@ def other_weights(folder: Path) -> str | None:
     return None
 
 
+def unread_adapter(folder: Path) -> str | None:
+    """A warning, if an adapter lies beside a whole model."""
+    if names := sorted(file.name for file in (*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*"))):
+        return (
+            f"the adapter in {folder} ({', '.join(names)}) is not applied, and the base model is used; to use the "
+            "adapter, merge it into the model first"
+        )
+    return None
+
+
 def file_for_folder(file: Path) -> InputError:
     if file.suffix == ".gguf":
         return InputError(f"{file} is {_OTHER_WEIGHTS['*.gguf']}")
@@ -99,6 +110,8 @@ def refuse_stand_in(file: Path) -> None:
         )
     if start.startswith((b"<!doctype html", b"<html")):
         raise InputError(f"{file} is a web page that was saved in place of the file; fetch it with `hf download`")
+    if start.startswith(codecs.BOM_UTF8):
+        raise InputError(f"{file} starts with a byte order mark (BOM); save it as UTF-8 without one")
     if start.startswith(b"gguf"):
         raise InputError(f"{file} is {_OTHER_WEIGHTS['*.gguf']}")
     if start.startswith(b"pk\x03\x04"):

@@ -1,14 +1,16 @@
 """Loading a transformers model, EXL3 or not, with no weight left to chance."""
 
+import copy
+import logging
 import os
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint import foreign
 from tailbite.checkpoint.assembly import read_weights
-from tailbite.checkpoint.files import first_line
+from tailbite.checkpoint.files import INDEX, WEIGHTS, first_line
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import block_paths, stored_names
@@ -97,6 +99,8 @@ def load_checkpoint(
             f"{what} need {sum(sizes.values()) / 1e9:,.2f} GB, and a GPU filled up while they were loaded; "
             "free its memory, or use a smaller model or fewer bits"
         ) from error
+    if adapter := foreign.unread_adapter(checkpoint.folder):
+        logging.getLogger(__name__).warning(adapter)
     model.generation_config = generation or model.generation_config
     if stop:
         model.generation_config.eos_token_id = stop if len(stop) > 1 else stop[0]
@@ -128,10 +132,17 @@ def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
 def _load_unpacked(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """Through transformers' loader, which knows each architecture's older layouts but fills gaps with noise."""
     check_unpacked(empty_model(checkpoint.config, dtype), checkpoint.tensors)
+    if checkpoint.tensors.files != [checkpoint.folder / WEIGHTS]:
+        if not (index := checkpoint.folder / INDEX).is_file():
+            raise InputError(f"{index} is missing, and a plain model's shards are not loaded without it; restore it")
+        foreign.refuse_stand_in(index)
+    generation = checkpoint.generation_config()
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             config=checkpoint.config,
+            # Or it would read the files again, and less leniently.
+            generation_config=generation or GenerationConfig.from_model_config(copy.deepcopy(checkpoint.raw_config)),
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,

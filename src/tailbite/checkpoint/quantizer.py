@@ -1,6 +1,7 @@
 """EXL3 in transformers' `from_pretrained`."""
 
 import inspect
+import json
 import re
 from functools import wraps
 from pathlib import Path
@@ -80,8 +81,9 @@ class Exl3Quantizer(HfQuantizer):
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             raise InputError("EXL3 weights are read from safetensors files only; give a folder or a hub id")
         self.validate_environment(device_map=kwargs.get("device_map"))
-        self._dtype = model.dtype
-        self._matching = Matching(model, TensorFiles([Path(file) for file in checkpoint_files]))
+        self._dtype, files = model.dtype, TensorFiles([Path(file) for file in checkpoint_files])
+        _refuse_misread_rope(model.config, files.files[0].parent / "config.json", len(files))
+        self._matching = Matching(model, files)
         for path in self._matching.replaced:
             model.set_submodule(path, _Reserved(empty_module(self._matching, path, self._dtype)))
         for module in model.modules():  # some would initialise the weights of the layers that have just gone
@@ -115,6 +117,23 @@ class Exl3Quantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return False
+
+
+def _refuse_misread_rope(config: PreTrainedConfig, file: Path, tensors: int) -> None:
+    """No hook comes before transformers has read config.json, and has dropped one of two forms of rotary settings."""
+    from tailbite.checkpoint.configuration import build_config
+    from tailbite.checkpoint.files import read_json
+    from tailbite.checkpoint.rope_settings import settle_rope
+
+    if not file.is_file() or (settled := settle_rope(file, raw := read_json(file))) == raw:
+        return
+    configs = config, build_config(file, raw, tensors), build_config(file, settled, tensors)
+    used, misread, meant = (getattr(each.get_text_config(), "rope_parameters", None) for each in configs)
+    if used == misread != meant:  # any other settings are the caller's own
+        raise InputError(
+            f"transformers misreads the rope_scaling in {file}; remove it and set the language model's "
+            f"rope_parameters to {json.dumps(meant)}, or use tailbite.load"
+        )
 
 
 def mark_quantized(model: "PreTrainedModel", settings: dict[str, Any], *, keeps_names: bool) -> None:

@@ -1,6 +1,8 @@
 """A transformers model without its weights."""
 
 import copy
+import inspect
+import sys
 from typing import Any
 
 import torch
@@ -23,10 +25,43 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel
             raise ValueError(f"its tables of positions would take more than {MAX_DERIVED_BYTES >> 20} MiB")
         _compute_buffers(model, model)
     except Exception as error:  # a constructor trips over a bad field with errors of many kinds
+        if isinstance(error, KeyError) and error.args and (field := _field_of(error.args[0], config.to_dict())):
+            raise InputError(
+                f"{field} in config.json is {error.args[0]!r:.40}, which transformers does not know; correct it, or "
+                "try a newer transformers"
+            ) from error
         raise InputError(
             f"transformers cannot build the model in config.json ({first_line(error):.300}); correct that file"
         ) from error
+    _refuse_unknown_layers(model)
     return model.eval().requires_grad_(False)
+
+
+def _field_of(word: object, settings: dict[str, Any]) -> str | None:
+    """The field, at any depth, that is set to this word."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and (inner := _field_of(word, value)):
+            return f"{key}.{inner}"
+        if isinstance(value, str) and value == word:
+            return key
+    return None
+
+
+def _refuse_unknown_layers(model: PreTrainedModel) -> None:
+    """transformers checks layer_types against those of all architectures, and none of them lists its own.
+
+    One whose code never names a type builds plain attention for it, and fails when it runs.
+    """
+    text = model.config.get_text_config()
+    kinds = {str(kind) for kind in vars(text).get("layer_types") or ()} - {"full_attention", "sliding_attention"}
+    if kinds:
+        modules = {type(each).__module__ for each in (text, *model.modules())}
+        code = "".join(inspect.getsource(sys.modules[name]) for name in modules if ".models." in name)
+        if unknown := sorted(kind for kind in kinds if kind not in code):
+            raise InputError(
+                f"layer_types in config.json has {unknown[0]!r:.40}, and {type(model).__name__} has no such layers; "
+                "correct it"
+            )
 
 
 def _derived(module: nn.Module) -> list[tuple[str, torch.Tensor]]:

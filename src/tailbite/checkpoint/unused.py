@@ -11,15 +11,16 @@ _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a name, up to its block's num
 # Towers for images and sound, and layers that draft tokens ahead.
 _BESIDE = re.compile(r"vision|visual|image|video|audio|speech|projector|mtp|nextn|draft")
 _JOINS_DRAFT = re.compile(r"(enorm|hnorm|eh_proj)\.")  # in a draft layer that is numbered as one more block
-# Tables that older code stored, and scales for activations and caches in FP8.
+_ADAPTER = re.compile(r"\.lora_(A|B|embedding_[AB]|magnitude_vector)\b")
+# Tables and causal masks that older code stored, and scales for activations and caches in FP8.
 _DERIVED = re.compile(
-    r"(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|_extra_state"
+    r"(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|_extra_state|\.(attn|attention)\.bias"
     r"|\.(input|activation|k|v|kv|q|prob|output)_scale(_ub)?)$"
 )
 
 
 def dropped(model: PreTrainedModel, unread: list[str]) -> list[str]:
-    """Of the names that `model` has no weight for, those of packed layers, of the decoder and of the head."""
+    """Of the names that `model` has no weight for, those of packed layers, adapters, the decoder and the head."""
     if not unread:
         return []
     optional = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_unexpected or ()]
@@ -31,13 +32,17 @@ def dropped(model: PreTrainedModel, unread: list[str]) -> list[str]:
     return [
         name
         for name, block in blocks.items()
-        if (name.partition(".")[0] in roots or name.endswith(".trellis")) and name not in computed
-        if not (block in drafts or _BESIDE.search(block) or _DERIVED.search(name))
+        if name.partition(".")[0] in roots or name.endswith(".trellis") or _ADAPTER.search(name)
+        if not (name in computed or block in drafts or _BESIDE.search(block) or _DERIVED.search(name))
         if not any(pattern.search(name) for pattern in optional)
     ]
 
 
 def no_place(model: PreTrainedModel, name: str) -> InputError:
+    if _ADAPTER.search(name):
+        return InputError(
+            f"tensor {name} is part of a LoRA adapter, which is not applied; merge it into the model first"
+        )
     return InputError(
         f"tensor {name} has no place in the {type(model).__name__} that config.json describes; restore the config.json "
         "that belongs to these weights"

@@ -19,7 +19,7 @@ from tailbite.convert.calibration.datasets import DEFAULT_DATASET, user_path
 from tailbite.convert.calibration.sampling import pieces_at_once, write_rows
 from tailbite.convert.calibration.text import Passages, rows_from_passages
 from tailbite.convert.effort import choose_effort
-from tailbite.convert.output import card, shards
+from tailbite.convert.output import card, occupants, shards
 from tailbite.convert.output.folder import WORK, Output, check_disk, nearest_folder
 from tailbite.convert.output.inherited import inherited_files
 from tailbite.convert.output.report import Report
@@ -67,12 +67,17 @@ class Job:
         self.ranks, self._output = Ranks(device), Output(user_path(output), overwrite=overwrite)
         self.folder, level = self._output.folder, choose_effort(effort, self.ranks.device)
         self._texts: dict[str, bytes | None] = dict.fromkeys((card.CARD, card.TABLE, card.PLOT))
+        given = [place for place in (model, calibration) if place is not None and _is_local(place)]
+        self._output.refuse_inside(map(user_path, given))
         if self.ranks.leads:
             self._output.check(self._texts)
         passages = None if calibration is None else Passages(calibration)
         self.calibration = None if calibration is None else _public_name(calibration)
         self._name, self._on_hub = _public_name(model), not _is_local(model)
         source = Source(Checkpoint(model), self.ranks.device)
+        self._output.refuse_inside([*source.checkpoint.tensors.files, *source.checkpoint.side_files()])
+        source.checkpoint.generation_config()  # these two refuse what `load` would refuse in the output
+        source.checkpoint.end_tokens()
         self._inherited = inherited_files(source.checkpoint)
         self._texts |= self._inherited
         plan = ConversionPlan(source, level, float(bits), float(head_bits), codebook, seed)
@@ -90,7 +95,7 @@ class Job:
             (count, length), piece = self._rows.shape, 0
         self.text = estimate.Text(count, length, min(count, level.probed_rows * level.length // length), piece)
         self.needs = estimate.needs(self.plan, self.text, self.ranks.count)
-        self.remarks = remarks(self.plan, None if self._rows is None else self._rows.numel())
+        self.remarks = remarks(self.plan, self._rows)
 
     def check_room(self) -> None:
         """Refuse a folder that other files or another job's work take up, and too little memory or disk."""
@@ -229,10 +234,14 @@ class Job:
             file.unlink()  # an earlier run's, whose source may have had other files
         origin = {"source": self._name, "calibration": self.calibration or "", "codebook": plan.codebook}
         texts = card.describe(report, **origin, on_hub=self._on_hub)
-        texts |= {name: json.dumps(content, indent=2) + "\n" for name, content in plan.files(rows).items()}
+        settings = plan.files(rows)
+        record = settings.pop(occupants.RECORD)
+        texts |= {name: json.dumps(content, indent=2) + "\n" for name, content in settings.items()}
         for name, content in (self._inherited | {name: text.encode() for name, text in texts.items()}).items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(content)
+        record[occupants.WRITTEN] = occupants.checksums(folder)
+        (folder / occupants.RECORD).write_bytes(f"{json.dumps(record, indent=2)}\n".encode())
 
 
 def _is_local(place: str | os.PathLike[str]) -> bool:

@@ -3,27 +3,52 @@
 import re
 from collections import defaultdict
 
+import torch
+
+from tailbite.checkpoint.foreign import unread_adapter
 from tailbite.convert.plan import ConversionPlan
 
 _TOKENS_AN_INPUT = 4  # with fewer, the rounding hides its error in directions that the text happens to miss
+_CONTEXT = 8  # tokens. One that follows the same ones as another gives the layers much the same input
 _MOST_NAMED = 4  # of one part of the model
 
 
-def remarks(plan: ConversionPlan, tokens: int | None) -> list[str]:
-    """One line each. tokens: those of the calibration text, unless the model writes it."""
+def remarks(plan: ConversionPlan, rows: torch.Tensor | None) -> list[str]:
+    """One line each. rows: the calibration text, unless the model writes it."""
     source, lines = plan.source, []
     if obstacle := source.exllamav3_obstacle():
         lines.append(f"tailbite will run this model, but ExLlamaV3 will not: {obstacle}")
     if source.left_out:
         lines.append(f"these tensors have no place in the model, and are left out: {_named(source.left_out)}")
-    widest = max(layer.inputs for layer in plan.layers)
+    folder, read = source.checkpoint.folder, source.checkpoint.tensors.files
+    if adapter := unread_adapter(folder):
+        lines.append(adapter)
+    # Mistral's `consolidated` files are a second copy of the same weights.
+    others = sorted(file.name for file in folder.glob("[!.]*.safetensors") if file not in read)
+    if others := [name for name in others if not name.startswith(("adapter_model.", "consolidated"))]:
+        lines.append(f"these files are no part of the model's weights, and are left out: {', '.join(others)}")
+    if rows is None:
+        return lines
+    tokens, widest = rows.numel(), max(layer.inputs for layer in plan.layers)
     enough = min(_TOKENS_AN_INPUT * widest, plan.effort.rows * plan.effort.length // 2)
-    if tokens is not None and tokens < enough:
+    if tokens < enough:
         lines.append(
             f"the calibration text is too short, with {tokens} tokens: the model will be worse than it need be, and "
             f"the reported errors flatter it; give at least {enough} tokens, or no --calibration"
         )
+    elif (distinct := _distinct(rows)) < min(enough, tokens // 2):
+        lines.append(
+            f"the calibration text repeats itself, so that its {tokens} tokens are worth about {distinct}: the model "
+            "will be worse than it need be, and the reported errors flatter it; give varied text, or no --calibration"
+        )
     return lines
+
+
+def _distinct(rows: torch.Tensor) -> int:
+    """The number of different runs of `_CONTEXT` tokens, by their hashes."""
+    tokens = rows.flatten()
+    factors = torch.randint(2**40, (min(_CONTEXT, len(tokens)),), generator=torch.Generator().manual_seed(0))
+    return len((tokens.unfold(0, len(factors), 1) * factors).sum(1).unique())
 
 
 def _named(names: list[str]) -> str:

@@ -1,14 +1,11 @@
 """The beginnings from which a model writes its own calibration text. Variety is all that they are for."""
 
-import datetime
 import random
 
 from transformers import PreTrainedTokenizerBase
 
-from tailbite.checkpoint.files import first_line
-from tailbite.errors import InputError
+from tailbite.convert.calibration.chat import chat_text
 
-_DAY = datetime.datetime(2025, 1, 1)
 _TOPICS = (
     "the Roman Empire", "photosynthesis", "black holes", "the French Revolution", "jazz", "plate tectonics",
     "the immune system", "inflation", "chess", "the Second World War", "coral reefs", "contract law", "baking bread",
@@ -72,22 +69,6 @@ def openings(tokenizer: PreTrainedTokenizerBase, count: int, vocabulary: int, se
         )  # fmt: skip
         result.append(_chat(tokenizer, text) if kind is _REQUESTS else tokenizer(text)["input_ids"])
     return [tokens or [chance.randrange(vocabulary)] for tokens in result]
-
-
-def chat_text(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, str]], *, answered: bool) -> str:
-    """A conversation in the model's template, or else in plain lines. Unless `answered`, it invites a reply."""
-    if not tokenizer.chat_template:
-        lines = [f"{message['role'].title()}: {message['content']}" for message in messages]
-        return "\n".join(lines if answered else [*lines, "Assistant:"])
-    try:
-        # Some templates print the day's date, which would change the output from one day to the next.
-        return tokenizer.apply_chat_template(
-            messages, add_generation_prompt=not answered, tokenize=False, strftime_now=_DAY.strftime
-        )
-    except Exception as error:  # a template is a program, and can fail in any way
-        raise InputError(
-            f"the chat template fails ({first_line(error)}); mend it, or give --calibration plain text"
-        ) from error
 
 
 def _chat(tokenizer: PreTrainedTokenizerBase, request: str) -> list[int]:

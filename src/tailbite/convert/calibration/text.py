@@ -12,8 +12,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from tailbite.checkpoint.files import first_line
+from tailbite.convert.calibration.chat import chat_text
 from tailbite.convert.calibration.datasets import JSON_LINES, MAX_BYTES, find_file
-from tailbite.convert.calibration.openings import chat_text
 from tailbite.convert.calibration.records import FIELDS, ONE_A_LINE, Passage, parse_line, parse_record
 from tailbite.errors import InputError, UnsupportedError
 

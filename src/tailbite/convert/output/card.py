@@ -53,8 +53,9 @@ def describe(report: Report, *, source: str, on_hub: bool, calibration: str, cod
 
 
 def is_card(file: Path) -> bool:
-    """Whether a README is one that `describe` wrote, and not the user's own."""
-    return file.is_file() and _SIGNATURE.encode() in file.read_bytes()
+    """Whether a README is one that `describe` wrote, and not the user's own or one with notes at its end."""
+    text = file.read_bytes() if file.is_file() else b""
+    return _SIGNATURE.encode() in text and text.rstrip().endswith(f"]({PLOT})".encode())
 
 
 def _code(text: str) -> str:

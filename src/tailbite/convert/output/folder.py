@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 import filelock
 
-from tailbite.convert.output.occupants import loaded_files, old_model, taken_names
+from tailbite.convert.output.occupants import RECORD, loaded_files, old_model, taken_names
 from tailbite.convert.output.work import Work, flush, write_whole
 from tailbite.errors import CapacityError, InputError
 
@@ -40,6 +41,7 @@ class Output:
                 raise InputError(f"{nearest} is a file; give a new or empty folder for the output")
             if not os.access(nearest, os.W_OK):
                 raise InputError(f"cannot write to {nearest}; give another folder for the output")
+            self._refuse_links()
             if nearest != folder or (self.work.path / _MOVING).is_file():  # the move is undone first, under the lock
                 return []
             others = sorted(entry.name for entry in folder.iterdir() if entry.name not in _OWN)
@@ -53,17 +55,25 @@ class Output:
                     f"{folder} is not empty (it holds {others[0]}); move that away, give a new folder, or give "
                     "--overwrite to replace a conversion in it"
                 )
-            old = old_model(folder, texts) if "config.json" in others or not self.work.is_started else []
+            has_model = "config.json" in others or RECORD in others or not self.work.is_started
+            old = old_model(folder, texts) if has_model else []
             old += [name for name, text in texts.items() if name not in old and _holds(folder / name, text)]
             self._refuse_strangers(texts, old)
         except OSError as error:
             raise InputError(f"cannot write to {folder}: {error.strerror}") from error
         return old
 
+    def refuse_inside(self, inputs: Iterable[Path]) -> None:
+        """The work folder is emptied, so nothing that the conversion reads may lie in it."""
+        for path in inputs:
+            if Path(os.path.realpath(path)).is_relative_to(self.work.path):
+                raise InputError(f"{path} lies in the work folder {self.work.path}, which gets deleted; move it out")
+
     @contextmanager
     def staged(self, texts: Mapping[str, bytes | None]) -> Iterator[Work]:
         """A work folder whose model moves up when the body succeeds. After a failure, saved pieces stay."""
         folder, work, created = self.folder, self.work, not self.folder.exists()
+        self._refuse_links()
         lock = filelock.FileLock(folder / _LOCK, blocking=False)
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -93,12 +103,21 @@ class Output:
                 if created:
                     folder.rmdir()  # fails, as it should, unless the folder is empty
 
+    def _refuse_links(self) -> None:
+        """What a link leads to would be written and deleted as if it were ours."""
+        for path in chain([self.folder / _LOCK, self.work.path], self.work.path.rglob("*")):
+            if path.is_symlink():
+                raise InputError(
+                    f"{path} is a link, and a conversion's work must lie in its own folder; remove the link, or give "
+                    "an output folder on the disk that you want"
+                )
+
     def _refuse_strangers(self, new: Collection[str], old: Collection[str]) -> None:
         """Any other file that the output would replace, or that a loader would take for a part of it, is the user's."""
         for name in (*loaded_files(self.folder), *taken_names(self.folder, new)):
             if name not in old:
                 raise InputError(
-                    f"{self.folder} holds {name}, which is in the way and is not this command's to replace; move it "
+                    f"{self.folder} holds {name}, which is in the way and is not as a conversion left it; move it "
                     "away and repeat the command, which keeps any finished work"
                 )
 

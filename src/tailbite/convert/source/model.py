@@ -16,6 +16,7 @@ from tailbite.checkpoint.experts import expert_paths
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, block_paths, is_linear, linear_parts, stored_names
 from tailbite.checkpoint.skeleton import empty_model
+from tailbite.checkpoint.unused import dropped, no_place
 from tailbite.convert.source.experts import SplitExperts
 from tailbite.convert.source.stored import ExpertSlice, StoredTensors, ahead, check_not_quantized
 from tailbite.errors import InputError, UnsupportedError
@@ -257,15 +258,10 @@ class Source:
 
     def _adopt_extras(self) -> list[str]:
         """The tensors of a multimodal checkpoint for which the language model has no place. They are copied."""
-        blocks, optional = self.block_paths[0].removesuffix("0"), self.model._keys_to_ignore_on_load_unexpected or ()
-        extras = []
-        for name, stored in sorted(self._stored.unused().items()):
-            if not name.startswith(blocks):
-                extras += [name] if self._is_multimodal else []
-            elif name.endswith((".weight", ".bias")) and not any(re.search(pattern, name) for pattern in optional):
-                raise InputError(
-                    f"tensor {stored} in {self.checkpoint.folder} has no place in the model of its config.json"
-                )
+        blocks, unused = self.block_paths[0].removesuffix("0"), self._stored.unused()
+        if needed := dropped(self.model, sorted(unused)):
+            raise no_place(self.model, unused[needed[0]])
+        extras = sorted(name for name in unused if self._is_multimodal and not name.startswith(blocks))
         for name in extras:
             self._stored.adopt(name)
         return extras
