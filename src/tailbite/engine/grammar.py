@@ -15,8 +15,14 @@ from tailbite.rowwise.choice.rules import Mask
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
-LONGEST_SOURCE = 1 << 18  # characters of a schema, regex or grammar
+# Past such sizes llguidance takes seconds and gigabytes, or overflows its stack, which ends the process.
+LONGEST_SOURCE, LONGEST_REGEX = 1 << 18, 1 << 13  # characters
 DEEPEST_SCHEMA = 64  # objects and arrays within each other
+LONGEST_CHAIN = 1000  # levels of rules or references; a stack of 8 MB lasts for about 1700
+MOST_ITEMS, MOST_PROPERTIES = 10_000, 2000
+
+# Comments, strings and regexes, which hide what is in them; schemas; and what begins a rule or a group.
+_LARK_PART = re.compile(r"""(?:#|//).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])*+/?|%json\s*|[:(\[]""")
 
 # At most one space, after a comma or a colon. With more freedom small models write newlines without end, and
 # `whitespace_pattern` is no bound in llguidance 1.7, which lets it repeat.
@@ -118,18 +124,32 @@ class Grammars:
 
 
 def _definition(option: str, source: object) -> str:
-    from llguidance import LLMatcher, grammar_from
+    from llguidance import LLMatcher
+    from llguidance.gbnf_to_lark import any_to_lark
 
+    if option == "regex":
+        return LLMatcher.grammar_from_regex(_text(source, LONGEST_REGEX))
     if option == "json_schema":
-        return LLMatcher.grammar_from_json_schema(_schema(source), overrides=_JSON_OPTIONS)
-    return grammar_from("regex" if option == "regex" else "grammar", _text(source))
+        schema = _schema(source)
+        _check_chain(_schema_chain(json.loads(schema)))
+        return LLMatcher.grammar_from_json_schema(schema, overrides=_JSON_OPTIONS)
+    text = _text(source)
+    try:
+        lark = any_to_lark(text)
+    except RecursionError:
+        raise
+    except Exception as error:  # the converter raises no narrower class
+        raise ValueError(f"it has no Lark rule `start:`, and as GBNF: {error}") from None
+    _check_chain(_lark_chain(lark))
+    return LLMatcher.grammar_from_lark(lark)
 
 
-def _text(source: object) -> str:
+def _text(source: object, longest: int = LONGEST_SOURCE) -> str:
     if not isinstance(source, str):
         raise ValueError(f"it must be a string, not {type(source).__name__}")
-    if len(source) > LONGEST_SOURCE:
-        raise ValueError(f"it has {len(source)} characters, and the limit is {LONGEST_SOURCE}")
+    if len(source) > longest:
+        raise ValueError(f"it has {len(source)} characters, and the limit is {longest}")
+    source.encode()  # refuses half a surrogate pair
     return source
 
 
@@ -139,17 +159,54 @@ def _schema(source: object) -> str:
         raise ValueError("no value satisfies it")
     if schema is not True and not isinstance(schema, Mapping):
         raise ValueError(f"it must be an object or true, not {type(schema).__name__}")
-    # x-guidance holds llguidance's own options, by which a schema could lift the limits or go unenforced.
+    # x-guidance holds llguidance's own options, by which a schema could go unenforced.
     schema = {} if schema is True else {key: value for key, value in schema.items() if key != "x-guidance"}
-    text = _text(json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":")))
-    level = [json.loads(text)]
-    for _ in range(DEEPEST_SCHEMA):
-        inner = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        level = [value for value in inner if isinstance(value, dict | list)]
-    if level:
-        raise ValueError(f"it is nested more than {DEEPEST_SCHEMA} deep")
-    return text
+    return _text(json.dumps(schema, allow_nan=False, ensure_ascii=False, separators=(",", ":")))
+
+
+def _schema_chain(schema: object) -> int:
+    """Checks its sizes, and bounds how deep its references can lead: a chain passes each target once."""
+    deepest_use: dict[str, int] = {}
+    level = [schema]
+    for depth in range(1, DEEPEST_SCHEMA + 2):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return depth + sum(deepest_use.values())
+        for each in containers:
+            if isinstance(each, dict):
+                _check_sizes(each)
+                if isinstance(each.get("$ref"), str):
+                    deepest_use[each["$ref"]] = depth
+        level = [value for each in containers for value in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(f"it is nested more than {DEEPEST_SCHEMA} deep")
+
+
+def _check_sizes(schema: dict[str, Any]) -> None:
+    for name in "minItems", "maxItems":
+        if isinstance(schema.get(name), int | float) and schema[name] > MOST_ITEMS:
+            raise ValueError(f"{name} is {schema[name]}, and the limit is {MOST_ITEMS}")
+    for name in "properties", "required", "prefixItems":
+        if isinstance(schema.get(name), dict | list) and len(schema[name]) > MOST_PROPERTIES:
+            raise ValueError(f"{name} has {len(schema[name])} entries, and the limit is {MOST_PROPERTIES}")
+
+
+def _lark_chain(lark: str) -> int:
+    """Bounds how deep its rules can lead, by their number and that of their brackets."""
+    count, deepest_schema, place = 0, 0, 0
+    while found := _LARK_PART.search(lark, place):
+        place = found.end()
+        count += found[0] in (":", "(", "[")
+        if found[0].startswith("%json"):
+            schema, place = json.JSONDecoder().raw_decode(lark, place)
+            deepest_schema = max(deepest_schema, _schema_chain(schema))
+    return count + deepest_schema
+
+
+def _check_chain(length: int) -> None:
+    if length > LONGEST_CHAIN:
+        raise ValueError(f"its rules or references could lead {length} levels deep, and the limit is {LONGEST_CHAIN}")
 
 
 def _line(message: object) -> str:
-    return re.sub(r"\s+", " ", str(message).replace("<non-verbose/>", "")).strip()[:300]
+    text = str(message).replace("<non-verbose/>", "").replace("NoExtensionBias", "no text satisfies it")
+    return " ".join(text.split())[:300]

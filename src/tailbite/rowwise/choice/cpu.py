@@ -201,7 +201,7 @@ def _penalize(row: Any, numbers: Any, text: Any, scores: Any, marks: Any, width:
 
 @subroutine
 def _keep(scores: Any, ranks: Any, width: int, floor: int, count: int) -> tuple[int, int]:
-    """Puts the best `count` that reach `floor` in `ranks`. Returns how many there are, and the floor that leaves them."""
+    """Puts the best `count` that reach `floor` in `ranks`. Returns their number, and a floor that leaves just them."""
     found = 0
     for start in range(0, width, _RUN):
         if _peak(scores, start) >= floor >> 32:
@@ -282,7 +282,7 @@ def _race(scores: Any, bounds: Any, width: int, floor: int, best: int, heat: Any
 
 @subroutine
 def _weight(score: Any, peak: Any, scale: Any) -> Any:
-    """2^((score - peak) * scale) to about 22 bits, and next to 0 below 2^-100. The library's would not be vectorized."""
+    """2^((score - peak) * scale) to about 22 bits, and 2^-100 at least. The library's would not be vectorized."""
     power = (score - peak) * scale
     power = power if power > f32(-100) else f32(-100)
     whole = i32(power - f32(0.5))

@@ -92,7 +92,8 @@ class Packed(NamedTuple):
 
 
 def pack(draws: Sequence[Draw], records: Sequence[Record]) -> Packed:
-    rows, lists, end, cuts, most = [], [], len(draws) * ROW_WORDS, 0, -1
+    rows: list[bytes] = []
+    lists, end, cuts, most = [], len(draws) * ROW_WORDS, 0, -1
     for (source, text, banned, mask, forced), record in zip(draws, records, strict=True):
         address, length, last = record.text_fields(text) if record.reads_text else (0, 0, 0)
         key = text.noise_key() if record.is_random else 0
