@@ -48,5 +48,5 @@ def test_the_engines_suite_runs_every_load(small, monkeypatch):
     monkeypatch.setitem(shapes.SHAPES, "small", ("llama", (1, 128, 128, 4, 2, 32, 384, 512), {}))
     monkeypatch.setitem(engine.LOADS, "cpu", engine.Load("small", 3, 2, 40, 300, 3, 4))
     results = list(engine.engine(torch.device("cpu")))
-    assert len(results) == 10 and all(result.microseconds > 0 for result in results)
-    assert [result.note for result in results[7:9]] == ["200 cached"] * 2
+    assert len(results) == 11 and all(result.microseconds > 0 for result in results)
+    assert [result.note for result in results[8:10]] == ["200 cached"] * 2

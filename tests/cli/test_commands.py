@@ -9,6 +9,7 @@ from importlib import import_module
 import pytest
 import torch
 from exl3_checkpoints import edit_config, edit_tensors, write_exl3
+from scripted_models import write_scripted
 from tiny_models import tiny_tokenizer
 
 import tailbite
@@ -70,7 +71,8 @@ def test_chat_keeps_the_conversation_until_reset(command, original, prompts, mon
     assert prompts[2:] == [f"{opening}three</s>\n<s>assistant\n"]
 
 
-def test_ctrl_c_ends_an_answer_and_not_the_chat(command, original, prompts, monkeypatch, device):
+def test_ctrl_c_ends_an_answer_and_not_the_chat(command, tmp_path, monkeypatch, device):
+    endless = write_scripted(tmp_path)
     calls, real, handler = itertools.count(), generate_command.say, signal.getsignal(signal.SIGINT)
 
     def say(*arguments, **options):
@@ -80,11 +82,10 @@ def test_ctrl_c_ends_an_answer_and_not_the_chat(command, original, prompts, monk
 
     monkeypatch.setattr(generate_command, "say", say)
     monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n"))
-    status, _, err = command("chat", original, "--temperature", 0, "--max-new-tokens", 60, "--device", device)
+    status, _, err = command("chat", endless, "--temperature", 0, "--max-new-tokens", 500, "--device", device)
     (_, first), (computed, second) = re.findall(r"(\d+) prompt tokens .*?; (\d+) new", err)
-    assert (status, second) == (0, "60") and 3 <= int(first) < 60
-    assert prompts[1].startswith(prompts[0]) and prompts[1].endswith("</s>\n<s>user\ntwo</s>\n<s>assistant\n")
-    assert int(computed) <= len(tiny_tokenizer()(prompts[1].removeprefix(prompts[0]))["input_ids"]) < 40
+    assert (status, second) == (0, "500") and 3 <= int(first) < 500
+    assert int(computed) <= len("assistant:zzz.user:two.\n!")  # three tokens were shown, and the first turn is cached
     assert signal.getsignal(signal.SIGINT) is handler
 
 

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tailbite
-from tailbite.cache import Pages
 from tailbite.hosted.batch import Batch
 from tailbite.memory.centring import key_drift
 from tailbite.memory.needs import Needs, PageNeeds
@@ -274,12 +273,10 @@ def test_running_out_of_memory_half_way_leaves_the_cache_usable(monkeypatch):
     core, x = make(windows=(None, None), bits=8), text(1, 70)
     feed(core, x[:, :, :60])
 
-    def fail(pages, count, usual=Pages.resized):
-        if pages is core.memory.pools.paged[1].pages:
-            raise torch.OutOfMemoryError
-        return usual(pages, count)
+    def fail(count):
+        raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(tailbite.CapacityError, match="only 64 fit"):
-        patch.setattr(Pages, "resized", fail)
+        patch.setattr(core.memory.pools.banks[1], "resize_pages", fail)
         core.begin(1, 500)
     assert relative_error(feed(core, x[:, :, 60:], [4]), exact(x, (None, None))[:, 60:]) < 0.01

@@ -42,9 +42,10 @@ def test_rates_may_differ_inside_a_group(rates, device):
     assert_agrees(packed(tiny_model("qwen2"), device, rates))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
-def test_many_rows(architecture, device):
-    assert_agrees(packed(tiny_model(architecture), device), [30] * 6)
+@pytest.mark.parametrize("architecture", ["qwen2", "gemma3_text"])
+@pytest.mark.parametrize("prompt", [30, 100, 300])
+def test_many_rows(architecture, device, prompt):
+    assert_agrees(packed(tiny_model(architecture), device), [prompt] * 6)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
@@ -68,7 +69,7 @@ def test_the_gpu_kernels_of_half_a_block_in_the_emulator(monkeypatch, rows):
     (block,), (own,), x = fused(model).blocks, model.model.layers, torch.randn(rows, 128).half()
     expected = x + own.post_feedforward_layernorm(own.mlp(own.pre_feedforward_layernorm(x)))
     as_on_a_gpu(monkeypatch, 3)
-    monkeypatch.setattr(linear, "FUSED_ROWS", 1)
+    monkeypatch.setattr(linear.cuda, "most_fused_rows", lambda card: 1)
     assert relative_error(block.after_mlp(block.mlp(x, None, norm=block.before_mlp), x), expected) < 1e-2
 
 
@@ -92,10 +93,12 @@ def test_autocast_does_not_reach_the_fused_step(device):
         assert torch.equal(fused_logits(runner_for(model, 2), (20, 20), 2), expected)
 
 
-def test_a_residual_of_any_width_is_added(device, monkeypatch):
+@pytest.mark.parametrize(("rows", "width"), [(1, 130), (300, 128), (900, 130)])
+def test_a_residual_of_any_width_is_added(device, monkeypatch, rows, width):
     if device.type == "cpu":
         as_on_a_gpu(monkeypatch, 5)
-    layer = random_layer(128, 130, 4, "mul1").to(device)
-    x, residual = torch.randn(1, 128, device=device).half(), torch.randn(1, 130, device=device).half()
-    (y,) = linear.Linear([layer])([x], residual=residual)
+        monkeypatch.setattr(linear.cuda, "most_fused_rows", lambda card: 1)
+    layer = random_layer(128, width, 4, "mul1", rows > 1).to(device)
+    x, residual = torch.randn(rows, 128, device=device).half(), torch.randn(rows, width, device=device).half()
+    (y,) = linear.Linear([layer])([x], residual=residual.clone())
     torch.testing.assert_close(y, layer(x) + residual, rtol=0, atol=8e-3)  # two fp16 steps at 4

@@ -1,9 +1,11 @@
 """The suite `engine`: a warm Engine with a 4-bit cache, under loads that a server meets."""
 
 import itertools
+import math
 import statistics
 import string
 import time
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -41,12 +43,13 @@ _SAMPLING = {
     "presence_penalty": 0.2,
     "frequency_penalty": 0.2,
 }
-_RECORD = {"name": {"type": "string", "maxLength": 40}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
-_SCHEMA = {
-    "type": "array",
-    "minItems": 100,
-    "items": {"type": "object", "properties": _RECORD, "required": list(_RECORD), "additionalProperties": False},
-}
+
+
+def _schema(**limits: int) -> dict[str, Any]:
+    """A long list of records. Near a limit on a string's length, a mask takes thirty times as long."""
+    fields = {"name": {"type": "string", **limits}, "age": {"type": "integer", "minimum": 0, "maximum": 120}}
+    record = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    return {"type": "array", "minItems": 100, "items": record}
 
 
 def random_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
@@ -70,6 +73,9 @@ class _Cases:
         room = 2 * load.streams * load.prompt + 2 * load.long_prompt
         tokenizer = random_tokenizer(self._vocabulary)
         self.subject.model.generation_config.eos_token_id = tokenizer.eos_token_id
+        # Random weights would never end a string. With this bias one has about eight tokens.
+        quote = {tokenizer.convert_tokens_to_ids('"'): math.log(self._vocabulary / 5)}
+        self.closing_strings = {"temperature": 1.0, "logit_bias": quote}
         self.engine = Engine(self.subject.model, tokenizer, cache_bits=4, cache_tokens=room, max_batch=load.streams)
 
     def _prompt(self, length: int) -> np.ndarray:
@@ -154,7 +160,7 @@ class _Cases:
 
 def _busy_share(seconds: float) -> float:
     """Of the coming time, the share in which the card runs a kernel or a copy."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with warnings.catch_warnings(action="ignore"), profile(activities=[ProfilerActivity.CUDA]) as profiler:
         time.sleep(seconds)
     events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
     spans = sorted((e.start_ns(), e.start_ns() + e.duration_ns()) for e in events if e.device_type().name == "CUDA")
@@ -172,7 +178,8 @@ def engine(device: torch.device) -> Iterator[Result]:
         yield (greedy := cases.streams(load.sampled_streams, "greedy"))
         rival = Rival("greedy", greedy.microseconds)
         yield cases.streams(load.sampled_streams, "top-p and penalties", rival, **_SAMPLING)
-        yield cases.streams(load.sampled_streams, "a JSON schema", rival, json_schema=_SCHEMA)
+        for kind, schema in (("a JSON schema", _schema()), ("the same with a maxLength", _schema(maxLength=40))):
+            yield cases.streams(load.sampled_streams, kind, rival, json_schema=schema, **cases.closing_strings)
         yield cases.pause()
         yield cases.first_token(after_its_end=True)
         yield cases.first_token(after_its_end=False)

@@ -24,7 +24,14 @@ _FILL = 0.85  # of a GPU's free memory, before blocks spill to the CPU; the cach
 
 
 def device_of(module: nn.Module) -> torch.device:
-    return next(itertools.chain(module.parameters(), module.buffers())).device
+    """Of the tensor that lies nearest to its top."""
+    modules = [module]
+    for each in modules:
+        for tensor in itertools.chain(each._parameters.values(), each._buffers.values()):
+            if tensor is not None:
+                return tensor.device
+        modules += [child for child in each._modules.values() if child is not None]
+    raise InputError(f"{type(module).__name__} has no weights")
 
 
 def check_fits(what: str, needed: int, *devices: torch.device) -> None:

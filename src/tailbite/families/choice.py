@@ -31,7 +31,7 @@ def decoder_of(model: PreTrainedModel) -> Decoder | None:
 @torch.inference_mode()
 def fused(model: PreTrainedModel) -> Decoder:
     """A new Decoder over the model's modules as they are now. Raises NotFused, with the reason."""
-    modules = list(model.modules())
+    modules = _modules_of(model)
     global_hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     if model.training or global_hooks or any(map(_is_watched, modules)):
         raise NotFused("it is in training mode, or has hooks")
@@ -45,10 +45,18 @@ def fused(model: PreTrainedModel) -> Decoder:
     return traced(model, modules)
 
 
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """Five times as quick as `modules`, which builds each one's name. This delays every call of `generate`."""
+    modules = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+    return modules
+
+
 def _is_watched(module: nn.Module) -> bool:
     """Whether someone counts on the module being called. The libraries' own hooks move or record tensors."""
-    if "forward" in vars(module):
-        return True
+    if "forward" in vars(module) or not (module._forward_hooks or module._forward_pre_hooks):
+        return "forward" in vars(module)
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     owners = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
-    return bool(hooks) and any(not owner.startswith(("tailbite.", "transformers.")) for owner in owners)
+    return any(not owner.startswith(("tailbite.", "transformers.")) for owner in owners)

@@ -134,7 +134,7 @@ class Batch:
         out = q.new_zeros(*q.shape[:2], v.shape[2])
         for number, (steps, rows) in enumerate(current.parts):
             if number:
-                self.memory.centre(current.crossing, [keys])
+                self.memory.pools.bank_of(keys).centre([sequence.seat for sequence in current.crossing])
             own = slice(None) if rows is None else rows[keys.device]
             out[own] = keys.attend(steps[keys.device], q[own], k[own], v[own], **options)
         return out

@@ -39,7 +39,7 @@ class Attention:
         return [self.rope] if self.rope else []
 
     def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
-        drift = self.rope.drift(self.size, like.device) if self.rope else None
+        drift = self.rope.drift(self.size, like.device) if self.rope and packed else None
         magnitudes = Magnitudes()
         if packed and norm:
             _, keys, values = self._heads(self.inputs([noise_like(like, like.shape[-1])], norm=norm))

@@ -1,6 +1,7 @@
 """A block, which owns the residual stream, and what it asks of its two halves.
 
-Both halves give residual + f(norm(x)) for x [rows, hidden], and fuse what they can of that. Neither keeps a length.
+Both halves give residual + f(norm(x)) for x [rows, hidden], and fuse what they can of that. The result may be
+written over the residual. Neither keeps a length.
 """
 
 from dataclasses import dataclass

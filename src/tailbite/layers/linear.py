@@ -1,5 +1,6 @@
 """Linear modules on one input, with what the packed kernels can take in: a norm or a gate before, a residual after."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, cast
@@ -15,7 +16,6 @@ from tailbite.rowwise.reference import Norm as RmsNorm
 from tailbite.trellis.linear import cuda
 from tailbite.trellis.linear.cuda import Matrix
 from tailbite.trellis.linear.module import TrellisLinear
-from tailbite.trellis.linear.plan import FUSED_ROWS
 from tailbite.trellis.linear.sharing import shared_launches
 
 # [rows, width] tensors that are one tensor's columns, side by side. Joining them would cost a launch and a copy.
@@ -50,7 +50,7 @@ class Linear:
         return sum(cast(int, layer.out_features) for layer in self.layers)
 
     def __call__(self, columns: Columns, *, norm: Norm | None = None, residual: Tensor | None = None) -> Columns:
-        """A gate may write over `columns`. With a residual the result is one tensor."""
+        """A gate may write over `columns`. With a residual the result is one tensor, which may be written over it."""
         inner_norm = norm.fusable(columns[0]) if norm else None
         if self._products is None or self._products.norm is not inner_norm:
             self._products = self._bind(inner_norm)
@@ -63,6 +63,10 @@ class Linear:
             outputs = [product(x) for product in products]
         else:
             x = _gated(columns, self.gate) if self.gate else norm(joined(columns)) if norm else joined(columns)
+            if residual is not None and x.is_cuda and products and len(self.layers) == 1:
+                layer = cast(TrellisLinear, self.layers[0])
+                cuda.decode_and_multiply(x, _matrix(layer), layer.codebook, residual, add=True)
+                return [residual]
             outputs = [layer(x) for layer in self.layers]
         return outputs if residual is None else [joined(outputs).add_(residual)]
 
@@ -71,18 +75,23 @@ class Linear:
         if len(packed) < len(self.layers):
             return _Products([], 0, norm)
         products: list[Callable[..., Tensor]] = []
-        most_rows = FUSED_ROWS
+        most_rows = sys.maxsize
         for group in (packed[launch] for launch in shared_launches(packed)):
-            matrices = [Matrix(each.trellis, each.suh, each.svh, each.bias, each.out_features) for each in group]
+            matrices = list(map(_matrix, group))
             codebook = group[0].codebook
             if matrices[0].trellis.is_cuda:
                 products.append(partial(cuda.fused, matrices=matrices, codebook=codebook, norm=norm, gate=self.gate))
+                most_rows = min(most_rows, cuda.fused_rows(matrices))
             else:
                 from tailbite.trellis.linear.cpu_fused import FEW_ROWS, Product  # brings in numba
 
                 products.append(Product(matrices, codebook, norm=norm, gate=self.gate))
                 most_rows = min(most_rows, FEW_ROWS[codebook])
         return _Products(products, most_rows, norm)
+
+
+def _matrix(layer: TrellisLinear) -> Matrix:
+    return Matrix(layer.trellis, layer.suh, layer.svh, layer.bias, layer.out_features)
 
 
 def _gated(columns: Columns, activation: str) -> Tensor:

@@ -3,8 +3,8 @@
 All is allocated outside inference mode, or `model.generate` could not write it after `tailbite.generate`.
 """
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tailbite.cache.formats import Width
 from tailbite.errors import CapacityError
+from tailbite.memory.bank import Bank, kind_of
 from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.magnitudes import layer_widths
 from tailbite.memory.needs import Needs, PageNeeds
@@ -20,31 +21,19 @@ from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import send
 from tailbite.runtime.device import free_bytes
 
-_FEW_MOVES = 4  # so many pages are copied by one launch for all layers, through views that the host must make
-
 
 def rounded(pages: int) -> int:
     """Up by less than 1/64, which keeps the copying linear. A power of two stays."""
     return pages + -pages % (1 << max(pages.bit_length() - 7, 0))
 
 
-def copy_all(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
-    """Copies each (source, target), with one launch for all of a device and type."""
-    groups: dict[object, tuple[list[Tensor], list[Tensor]]] = {}
-    for source, target in pairs:
-        sources, targets = groups.setdefault((target.device, target.dtype), ([], []))
-        sources.append(source)
-        targets.append(target)
-    for sources, targets in groups.values():
-        if targets[0].itemsize == 1:  # FP8 has no such copy
-            sources, targets = ([tensor.view(torch.uint8) for tensor in side] for side in (sources, targets))
-        torch._foreach_copy_(targets, sources)
-
-
 class Pools:
-    """Layers with the same window share a page table and its pool of page numbers."""
+    """Layers with the same window share a page table and its pool of page numbers.
 
-    def __init__(self, needs: Sequence[Needs], bits: tuple[Width, Width], ring: Ring | None) -> None:
+    Up to `stacked` layers share a bank. While a bank grows, its old pages exist beside the new ones.
+    """
+
+    def __init__(self, needs: Sequence[Needs], bits: tuple[Width, Width], ring: Ring | None, stacked: int) -> None:
         paged = [each.pages for each in needs if each.pages]
         windows = list(dict.fromkeys(each.window for each in paged))
         widths = iter(layer_widths([each.magnitudes for each in paged], bits, centred=bool(ring and ring.centres)))
@@ -52,7 +41,12 @@ class Pools:
         self.layers = [LayerState(each) for each in needs]
         for layer, each in zip(self.layers, needs, strict=True):
             if each.pages is not None:
-                layer.keys = PagedLayer(each.pages, each.device, next(widths), ring, windows.index(each.pages.window))
+                layer.keys = PagedLayer(each.pages, each.device, next(widths), windows.index(each.pages.window))
+        alike: dict[object, list[PagedLayer]] = defaultdict(list)
+        for keys in self.paged:
+            alike[kind_of(keys)].append(keys)
+        groups = (group[start : start + stacked] for group in alike.values() for start in range(0, len(group), stacked))
+        self.banks = [Bank(group, self.tables[group[0].table], ring) for group in groups]
         self.devices = list(dict.fromkeys(each.device for each in needs))
         self.seats = 0
         self.version = 0  # rises whenever a tensor changes its address
@@ -63,7 +57,17 @@ class Pools:
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(bank.nbytes for bank in self.banks) + sum(tensor.nbytes for tensor in self._recurrent)
+
+    @property
+    def _recurrent(self) -> list[Tensor]:
+        return [tensor for layer in self.layers for tensor in layer.recurrent.values()]
+
+    def bank_of(self, layer: PagedLayer) -> Bank:
+        return next(bank for bank in self.banks if layer in bank.layers)
+
+    def page_bytes(self, table: PageTable) -> int:
+        return sum(bank.page_bytes for bank in self.banks if bank.table is table)
 
     def serves(self, needs: Sequence[Needs]) -> bool:
         """Whether layers with these needs can run on what was made for others."""
@@ -79,47 +83,54 @@ class Pools:
 
     @torch.inference_mode(False)
     def refit(self, number: int, needs: PageNeeds) -> PagedLayer:
-        """Replaces the keys of a layer, which must hold no tokens, by others of these sizes."""
+        """Replaces the keys of a layer, which has a bank of its own and no tokens, by others of these sizes."""
         old = self.layers[number].keys
         assert old is not None
-        new = self.layers[number].keys = PagedLayer(needs, old.device, old.bits, old.ring, old.table)
-        new.pages = new.pages.resized(old.pages.count)
-        new.resize_seats(self.seats)
+        new = self.layers[number].keys = PagedLayer(needs, old.device, old.bits, old.table)
+        before = self.bank_of(old)
+        bank = self.banks[self.banks.index(before)] = Bank([new], before.table, before.ring)
+        bank.resize_pages(before.count)
+        bank.resize_seats(self.seats)
         return new
 
     @torch.inference_mode(False)
     def resize_seats(self, seats: int) -> None:
+        if seats == self.seats:
+            return
         self.version += 1
         try:
+            for bank in self.banks:
+                bank.resize_seats(seats)
             for layer in self.layers:
-                layer.resize_seats(seats)
+                layer.recurrent = {name: _resized(tensor, seats) for name, tensor in layer.recurrent.items()}
         except torch.OutOfMemoryError:
-            raise CapacityError(f"{seats} sequences do not fit on {layer.device}; use a smaller batch") from None
+            raise CapacityError(f"the states of {seats} sequences do not fit; use a smaller batch") from None
         self.seats = seats
         for table in self.tables:
             table.resize_seats(seats)
 
-    def copy_seats(self, pairs: Sequence[tuple[int, int]]) -> None:
-        seated = [tensor for layer in self.layers for tensor in layer.seated]
-        copy_all((tensor[source], tensor[target]) for tensor in seated for source, target in pairs)
+    def copy_seats(self, pairs: Moves) -> None:
+        seated = [tensor for bank in self.banks for tensor in bank.seated]
+        self._copy([*seated, *(tensor[None] for tensor in self._recurrent)], pairs)
 
     def clear_seats(self, seats: Sequence[int]) -> None:
         """Statistics stay: they are always finite, and none is read before it has been estimated again."""
-        for layer in self.layers:
-            rings = [layer.keys.rings] if layer.keys and layer.keys.exact is not None else []
-            if views := [tensor[seat] for tensor in (*layer.recurrent.values(), *rings) for seat in seats]:
-                torch._foreach_zero_(views)
+        rings = [tensor for bank in self.banks for tensor in bank.seated[:1]]
+        if tensors := [*rings, *(tensor[None] for tensor in self._recurrent)]:
+            chosen = self.on_devices(np.array(seats))
+            for tensor in tensors:
+                tensor.index_fill_(1, chosen[tensor.device], 0)
 
     def copy_pages(self, number: int, moves: Moves) -> None:
-        members = [layer for layer in self.paged if layer.table == number] if moves else []
-        if len(moves) <= _FEW_MOVES:
-            copy_all(
-                (t[source], t[target]) for layer in members for t in layer.pages.tensors for source, target in moves
-            )
-            return
-        pairs = self.on_devices(np.array(moves).T)
-        for layer in members:
-            layer.pages.copy_pages(*pairs[layer.device])
+        banks = [bank for bank in self.banks if bank.table is self.tables[number]] if moves else []
+        self._copy([tensor for bank in banks for tensor in bank.paged], moves)
+
+    def _copy(self, tensors: list[Tensor], pairs: Moves) -> None:
+        """Along their second axis."""
+        sent = self.on_devices(np.array(pairs).T) if tensors and pairs else {}
+        for tensor in tensors if sent else ():
+            sources, targets = sent[tensor.device]
+            tensor[:, targets] = tensor[:, sources]
 
     def grow(self, counts: Sequence[int], wished: Sequence[int], margin: int = 0) -> None:
         """To the `wished` numbers of pages if those fit with `margin` bytes to spare, and else to `counts`."""
@@ -144,13 +155,12 @@ class Pools:
 
     def check_fits(self, counts: Sequence[int], margin: int = 0) -> None:
         for device in self.devices:
-            layers = [layer for layer in self.paged if layer.device == device]
-            held = [layer.page_bytes * layer.pages.count for layer in layers]
-            # Layers grow one at a time, so the old pages of one exist beside the new ones.
+            banks = [bank for bank in self.banks if bank.device == device]
+            held = [bank.page_bytes * bank.count for bank in banks]
             room = sum(held) + max(free_bytes(device) - margin - max(held, default=0), 0)
             page_bytes: Counter[int] = Counter()
-            for layer in layers:
-                page_bytes[layer.table] += layer.page_bytes
+            for bank in banks:
+                page_bytes[self.tables.index(bank.table)] += bank.page_bytes
             if sum(counts[number] * size for number, size in page_bytes.items()) > room:
                 longest = max(page_bytes, key=counts.__getitem__)
                 rest = sum(counts[number] * size for number, size in page_bytes.items() if number != longest)
@@ -160,11 +170,17 @@ class Pools:
     @torch.inference_mode(False)
     def _resize(self, number: int, count: int) -> None:
         self.version += 1
-        for layer in self.paged:
+        for bank in (bank for bank in self.banks if bank.table is self.tables[number]):
             try:
-                layer.pages = layer.pages.resized(count) if layer.table == number else layer.pages
+                bank.resize_pages(count)
             except torch.OutOfMemoryError:  # free memory may lie in pieces that are each too small
-                raise _too_many(count, len(self.tables[number].pool), layer.device) from None
+                raise _too_many(count, len(bank.table.pool), bank.device) from None
+
+
+def _resized(tensor: Tensor, count: int) -> Tensor:
+    new = tensor.new_zeros(count, *tensor.shape[1:])
+    new[: len(tensor)] = tensor[:count]
+    return new
 
 
 def _too_many(pages: int, fitting: int, device: torch.device) -> CapacityError:

@@ -11,23 +11,21 @@ import torch
 
 from tailbite.cache import Bits
 from tailbite.cache.formats import parse_bits
-from tailbite.memory import statistics
 from tailbite.memory.exact_tokens import UNDO, Ring
 from tailbite.memory.needs import Needs
 from tailbite.memory.page_table import BEHIND_WINDOW, PAGE_SIZE, PageTable
 from tailbite.memory.pools import Pools, rounded
 from tailbite.memory.sequence import Chunk, Sequence
-from tailbite.memory.state import PagedLayer
 from tailbite.memory.step import Shape, Step, describe
 
 
 class Memory:
     """Its pools grow as far as they must, and no further."""
 
-    def __init__(self, needs: Items[Needs], *, bits: Bits, exact_tokens: int | None = None) -> None:
+    def __init__(self, needs: Items[Needs], *, bits: Bits, exact_tokens: int | None = None, stacked: int = 1) -> None:
         self.bits, ring = parse_bits(bits), Ring.keeping(exact_tokens)
         self.ring = None if self.bits == (16, 16) else ring
-        self.pools = Pools(needs, self.bits, self.ring)
+        self.pools = Pools(needs, self.bits, self.ring, stacked)
         self.recurrent = any(each.recurrent for each in needs)
         self._undo = UNDO
         self._seated: dict[int, Sequence] = {}
@@ -109,16 +107,12 @@ class Memory:
     def commit(self, sequences: Items[Sequence], accepted: Items[int]) -> None:
         """Each sequence keeps so many tokens of the step that has been queued."""
         complete = [s for s, count in zip(sequences, accepted, strict=True) if count == self.most_at_once(s)]
-        if complete:
-            self.centre(complete, self.pools.paged)
+        for bank in self.pools.banks if complete else ():
+            bank.centre([sequence.seat for sequence in complete])
         for sequence, count in zip(sequences, accepted, strict=True):
             sequence.length += count
             if count > BEHIND_WINDOW >= self._undo:
                 self._free_behind(sequence)
-
-    def centre(self, sequences: Items[Sequence], layers: Items[PagedLayer]) -> None:
-        assert self.ring is not None
-        statistics.centre(self.pools, self.ring, [sequence.seat for sequence in sequences], layers)
 
     def can_truncate(self, sequence: Sequence, length: int) -> bool:
         if self.recurrent:
@@ -135,12 +129,9 @@ class Memory:
         """Keeps the first `length` tokens, which `can_truncate` must allow."""
         tables, seat = self.pools.tables, sequence.seat
         if (ring := self.ring) is not None:
-            if lost := self.lost_exact(sequence, length):
-                seats, positions = np.full(len(lost), seat), np.array(lost)
-                slots = [ring.slots(seats, positions), *(table.slots(seats, positions).clip(-1) for table in tables)]
-                sent = self.pools.on_devices(np.stack(slots))
-                for layer in self.pools.paged:
-                    layer.refill(seat, sent[layer.device][1 + layer.table], sent[layer.device][0])
+            lost = self.lost_exact(sequence, length)
+            for bank in self.pools.banks if lost else ():
+                bank.refill(seat, np.array(lost))
             sequence.oldest_exact = min(sequence.oldest_exact, max(length + 1 - ring.latest, 0))
         if self.recurrent and not length:
             self.pools.clear_seats([seat])
@@ -157,8 +148,8 @@ class Memory:
             lengths[list(self._seated)] = [sequence.length for sequence in self._seated.values()]
             slots = self.pools.on_devices(ring.slots_in(self.ring, lengths))
             self.pools.version += 1
-            for layer in self.pools.paged:
-                layer.widen_rings(self.ring, slots[layer.device])
+            for bank in self.pools.banks:
+                bank.widen_rings(self.ring, slots[bank.device])
 
     def trim(self, *, windows_only: bool) -> None:
         """Gives back the memory of a pool of which much is free, and more than the next steps will want."""

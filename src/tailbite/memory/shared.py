@@ -19,6 +19,7 @@ _SNAPSHOT_SHARE = 4  # snapshots may take the pages' memory divided by this
 _IDLE_SHARE = 8  # pools that can grow do so for prefixes until those take the free memory divided by this
 _MARGIN = 1 << 30  # bytes that growing pools leave for a step
 _FIRST_PAGES = 32
+_GROWING_BANK = 8  # layers
 WORTH_A_SNAPSHOT = 4 * PAGE_SIZE  # tokens that a snapshot where two texts part would have saved
 
 
@@ -32,11 +33,9 @@ class SharedMemory(Memory):
 
     def __init__(self, needs: Items[Needs], *, bits: Bits, tokens: int | None, batch: int, chunk: int) -> None:
         """`batch` is the most sequences that run at once, and `chunk` the most tokens of a step."""
-        super().__init__(needs, bits=bits)
+        super().__init__(needs, bits=bits, stacked=_GROWING_BANK if tokens is None else len(needs))
         self.prefixes, self._fixed, self._batch = PrefixIndex(), tokens is not None, batch
-        self._page_bytes = [
-            sum(x.page_bytes for x in self.pools.paged if x.table == n) for n in range(len(self.pools.tables))
-        ]
+        self._page_bytes = list(map(self.pools.page_bytes, self.pools.tables))
         self._idle_bytes = min(map(free_bytes, self.pools.devices)) // _IDLE_SHARE
         self.pools.resize_seats(1)
         self._seat_bytes = self.pools.nbytes

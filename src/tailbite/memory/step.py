@@ -6,9 +6,10 @@ and idle sequences have no tokens.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -86,17 +87,10 @@ class Step:
 
     @classmethod
     def over(cls, buffer: Any, shape: Shape, ring: Ring | None, tables: int) -> "Step":
-        """The views of a buffer of at least `size` numbers."""
-        views = [
-            buffer[start : start + math.prod(sizes)].reshape(sizes) for start, sizes in _places(shape, ring, tables)
-        ]
+        places = _places(shape, ring, tables)
+        views = [buffer[span] if len(sizes) == 1 else buffer[span].reshape(sizes) for span, sizes in places]
         fields: list[Any] = [*views[:7], Singles(*views[7:10]), Prompts(*views[10:])]
-        return cls(shape, ring, buffer[: cls.size(shape, ring, tables)], *fields)
-
-    @staticmethod
-    def size(shape: Shape, ring: Ring | None, tables: int) -> int:
-        *_, (start, sizes) = _places(shape, ring, tables)
-        return start + math.prod(sizes)
+        return cls(shape, ring, buffer, *fields)
 
     def on(self, device: torch.device) -> "Step":
         """A copy there. From the host it is made while the host goes on."""
@@ -119,8 +113,9 @@ def send(array: np.ndarray, device: torch.device) -> Tensor:
     return staged(array, device).to(device, non_blocking=True)
 
 
-def _places(shape: Shape, ring: Ring | None, tables: int) -> Iterator[tuple[int, tuple[int, ...]]]:
-    """Where each view starts, on 16 bytes, and its sizes, in the order of the fields."""
+@lru_cache(256)
+def _places(shape: Shape, ring: Ring | None, tables: int) -> list[tuple[slice, tuple[int, ...]]]:
+    """Where each view lies, starting on 16 bytes, and its sizes, in the order of the fields."""
     rows, singles, width, prompts, _, entries, logits = shape
     lent = prompts * ring.rows if ring else 0
     sizes: list[tuple[int, ...]] = [
@@ -140,12 +135,13 @@ def _places(shape: Shape, ring: Ring | None, tables: int) -> Iterator[tuple[int,
         (2, lent),
         (2, lent and lent + singles),
     )
-    return zip(accumulate((-(-math.prod(each) // 4) * 4 for each in sizes), initial=0), sizes, strict=False)
+    starts = accumulate((-(-math.prod(each) // 4) * 4 for each in sizes), initial=0)
+    return [(slice(start, start + math.prod(each)), each) for start, each in zip(starts, sizes, strict=False)]
 
 
 def describe(chunks: Items[Chunk], shape: Shape, ring: Ring | None, tables: Items[PageTable]) -> Step:
     """The step on the host. Its chunks have their pages, and those of one token come first."""
-    step = Step.over(np.zeros(Step.size(shape, ring, len(tables)), np.int32), shape, ring, len(tables))
+    step = Step.over(np.zeros(_places(shape, ring, len(tables))[-1][0].stop, np.int32), shape, ring, len(tables))
     facts = [(c.sequence.seat, c.start, len(c.tokens), c.logits, c.horizon, c.source) for c in chunks]
     seats, starts, counts, logits, horizons, sources = np.array(facts, np.int64).reshape(-1, 6).T
     singles, ends = int((counts == 1).sum()), counts.cumsum()

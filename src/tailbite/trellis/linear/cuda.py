@@ -49,19 +49,24 @@ def linear(
     return joined(x, [Matrix(trellis, suh, svh, bias, out_features)], codebook)
 
 
+def fused_rows(matrices: Sequence[Matrix]) -> int:
+    """The most rows for which `fused` is the quickest route, and its sums fit the scratch memory."""
+    stored = sum(matrix.svh.shape[0] for matrix in matrices)
+    return min(most_fused_rows(card(matrices[0].svh.device)), _SCRATCH_BYTES // (8 * stored))
+
+
 def joined(x: torch.Tensor, matrices: Sequence[Matrix], codebook: str) -> torch.Tensor:
     """The outputs of up to three matrices of one rate, side by side, by the quickest route for x's rows."""
     matrices = [
         Matrix(_aligned(trellis), _aligned(suh), _aligned(svh), bias if bias is None else _aligned(bias), out_features)
         for trellis, suh, svh, bias, out_features in matrices
     ]
-    stored = sum(matrix.svh.shape[0] for matrix in matrices)
-    if 0 < x.shape[0] <= min(most_fused_rows(card(x.device)), _SCRATCH_BYTES // (8 * stored)):
+    if 0 < x.shape[0] <= fused_rows(matrices):
         return fused(_aligned_rows(x), matrices, codebook)
     widths = [matrix.out_features for matrix in matrices]
     y = x.new_empty(x.shape[0], sum(widths))
     for matrix, out in zip(matrices, y.split(widths, 1), strict=True):
-        _decode_and_multiply(x, matrix, codebook, out)
+        decode_and_multiply(x, matrix, codebook, out)
     return y
 
 
@@ -134,7 +139,8 @@ def fused(
     return y
 
 
-def _decode_and_multiply(x: torch.Tensor, matrix: Matrix, codebook: str, y: torch.Tensor) -> None:
+def decode_and_multiply(x: torch.Tensor, matrix: Matrix, codebook: str, y: torch.Tensor, *, add: bool = False) -> None:
+    """The route for many rows. The result is written to y, or added to it."""
     trellis, suh, svh, bias, out_features = matrix
     k, n = suh.shape[0], svh.shape[0]
     kernel = dense_kernel(Format(rate_of(trellis), codebook, x.dtype == torch.bfloat16), card(x.device))
@@ -146,7 +152,9 @@ def _decode_and_multiply(x: torch.Tensor, matrix: Matrix, codebook: str, y: torc
         kernel.launch(x.device, (decoded // BLOCK, k // BLOCK), trellis, suh, svh, scratch, n, start)
         out = y[:, start : start + width]
         weight = scratch[: k * decoded].view(k, decoded)[: x.shape[1], : out.shape[1]]
-        if bias is None:
+        if add:
+            (out if bias is None else out.add_(bias[start : start + out.shape[1]])).addmm_(x, weight)
+        elif bias is None:
             torch.mm(x, weight, out=out)
         else:
             torch.addmm(bias[start : start + out.shape[1]].to(x.dtype), x, weight, out=out)
