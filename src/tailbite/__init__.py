@@ -10,19 +10,24 @@ if TYPE_CHECKING:
     from tailbite.attention import PagedKV, RaggedKV, attend
     from tailbite.checkpoint.loading import load
     from tailbite.convert import quantize
+    from tailbite.engine.answer import Answer, Piece
     from tailbite.engine.api import Engine
     from tailbite.engine.generate import generate
+    from tailbite.engine.stream import Stream
     from tailbite.hosted.kv_cache import KVCache
     from tailbite.trellis.linear.module import TrellisLinear
 
 __version__ = "0.1.0"
 __all__ = [
+    "Answer",
     "CapacityError",
     "Engine",
     "InputError",
     "KVCache",
     "PagedKV",
+    "Piece",
     "RaggedKV",
+    "Stream",
     "TailbiteError",
     "TrellisLinear",
     "UnsupportedError",
@@ -34,10 +39,13 @@ __all__ = [
 
 # Imported at first use, so that `import tailbite` loads no torch.
 _MODULES = {
+    "Answer": "tailbite.engine.answer",
     "Engine": "tailbite.engine.api",
     "KVCache": "tailbite.hosted.kv_cache",
     "PagedKV": "tailbite.attention",
+    "Piece": "tailbite.engine.answer",
     "RaggedKV": "tailbite.attention",
+    "Stream": "tailbite.engine.stream",
     "TrellisLinear": "tailbite.trellis.linear.module",
     "attend": "tailbite.attention",
     "generate": "tailbite.engine.generate",

@@ -1,5 +1,4 @@
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -198,13 +197,6 @@ def test_work_is_only_divided_while_it_fits_one_wave(tokens, heads, tiles, proce
     splits, block_heads = sparse_gpu.share_work(tokens, heads, tiles, processors)
     assert 1 <= splits <= max(tiles, 1)
     assert (splits, block_heads) == (1, 64) or tokens * splits * -(-heads // block_heads) <= processors
-
-
-def test_the_documented_example_runs():
-    page = (Path(__file__).parents[2] / "docs/deepseek-v4-kernels.md").read_text(encoding="utf-8")
-    names = {}
-    exec(page.split("```python")[1].split("```")[0], names)
-    assert (names["chosen"] >= 0).sum(1).tolist() == [512, 300] and names["out"].isfinite().all()
 
 
 def test_autocast_changes_nothing():

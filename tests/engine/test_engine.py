@@ -5,11 +5,13 @@ import gc
 import json
 import random
 import signal
+import sys
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from fused_models import TOKENS, packed, placed
@@ -347,12 +349,56 @@ def test_ctrl_c_cancels_the_call_and_leaves_the_engine_usable(model):
         ("a", {"prompt_logprobs": 99}, "prompt_logprobs"),
         ("a", {"json_schema": {"type": "nothing"}}, "json_schema"),
         ("a", {"regex": "("}, "regex"),
+        ("a", {"regex": "ab", "stop": "b"}, "stop cannot go with regex"),
+        ("a", {"regex": "ab", "stop_tokens": [40]}, "stop_tokens cannot go with regex"),
+        ("a", {"max_new_tokens": True}, "max_new_tokens"),
+        ([{"role": "user", "content": 5}], {}, "content"),
     ],
     ids=lambda value: repr(value)[:24],
 )
 def test_a_bad_request_is_refused_on_arrival(scribe, prompt, options, message):
     with pytest.raises(tailbite.TailbiteError, match=message):
         scribe.stream(prompt, **options)
+
+
+def test_numbers_of_numpy_serve_and_bytes_do_not(model):
+    with Engine(model, max_batch=np.int64(2)) as engine:
+        (answer,) = engine.generate(list(np.array(text(0, 9))), max_new_tokens=np.int64(2), **GREEDY)
+        assert (answer.prompt_tokens, len(answer.tokens)) == (9, 2)
+        with pytest.raises(tailbite.InputError, match="prompts must be"):
+            engine.generate(b"hello")
+        with pytest.raises(tailbite.InputError, match="needs a tokenizer"):
+            engine.stream([5], dry_multiplier=1)
+
+
+def test_the_models_stop_strings_do_not_cut_a_constrained_answer():
+    model = tiny_model()
+    model.generation_config.stop_strings = [","]
+    with Engine(model, tiny_tokenizer()) as engine:
+        assert engine.stream("a", regex="1,2").result().text == "1,2"
+
+
+@pytest.mark.parametrize("added", [3, 40, 1100])
+def test_a_next_turn_goes_on_from_mambas_state(added):
+    model = tiny_model("falcon_mamba")
+    with Engine(model) as engine:
+        prompt = (
+            text(0, 30)
+            + engine.generate([text(0, 30)], max_new_tokens=4, **GREEDY)[0].tokens
+            + (text(1, 400) * 3)[:added]
+        )
+        (answer,) = engine.generate([prompt], max_new_tokens=1, logprobs=5, **GREEDY)
+    expected = model(torch.tensor([prompt]), use_cache=False).logits[0, -1].log_softmax(-1)
+    assert all(abs(found - expected[token]) < 1e-3 for token, found in answer.logprobs[0].top)
+
+
+def test_no_kind_of_exception_leaves_a_caller_waiting():
+    model = tiny_model()
+    hook = model.register_forward_pre_hook(lambda *_: sys.exit())
+    with Engine(model) as engine:
+        assert "SystemExit" in str(engine.generate([[5]])[0].error)
+        hook.remove()
+        assert engine.generate([[5]], max_new_tokens=2, **GREEDY)[0].finish_reason == "length"
 
 
 def test_the_cache_bounds_a_request():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -16,10 +17,12 @@ from tailbite.cache import Bits
 from tailbite.cache.formats import Width, parse_bits
 from tailbite.engine.admissions import Admissions, Seats
 from tailbite.engine.answer import Answer
+from tailbite.engine.checks import check_model
 from tailbite.engine.intake import Intake, Prompt
 from tailbite.engine.request import Request
 from tailbite.engine.runner import FusedRunner
 from tailbite.engine.sampler import Sampler
+from tailbite.engine.sampling import whole_number
 from tailbite.engine.scheduler import Runner, Scheduler
 from tailbite.engine.stream import Stream, Writer
 from tailbite.engine.worker import Worker
@@ -52,6 +55,8 @@ class Engine:
     cache_tokens: the room that all requests share, allocated at once. With none, the cache grows as needed.
     max_batch: the most requests that run together; more wait.
 
+    A model that is not fused runs one request at a time, in a cache that grows up to `cache_tokens`.
+
     The model must not be moved or changed while the engine is open.
     """
 
@@ -59,17 +64,13 @@ class Engine:
         self, model: PreTrainedModel, tokenizer: Any = None, *, cache_bits: Bits = 16, cache_tokens: int | None = None,
         max_batch: int = 64,
     ) -> None:  # fmt: skip
-        if not hasattr(model, "generation_config") or not hasattr(model, "get_decoder"):
-            raise InputError(f"an Engine takes a model as tailbite.load gives it, not {type(model).__name__}")
+        check_model(model)
         if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
             raise InputError(f"tokenizer must be one of transformers, or None, not {type(tokenizer).__name__}")
-        for name, given, most in (("cache_tokens", cache_tokens, MAX_LENGTH), ("max_batch", max_batch, MOST_BATCH)):
-            if (given is not None or name == "max_batch") and (type(given) is not int or not 1 <= given <= most):
-                raise InputError(f"{name} must be a whole number from 1 to {most}, not {given!r}")
-        self._intake, self._vocabulary = (
-            Intake(model, tokenizer, cache_tokens),
-            model.config.get_text_config().vocab_size,
-        )
+        cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1, MAX_LENGTH)
+        max_batch = whole_number("max_batch", max_batch, 1, MOST_BATCH)
+        self._intake = Intake(model, tokenizer, cache_tokens)
+        self._vocabulary = model.config.get_text_config().vocab_size
         self._longest = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
         runner, memory = _runner_for(model, parse_bits(cache_bits), cache_tokens, max_batch, self._longest)
         self.device, self.is_fused = runner.device, isinstance(runner, FusedRunner)
@@ -123,12 +124,16 @@ class Engine:
 
     def _requests(self, prompts: Any, options: dict[str, Any]) -> list[tuple[Request, Writer]]:
         """One prompt may stand in place of a list of one."""
-        if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
+        if (
+            isinstance(prompts, Mapping | bytes)
+            or not isinstance(prompts, Iterable)
+            or getattr(prompts, "ndim", 1) == 0
+        ):
             raise InputError(f"prompts must be a list of texts, of token ids or of conversations, not {prompts!r:.80}")
         listed: list[Any] = (
             [prompts] if isinstance(prompts, str) or getattr(prompts, "ndim", None) == 1 else list(prompts)
         )
-        listed = [listed] if listed and isinstance(listed[0], int | Mapping) else listed
+        listed = [listed] if listed and isinstance(listed[0], Integral | Mapping) else listed
         options = {name: list(value) if isinstance(value, Iterator) else value for name, value in options.items()}
         requests = []
         for number, prompt in enumerate(listed):

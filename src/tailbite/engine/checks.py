@@ -6,10 +6,16 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from tailbite.engine.sampling import whole_number
 from tailbite.errors import CapacityError, InputError
 from tailbite.families.lengths import context_length
 
 _ENDLESS = 1 << 20  # new tokens, for a model that states no context
+
+
+def check_model(model: object) -> None:
+    if not hasattr(model, "generation_config") or not hasattr(model, "get_decoder"):
+        raise InputError(f"model must be one as tailbite.load gives it, not {type(model).__name__}")
 
 
 def model_stop_tokens(model: PreTrainedModel) -> set[int]:
@@ -37,8 +43,8 @@ def count_steps(config: Any, limit: int | None, longest: int, max_new_tokens: in
     """
     if max_new_tokens is None:
         steps = _ENDLESS if limit is None else max(limit - longest + 1, 1)
-    elif not isinstance(max_new_tokens, int) or (steps := max_new_tokens) < 0:
-        raise InputError(f"max_new_tokens must be a whole number from 0, not {max_new_tokens!r}")
+    else:
+        steps = whole_number("max_new_tokens", max_new_tokens, 0)
     if (context := context_length(config)) is not None:
         if longest > context:
             raise CapacityError(f"the prompt has {longest} tokens, but the model's context is {context}; shorten it")

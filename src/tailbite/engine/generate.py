@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from tailbite.engine.checks import count_steps, model_stop_tokens, token_ids
+from tailbite.engine.checks import check_model, count_steps, model_stop_tokens, token_ids
 from tailbite.engine.request import Request
 from tailbite.engine.runner import FusedRunner
 from tailbite.engine.sampler import History, Sampler
@@ -47,6 +47,7 @@ def generate(
     padding from then on. The loop ends when all have ended, after `max_new_tokens`, or when the context is full.
     """
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    check_model(model)
     _check_prompt(model, input_ids)
     cache_keyword(model)
     decoder = decoder_of(model) if cache is None or isinstance(cache, KVCache) else None
@@ -79,12 +80,14 @@ def _check_prompt(model: PreTrainedModel, input_ids: Tensor) -> None:
 
 
 def _check_cache(model: PreTrainedModel, decoder: Decoder | None, cache: Cache, input_ids: Tensor) -> None:
+    if not hasattr(cache, "get_seq_length"):
+        raise InputError(f"cache must be a tailbite.KVCache or a cache of transformers, not {cache!r:.80}")
     (batch, length), cached = input_ids.shape, int(cache.get_seq_length())
     if isinstance(cache, KVCache):
         cache.batch.check_size(batch)
         if decoder and not cache.batch.memory.pools.serves(decoder.needs(packed=False)):
             raise InputError("the KVCache was made for another model, device or type; make a new one")
-    if cached >= length and (cached_text.held(model, cache, batch) == cached_text.EMBEDDED).any():
+    if cached >= length and cached_text.has_embeddings(model, cache, batch):
         raise InputError(
             f"the cache already holds {cached} tokens and input_ids has {length}; "
             "pass the whole text so far, or reset the cache"
@@ -94,6 +97,8 @@ def _check_cache(model: PreTrainedModel, decoder: Decoder | None, cache: Cache, 
 def _padding_mask(mask: Tensor | None, input_ids: Tensor) -> Tensor | None:
     if mask is None:
         return None
+    if not isinstance(mask, Tensor):
+        raise InputError("attention_mask must be a tensor, as a tokenizer gives with return_tensors='pt'")
     if mask.shape != input_ids.shape:
         raise InputError(f"attention_mask has shape {tuple(mask.shape)}, but input_ids {tuple(input_ids.shape)}")
     mask = mask.bool().cpu()
@@ -134,6 +139,9 @@ class _Loop:
         return False
 
     def end(self, request: Request, reason: str, error: Exception | None) -> None:
+        pass
+
+    def announce(self) -> None:
         pass
 
     def run(self, longest: int, steps: int) -> Iterator[Tensor]:

@@ -14,7 +14,7 @@ from tailbite.engine.checks import count_steps, model_stop_tokens, token_ids
 from tailbite.engine.grammar import Grammars
 from tailbite.engine.request import Request
 from tailbite.engine.sampler import History
-from tailbite.engine.sampling import MOST_LOGPROBS, Sampling
+from tailbite.engine.sampling import MOST_LOGPROBS, Sampling, whole_number
 from tailbite.engine.stop_strings import StopStrings
 from tailbite.engine.stream import Writer
 from tailbite.engine.text import Detokenizer, Message, encode_chat, encode_text, end_tokens
@@ -54,12 +54,6 @@ def _strings(name: str, given: object, most: int, longest: int) -> tuple[str, ..
     return strings
 
 
-def _count(name: str, given: object, most: int) -> int:
-    if type(given) is not int or not 0 <= given <= most:
-        raise InputError(f"{name} must be a whole number from 0 to {most}, not {given!r:.80}")
-    return given
-
-
 class Intake:
     def __init__(self, model: PreTrainedModel, tokenizer: Any, cache_tokens: int | None) -> None:
         self._config, self._tokenizer, self._cache_tokens = model.config, tokenizer, cache_tokens
@@ -77,33 +71,28 @@ class Intake:
         given = {name: value for name, value in given.items() if value is not None or name == "max_new_tokens"}
         options = Options(**{name: given[name] for name in given.keys() & _OTHERS})
         sampling = self._sampling({name: given[name] for name in given.keys() & _SAMPLING}, options)
+        forms = {name: given[name] for name in ("json_schema", "regex", "grammar") if name in given}
+        usual_stop = () if forms else self._stop
         stop = _strings(
-            "stop", self._stop if options.stop is None else options.stop, MOST_STOP_STRINGS, LONGEST_STOP_STRING
+            "stop", usual_stop if options.stop is None else options.stop, MOST_STOP_STRINGS, LONGEST_STOP_STRING
         )
-        ends = (
-            self._ends
-            if options.stop_tokens is None
-            else token_ids("stop_tokens", options.stop_tokens, self._vocabulary)
-        )
-        if options.prompt_logprobs is not None:
-            _count("prompt_logprobs", options.prompt_logprobs, MOST_LOGPROBS)
+        ends = self._ends
+        if options.stop_tokens is not None:
+            ends = frozenset(token_ids("stop_tokens", options.stop_tokens, self._vocabulary))
+        scored = options.prompt_logprobs
+        scored = None if scored is None else whole_number("prompt_logprobs", scored, 0, MOST_LOGPROBS)
         tokens = self._tokens(prompt)
         steps = count_steps(self._config, self._cache_tokens, len(tokens), options.max_new_tokens)
-        least = _count(
-            "min_new_tokens",
-            options.min_new_tokens,
-            steps if options.max_new_tokens is None else options.max_new_tokens,
-        )
-        constraint = None
-        if forms := {name: given[name] for name in ("json_schema", "regex", "grammar") if name in given}:
-            if least:
-                raise InputError(f"min_new_tokens cannot go with {min(forms)}, which says itself where the answer ends")
-            constraint, ends = self._grammars.compile(**forms), ends | self._ends
+        most = steps if options.max_new_tokens is None else options.max_new_tokens
+        least, constraint = whole_number("min_new_tokens", options.min_new_tokens, 0, most), None
+        if forms:
+            endings = {"min_new_tokens": least, "stop": stop, "stop_tokens": ends - self._ends}
+            if rival := next((name for name, value in endings.items() if value), None):
+                raise InputError(f"{rival} cannot go with {min(forms)}, which says itself where the answer ends")
+            constraint, ends = self._grammars.compile(**forms), self._ends
         tokenizer = self._needed("stop") if stop else self._tokenizer
         writer = Writer(len(tokens), None if tokenizer is None else Detokenizer(tokenizer, tokens), StopStrings(stop))
-        return Request(
-            History(sampling, tokens), writer, steps, least, ends, constraint, options.prompt_logprobs
-        ), writer
+        return Request(History(sampling, tokens), writer, steps, least, ends, constraint, scored), writer
 
     def _needed(self, what: str) -> Any:
         if self._tokenizer is None:
@@ -112,7 +101,8 @@ class Intake:
 
     def _sampling(self, given: dict[str, Any], options: Options) -> Sampling:
         strings = _strings("dry_sequence_breakers", options.dry_sequence_breakers, _MOST_BREAKERS, LONGEST_STOP_STRING)
-        if given.get("dry_multiplier") and strings and self._tokenizer is not None:
+        if given.get("dry_multiplier") and strings:
+            self._needed("DRY with dry_sequence_breakers other than []")
             if (breakers := self._breakers.get(strings)) is None:
                 breakers = frozenset(n for n, text in enumerate(self._token_texts) if any(s in text for s in strings))
                 self._breakers = {strings: breakers}
@@ -137,6 +127,8 @@ class Intake:
         elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             if not all(isinstance(each, Mapping) and isinstance(each.get("role"), str) for each in prompt):
                 raise InputError("each message of a conversation must be a dictionary with a role")
+            if not all(isinstance(each.get("content"), str | list | tuple | None) for each in prompt):
+                raise InputError("the content of a message must be a text or a list of parts")
             self._check_characters(sum(len(str(each.get("content"))) for each in prompt))
             prompt = encode_chat(self._needed("a conversation"), prompt)
         try:

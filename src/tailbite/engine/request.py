@@ -20,6 +20,9 @@ class Listener(Protocol):
     def end(self, request: "Request", reason: str, error: Exception | None) -> None:
         """Once: for "stop", "length", "cancelled" or "error"."""
 
+    def announce(self) -> None:
+        """Now is a good time to wake those who wait for what it has been given."""
+
 
 @dataclass(eq=False)
 class Request:

@@ -55,6 +55,11 @@ class Sampling(Rules):
             object.__setattr__(self, name, value)
 
 
+def whole_number(name: str, given: object, least: int, most: int | None = None) -> int:
+    wanted = f"a whole number from {least}{'' if most is None else f' to {most}'}"
+    return int(_within(name, given, Integral, least, float("inf") if most is None else most, wanted))
+
+
 def _within(name: str, given: Any, kind: type, least: float, most: float, wanted: str) -> Any:
     if isinstance(given, bool) or not isinstance(given, kind) or not least <= given <= most:  # type: ignore[operator]
         raise InputError(f"{name} must be {wanted}, not {_shown(given)}")

@@ -14,7 +14,7 @@ from torch import Tensor
 from tailbite.engine.admissions import Admissions
 from tailbite.engine.grammar import masks_of
 from tailbite.engine.planning import Work, plan
-from tailbite.engine.request import Request
+from tailbite.engine.request import Listener, Request
 from tailbite.engine.sampler import Choice, Chosen, Draw, Sampler
 from tailbite.engine.scores import Scores, score
 from tailbite.errors import CapacityError, InputError
@@ -68,6 +68,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.runner, self._sampler, self.admissions = runner, sampler, admissions
         self._awaited = _Awaited([], None, [])
+        self._unannounced: list[Listener] = []
 
     @property
     def is_busy(self) -> bool:
@@ -106,6 +107,7 @@ class Scheduler:
             works = self._with_room(plan(self.running, self.runner.limits, self.runner.memory.most_at_once))
             involved = [work.request for work in works]
             logits = self._queue(works) if works else None
+            self._announce()
             self._read()
             if logits is not None:
                 self._choose(works, logits)
@@ -115,6 +117,11 @@ class Scheduler:
             if self.admissions is None:
                 raise
             self._recover(self.admissions, involved, error)
+
+    def _announce(self) -> None:
+        for listener in self._unannounced:
+            listener.announce()
+        self._unannounced.clear()
 
     def _with_room(self, works: list[Work]) -> list[Work]:
         """When pages run out, the youngest requests are set back until the others fit."""
@@ -183,6 +190,11 @@ class Scheduler:
             else:
                 if reason:
                     self.end(request, reason)
+                elif self.runner.is_warm and self.runner.runs_ahead and request.written > 1:
+                    # Woken now, many callers would hold the interpreter while the card runs out of work.
+                    self._unannounced.append(request.listener)
+                else:
+                    request.listener.announce()
 
     @staticmethod
     def _accept(request: Request, chosen: Chosen) -> str | None:

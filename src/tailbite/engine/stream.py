@@ -36,8 +36,10 @@ class Writer:
             armed = request.written >= request.min_new_tokens
             text, self._stopped = self._stop.push(self._detokenizer.push(token), armed=armed)
         answer.pieces.append(Piece(text, token, logprobs))
-        _wake(self.on_piece)
         return self._stopped
+
+    def announce(self) -> None:
+        _wake(self.on_piece)
 
     def end(self, request: Request, reason: str, error: Exception | None) -> None:
         answer = self.answer

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from tailbite.engine.scheduler import Scheduler
-from tailbite.errors import InputError
+from tailbite.errors import InputError, TailbiteError
 
 Result = TypeVar("Result")
 
@@ -32,6 +32,8 @@ class Worker:
         with self._closing:
             if not self._open:
                 raise InputError("the engine has been closed; make a new one")
+            if not self._thread.is_alive():
+                raise InputError("an engine cannot be used after a fork; make a new one in this process")
             self._jobs.put((job, future))
         return future
 
@@ -51,9 +53,10 @@ class Worker:
         while self._take_jobs():
             try:
                 self._scheduler.step()
-            except Exception as error:  # not even setting its requests back has worked, and no caller may wait for ever
+            except BaseException as error:  # whatever has gone wrong, no caller may wait for ever
                 logging.getLogger("tailbite").exception("the engine has failed")
-                self._scheduler.end_all("error", error)
+                failure = error if isinstance(error, Exception) else TailbiteError(f"the model raised {error!r}")
+                self._scheduler.end_all("error", failure)
         self._scheduler.end_all("cancelled")
         del self._scheduler  # and with it the memory
 

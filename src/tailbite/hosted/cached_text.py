@@ -48,6 +48,11 @@ def held(model: PreTrainedModel, cache: Cache, batch: int, columns: int | None =
     return found
 
 
+def has_embeddings(model: PreTrainedModel, cache: Cache, batch: int) -> bool:
+    """Whether it holds what no text of tokens could give it again."""
+    return bool((held(model, cache, batch) == EMBEDDED).any())
+
+
 def note(model: PreTrainedModel, cache: Cache, start: int, columns: np.ndarray) -> None:
     """These follow the first `start` columns."""
     before = held(model, cache, len(columns), start)

@@ -17,6 +17,8 @@ from tailbite.memory.shared import Admission
 # Tokens of all sequences in one pass over prompts. Packed weights are decoded once a pass: at these sizes that is about
 # a tenth of the time. An 8B model's activations then take 0.4 GB on a GPU.
 CHUNK_ROWS = {"cuda": 4096, "cpu": 1024}
+# New tokens that follow a recurrent state one by one. With more, one pass over the whole text is quicker.
+_FED_SINGLY = 16
 
 
 class Forward:
@@ -46,10 +48,18 @@ class Forward:
         return {"position_ids": positions.expand_as(tokens)}
 
 
+def _restarts(model: PreTrainedModel, cache: Cache) -> bool:
+    """Whether it has transformers' recurrent states. Some (Mamba's) start afresh at each pass of several tokens."""
+    stateful = getattr(model, "_is_stateful", False) or any(hasattr(layer, "conv_states") for layer in cache.layers)
+    return stateful and not isinstance(cache, KVCache)
+
+
 def rewind(model: PreTrainedModel, cache: Cache, text: Tensor, mask: Tensor | None, longest: int) -> int:
     """Cuts a cache back to the columns that it shares with `text`, less one, and notes that the rest comes next."""
     record, cached = cached_text.marked(model, text, mask, longest), int(cache.get_seq_length())
     shared = min(cached_text.shared_columns(model, cache, record), text.shape[1] - 1)
+    if _restarts(model, cache) and text.shape[1] - shared > _FED_SINGLY:
+        shared = shared if cached_text.has_embeddings(model, cache, len(text)) else 0
     if isinstance(cache, KVCache) and shared and cache.batch.can_truncate(shared):
         cache.crop(shared - cached)
     elif shared < cached or not shared:  # windowed and recurrent layers cannot go back
@@ -79,8 +89,7 @@ class OwnCode:
         self._forward, self.device = Forward(model, cache), model.get_input_embeddings().weight.device
         self._prompts = None if padded is None else padded[0]
         self._mask = None if padded is None else padded[1].to(self.device)
-        # Some recurrent layers start afresh at each pass of several tokens.
-        self._whole = rotary_follows_length(model.config) or getattr(model, "_is_stateful", False)
+        self._whole = rotary_follows_length(model.config) or _restarts(model, cache)
 
     @property
     def memory(self) -> "OwnCode":
@@ -111,8 +120,9 @@ class OwnCode:
             )
             self._mask = None if self._mask is None else torch.nn.functional.pad(self._mask, (0, 1), value=True)
         ids, new = tokens.to(self.device, torch.int64), tokens.shape[1]
+        cuts = [range(new)] if self._whole or wanted > 1 else _cuts(len(chunks), new, self.device)
         try:
-            for columns in [range(new)] if self._whole or wanted > 1 else _cuts(len(chunks), new, self.device):
+            for columns in [range(n, n + 1) for n in range(new)] if cached and _restarts(model, cache) else cuts:
                 seen = None if self._mask is None else self._mask[:, : cached + columns.stop]
                 logits = self._forward.logits(ids[:, columns.start : columns.stop], seen, last=max(wanted, 1))
         except BaseException:

@@ -27,7 +27,7 @@ def kernel(name: str, dtype: torch.dtype, activation: str, overlap: bool) -> Ker
 
 
 def _launcher(name: str, x: Tensor, activation: str = "silu") -> Callable[..., None]:
-    return partial(kernel(name, x.dtype, activation, card(x.device).capability == (9, 0)).launch, x.device)
+    return partial(kernel(name, x.dtype, activation, card(x.device).is_hopper).launch, x.device)
 
 
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
