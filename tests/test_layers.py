@@ -4,8 +4,9 @@ from pathlib import Path
 import tailbite
 
 # From the bottom up; packages of one entry are peers, and do not import each other.
-LAYERS = ["errors", "runtime", "rowwise", "trellis", "cache", "attention", "deepseek_v4", "memory", "checkpoint"]
-LAYERS += ["layers", "families", "hosted", "engine", "convert evaluate", "vllm_plugin", "bench", "compat", "cli"]
+LAYERS = ["errors", "runtime", "rowwise", "trellis", "cache", "attention", "recurrent", "deepseek_v4", "memory"]
+LAYERS += ["checkpoint", "layers", "families", "hosted", "engine", "convert evaluate"]
+LAYERS += ["vllm_plugin", "bench", "compat", "cli"]
 HEIGHT = {package: height for height, names in enumerate(LAYERS) for package in names.split()}
 
 
