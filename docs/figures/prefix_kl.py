@@ -1,7 +1,7 @@
 """KL of a packed cache after a prefix hit, and with none: prefix_kl.py MODEL TEXT BITS
 
 Each row's prompt parts from a known text one token before its end, which is the worst case: the known text has gone on,
-so its exact tokens are lost. The KL is that of the answer's first 32 positions, with the row's own tokens as the answer.
+so its exact tokens are lost. The KL is that of the answer's first 32 positions, which are the row's own tokens.
 """
 
 import sys

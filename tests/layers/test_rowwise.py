@@ -19,6 +19,9 @@ def test_the_norm_and_the_gate_alone(dtype, width, device, monkeypatch):
     name = "silu" if dtype == torch.bfloat16 else "gelu_tanh"
     expected = ACTIVATIONS[name](x.double()) * residual
     torch.testing.assert_close(rowwise.gate(x, residual, name).double(), expected, **close)
+    heads, gates = residual.view(2, 1, -1).repeat(1, 3, 1), torch.randn(2, 3, 2 * width).to(residual)[..., width:]
+    expected = heads.double() * gates.double().sigmoid()
+    torch.testing.assert_close(rowwise.gate_heads(heads, gates).double(), expected, **close)
 
 
 @pytest.mark.parametrize(

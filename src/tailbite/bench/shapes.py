@@ -22,6 +22,10 @@ _FIELDS = (
     "vocab_size", "max_position_embeddings",
 )  # fmt: skip
 _QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+_QWEN3_5_EXPERTS = {
+    "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+}  # fmt: skip
+_PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # in checkpoints too
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "smollm2-135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, 8192), {}),
     "llama-3.2-1b": ("llama", (16, 2048, 8192, 32, 8, 64, 128256, 131072), {}),
@@ -29,6 +33,9 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "llama-3.1-70b": ("llama", (80, 8192, 28672, 64, 8, 128, 128256, 131072), {}),
     "gemma-3-12b": ("gemma3_text", (48, 3840, 15360, 16, 8, 256, 262208, 131072), {"sliding_window": 1024}),
     "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 6144, 32, 4, 128, 151936, 40960), _QWEN3_EXPERTS),
+    "qwen3.5-9b": ("qwen3_5_text", (32, 4096, 12288, 16, 4, 256, 248320, 262144), {"linear_num_value_heads": 32}),
+    "qwen3.5-27b": ("qwen3_5_text", (64, 5120, 17408, 24, 4, 256, 248320, 262144), {"linear_num_value_heads": 48}),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", (40, 2048, 512, 16, 2, 256, 248320, 262144), _QWEN3_5_EXPERTS),
     "mixtral-8x7b": ("mixtral", (32, 4096, 14336, 32, 8, 128, 32000, 32768), {}),
 }
 
@@ -58,7 +65,7 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
         count, hidden, width = model.get_submodule(path).down_proj.shape
         model.set_submodule(path, random_experts(count, hidden, width, bits=BITS, codebook=CODEBOOK, device=device))
     for path, module in list(model.named_modules()):
-        if packed and isinstance(module, nn.Linear):
+        if packed and isinstance(module, nn.Linear) and not path.endswith(_PLAIN):
             model.set_submodule(path, _packed(module, HEAD_BITS if module is head else BITS, device))
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):

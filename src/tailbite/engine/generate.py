@@ -16,7 +16,7 @@ from tailbite.engine.sampling import Logprobs, Sampling
 from tailbite.engine.scheduler import Scheduler
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.families.choice import decoder_of
-from tailbite.families.lengths import cache_keyword, rotary_switch
+from tailbite.families.lengths import cache_keyword, has_grid_positions, rotary_switch
 from tailbite.hosted import cached_text
 from tailbite.hosted.kv_cache import KVCache
 from tailbite.hosted.own_code import OwnCode, rewind
@@ -51,13 +51,15 @@ def generate(
     _check_prompt(model, input_ids)
     cache_keyword(model)
     decoder = decoder_of(model) if cache is None or isinstance(cache, KVCache) else None
-    cache = _default_cache(model, decoder) if cache is None else cache
+    is_callers, cache = cache is not None, _default_cache(model, decoder) if cache is None else cache
     _check_cache(model, decoder, cache, input_ids)
     mask = _padding_mask(attention_mask, input_ids)
     longest = input_ids.shape[1] if mask is None else int(mask.sum(1).max())
     steps = count_steps(model.config, getattr(cache, "max_tokens", None), longest, max_new_tokens)
     stop = model_stop_tokens(model) if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
     loop = _Loop(model, decoder if isinstance(cache, KVCache) else None, cache, input_ids, mask, sampling, stop)
+    # A step that is run ahead may have to be taken back, which a recurrent state cannot.
+    loop.may_run_ahead = not (is_callers and isinstance(cache, KVCache) and cache.batch.memory.recurrent)
     return loop.run(longest, steps)
 
 
@@ -87,6 +89,9 @@ def _check_cache(model: PreTrainedModel, decoder: Decoder | None, cache: Cache, 
         cache.batch.check_size(batch)
         if decoder and not cache.batch.memory.pools.serves(decoder.needs(packed=False)):
             raise InputError("the KVCache was made for another model, device or type; make a new one")
+    images = [token for name in ("image", "video") if (token := getattr(model.config, f"{name}_token_id", None))]
+    if has_grid_positions(model.config) and any((input_ids[:, :cached] == token).any() for token in images):
+        raise UnsupportedError("the cache holds an image, after which this model counts otherwise; use model.generate")
     if cached >= length and cached_text.has_embeddings(model, cache, batch):
         raise InputError(
             f"the cache already holds {cached} tokens and input_ids has {length}; "
@@ -109,6 +114,8 @@ def _padding_mask(mask: Tensor | None, input_ids: Tensor) -> Tensor | None:
 
 class _Loop:
     """The scheduler may run a step ahead of the caller. That step joins the cache only with the token that it gives."""
+
+    may_run_ahead = True
 
     def __init__(
         self, model: PreTrainedModel, decoder: Decoder | None, cache: Cache, input_ids: Tensor, mask: Tensor | None,
@@ -163,7 +170,7 @@ class _Loop:
             cached = rewind(self._model, cache, text, mask, longest + steps.start)
             scheduler, requests = self._start(text, mask, cached, longest, steps)
         batch = cache.batch if self._decoder and isinstance(cache, KVCache) else None
-        new = text.shape[1] - cached
+        new, runs_ahead = text.shape[1] - cached, self.may_run_ahead and scheduler.runner.runs_ahead
         real, state = batch.padding.real_among(new, mask) if batch else None, None
         for step in steps:
             if state not in (None, (int(cache.get_seq_length()), cached_text.record_of(cache), batch and batch.uses)):
@@ -172,9 +179,8 @@ class _Loop:
                 if batch and step > steps.start and (step - steps.start) % _RESERVED_STEPS == 0:
                     self._reserve(requests, steps.stop - step)
                 for request in requests:  # the first token does not wait for a capture
-                    request.allowed = step + 1 + (step > steps.start and scheduler.runner.runs_ahead)
-                while any(request.written <= step for request in requests):
-                    scheduler.step()
+                    request.allowed = step + 1 + (step > steps.start and runs_ahead)
+                self._advance(scheduler, requests, step)
             if batch:
                 batch.padding.extend(new, real)
                 if step > steps.start:
@@ -188,6 +194,15 @@ class _Loop:
                 (int(cache.get_seq_length()), cached_text.record_of(cache), batch and batch.uses),
             )
             yield [history.tokens[history.prompt_length + step] for history in histories]
+
+    def _advance(self, scheduler: Scheduler, requests: list[Request], step: int) -> None:
+        try:
+            while any(request.written <= step for request in requests):
+                scheduler.step()
+        except BaseException:
+            if isinstance(self._cache, KVCache) and self._cache.batch.memory.recurrent:  # some layers have gone on
+                self._cache.reset()
+            raise
 
     def _start(
         self, text: Tensor, mask: Tensor | None, cached: int, longest: int, steps: range

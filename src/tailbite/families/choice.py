@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from tailbite.families import gemma, llama
+from tailbite.families import gemma, llama, qwen3_5
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
 
 FAMILIES: dict[str, Callable[[Parts], Decoder]] = {
-    name: family.build for family in (llama, gemma) for name in family.MODEL_TYPES
+    name: family.build for family in (llama, gemma, qwen3_5) for name in family.MODEL_TYPES
 }
 _KNOWN_CODE = ("transformers.", "torch.", "tailbite.")
 
@@ -55,8 +55,10 @@ def _modules_of(model: nn.Module) -> list[nn.Module]:
 
 def _is_watched(module: nn.Module) -> bool:
     """Whether someone counts on the module being called. The libraries' own hooks move or record tensors."""
-    if "forward" in vars(module) or not (module._forward_hooks or module._forward_pre_hooks):
-        return "forward" in vars(module)
+    if "forward" in vars(module) and not getattr(module.forward, "is_transparent", False):
+        return True
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return False
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     owners = (getattr(getattr(hook, "func", hook), "__module__", None) or "" for hook in hooks)
     return any(not owner.startswith(("tailbite.", "transformers.")) for owner in owners)

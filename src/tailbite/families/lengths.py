@@ -24,6 +24,11 @@ def rotary_follows_length(config: PreTrainedConfig) -> bool:
     return any(kind in ("dynamic", "longrope") for kind in kinds)
 
 
+def has_grid_positions(config: PreTrainedConfig) -> bool:
+    """Whether an image takes fewer positions than tokens (M-RoPE)."""
+    return "mrope_section" in (getattr(config.get_text_config(), "rope_parameters", None) or {})
+
+
 def rotary_switch(config: PreTrainedConfig) -> int | None:
     """The length past which a model turns all its tokens by other frequencies, so that cached keys no longer serve."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint.placement import device_of
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.families import qwen3_5
 from tailbite.families.llama import WITHOUT_WINDOWS
 from tailbite.memory.centring import key_drift
 from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
@@ -34,6 +35,10 @@ def needs_of(model: PreTrainedModel, *, packed: bool) -> list[Needs]:
     drifts: dict[tuple[str, int, torch.device], Tensor | None] = {}
     layers = []
     for number, (kind, block) in enumerate(zip(kinds, _blocks(decoder, config.num_hidden_layers), strict=False)):
+        if kind == "linear_attention":
+            like = torch.empty(0, device=resolve_device(device_of(block)))
+            layers.append(qwen3_5.delta_rule(block.linear_attn).needs(like, None, packed=packed))
+            continue
         (heads, size), device = _head_shape(config, number), resolve_device(device_of(block))
         if (key := (kind, size, device)) not in drifts:
             rates: Tensor | None = buffers.get(f"{kind}_inv_freq", buffers.get("inv_freq"))
@@ -104,7 +109,9 @@ def _decoder_config(model: PreTrainedModel) -> PreTrainedConfig:
     if not hasattr(model, "_can_set_attn_implementation"):
         raise InputError(f"KVCache takes a transformers model, not {type(model).__name__}")
     config = model.config.get_text_config()
-    other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES)
+    has_delta_rule = config.model_type in qwen3_5.MODEL_TYPES and config.hidden_act in qwen3_5.ACTIVATIONS
+    served = {*_LAYER_TYPES, "linear_attention"} if has_delta_rule else _LAYER_TYPES
+    other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - served)
     unserved = {
         "an encoder": model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False),
         "no attention heads": not getattr(config, "num_attention_heads", None),

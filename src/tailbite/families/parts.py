@@ -37,7 +37,7 @@ class Parts:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model, self.body, self.config = model, model.get_decoder(), model.config.get_text_config()
-        self._used: set[nn.Module] = set()
+        self._used: set[nn.Module | tuple[nn.Module, str]] = set()
         self._ropes: dict[str | None, Rope] = {}
 
     def checked(self, build: Callable[["Parts"], Decoder]) -> Decoder:
@@ -51,13 +51,15 @@ class Parts:
         waiting: list[tuple[str, nn.Module]] = [("", self.body)]
         for path, module in waiting:
             if module not in self._used:
-                if unused := next((name for name, value in module._parameters.items() if value is not None), None):
+                names = (name for name, value in module._parameters.items() if value is not None)
+                if unused := next((name for name in names if (module, name) not in self._used), None):
                     raise NotFused(f"its family has no place for {path}{unused}")
                 waiting += [(f"{path}{name}.", child) for name, child in module._modules.items() if child is not None]
         return decoder
 
-    def use(self, module: Any) -> Any:
-        self._used.add(module)
+    def use(self, module: Any, *parameters: str) -> Any:
+        """All of a module, or only the parameters that are named."""
+        self._used.update([(module, name) for name in parameters] or [module])
         return module
 
     def linear(self, *modules: nn.Module, gate: str | None = None) -> Linear:
@@ -72,7 +74,7 @@ class Parts:
             self._ropes[layer_type] = rope_of(self.body.rotary_emb, layer_type, self.model.device)
         return self._ropes[layer_type]
 
-    def attention(self, module: Any, rope: Rope | None, **options: Any) -> Attention:
+    def attention(self, module: Any, rope: Rope | None, *, gated: bool = False, **options: Any) -> Attention:
         """Of a module with the usual names. `options` are those of `tailbite.attend`."""
         norms = (self.norm(module.q_norm), self.norm(module.k_norm)) if "q_norm" in module._modules else None
         if norms and not (rope and norms[0].rms and norms[1].rms and norms[0].rms[0] == norms[1].rms[0]):
@@ -80,7 +82,8 @@ class Parts:
         inputs = self.linear(*(getattr(module, name) for name in named(module, QKV) or QKV[0]))
         heads = module.o_proj.in_features // module.head_dim
         key_heads, options = heads // module.num_key_value_groups, {"scale": module.scaling, **options}
-        return Attention(inputs, self.linear(module.o_proj), heads, key_heads, module.head_dim, rope, norms, options)
+        output = self.linear(module.o_proj)
+        return Attention(inputs, output, heads, key_heads, module.head_dim, rope, norms, options, gated)
 
     def mlp(self, module: Any) -> Mlp:
         """Gated if it is just the usual layers around an activation that the kernels have."""

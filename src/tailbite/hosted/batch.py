@@ -16,6 +16,7 @@ from tailbite.attention.checks import MAX_LENGTH
 from tailbite.cache import Bits
 from tailbite.errors import CapacityError, InputError, UnsupportedError
 from tailbite.hosted.padding import Padding
+from tailbite.layers.block import Mixer
 from tailbite.memory.needs import Needs
 from tailbite.memory.page_table import BEHIND_WINDOW
 from tailbite.memory.sequence import Chunk, Sequence
@@ -95,7 +96,10 @@ class Batch:
 
     def begin(self, batch: int, new: int = 1, mask: Tensor | None = None) -> None:
         """Readies a pass of [batch, new] tokens. `mask` [batch, cached + new] is transformers' padding mask."""
+        columns = self.columns
         self.ready(batch)
+        if self.columns < columns:
+            raise InputError("the cache could not take back a pass that failed, so it is empty; pass the whole text")
         real = self.padding.real_among(new, mask)
         counts = [new] * batch if real is None else real.sum(1).tolist()
         ends = [sequence.length + count for sequence, count in zip(self.sequences, counts, strict=True)]
@@ -137,6 +141,20 @@ class Batch:
                 self.memory.pools.bank_of(keys).centre([sequence.seat for sequence in current.crossing])
             own = slice(None) if rows is None else rows[keys.device]
             out[own] = keys.attend(steps[keys.device], q[own], k[own], v[own], **options)
+        return out
+
+    def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
+        """Runs a recurrent mixer on x [rows, hidden]. Padding gives zeros."""
+        if self._pass is None:
+            raise UnsupportedError("this model does not run its layers once each, in order; use its own cache")
+        state, out = self.memory.pools.layers[layer], torch.zeros_like(x)
+        wanted = {name: shape for name, (shape, _) in mixer.needs(x, None, packed=False).recurrent.items()}
+        if x.device != state.device or wanted != {name: held.shape[1:] for name, held in state.recurrent.items()}:
+            raise InputError("the KVCache was made for another model or device; make a new one")
+        for steps, rows in self._pass.parts:
+            own = slice(None) if rows is None else rows[x.device]
+            with torch.autocast(x.device.type, enabled=False):
+                out[own] = mixer(x[own], steps[x.device], state)
         return out
 
     def _fitting(self, layer: int, k: Tensor, v: Tensor, window: int | None) -> PagedLayer:
@@ -182,6 +200,10 @@ class Batch:
 
     def truncate(self, columns: int) -> None:
         """Keeps the first `columns`."""
+        if not self.can_truncate(columns) and self.memory.recurrent:
+            raise UnsupportedError(
+                "this model's recurrent layers cannot go back; reset the cache and pass the whole text"
+            )
         if not self.can_truncate(columns):
             raise CapacityError(
                 f"the cache cannot go back to {columns} tokens: the pages behind its sliding window are freed; "
@@ -215,7 +237,9 @@ class Batch:
     def _settle(self) -> None:
         """Takes back a pass that failed, and the steps that `tailbite.generate` ran ahead of its caller."""
         self.uses += 1
-        if (failed := self._pass) is not None and failed.new > 1:
+        if (failed := self._pass) is not None and self.memory.recurrent:
+            self.reset()
+        elif failed is not None and failed.new > 1:
             for keys, rings in failed.rings.items():
                 assert keys.exact is not None
                 keys.exact.copy_(rings)

@@ -12,8 +12,10 @@ from tailbite.cache.formats import parse_bits
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.families.attention_hook import NewTokens, PagedOffset, install
 from tailbite.families.needs import needs_of
+from tailbite.families.qwen3_5 import delta_rule
 from tailbite.hosted import cached_text
 from tailbite.hosted.batch import Batch
+from tailbite.hosted.recurrence import route
 from tailbite.hosted.watching import watch
 
 _DRAFT_TOKENS = 64  # an assistant starts with 20, and may go on to draft more
@@ -22,13 +24,12 @@ _DRAFT_TOKENS = 64  # an assistant starts with 20, and may go on to draft more
 class _Layer(CacheLayerMixin):
     """Answers transformers' questions about lengths."""
 
-    is_croppable = True
     is_sliding = False
     supports_early_init = False
 
     def __init__(self, batch: Batch) -> None:
         super().__init__()
-        self.batch = batch
+        self.batch, self.is_croppable = batch, not batch.memory.recurrent
 
     def lazy_initialization(self, *args: Any) -> None:
         pass
@@ -63,7 +64,11 @@ class KVCache(Cache):
         self.batch = Batch(needs, bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)
         self.bits = self.batch.memory.bits
         super().__init__(layers=[_Layer(self.batch) for _ in needs])
+        self._padding: torch.Tensor | None = None  # the mask of the pass that is about to begin
         install(model)
+        for block, each in zip(getattr(model.get_decoder(), "layers", ()), needs, strict=False):
+            if each.recurrent:
+                route(block.linear_attn)
         watch(model)
 
     def __repr__(self) -> str:
@@ -115,7 +120,12 @@ class KVCache(Cache):
 
     @torch.compiler.disable
     def get_query_offset(self, layer_idx: int = 0) -> int:
-        return PagedOffset(self.batch.columns)
+        offset = PagedOffset(self.batch.columns)
+        offset.tell_padding = partial(setattr, self, "_padding")
+        return offset
+
+    def has_previous_state(self, *_: Any, **__: Any) -> bool:
+        return self.batch.columns > 0
 
     @torch.compiler.disable
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
@@ -135,6 +145,17 @@ class KVCache(Cache):
         if index == len(self.layers) - 1:
             self.batch.commit()
         return out.view(batch, new, *out.shape[1:])
+
+    @torch.compiler.disable
+    @torch.no_grad()
+    def recur(self, module: Any, x: torch.Tensor) -> torch.Tensor:
+        """What a recurrent module gives for x [batch, new, hidden], which advances its states here."""
+        if module.layer_idx == 0:
+            self.batch.begin(*x.shape[:2], self._padding)
+        out = self.batch.mix(module.layer_idx, delta_rule(module), x.flatten(0, 1))
+        if module.layer_idx == len(self.layers) - 1:
+            self.batch.commit()
+        return out.view(x.shape)
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:

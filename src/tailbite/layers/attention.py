@@ -15,6 +15,7 @@ from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.state import LayerState
 from tailbite.memory.step import Step
+from tailbite.rowwise.output_gate import gate_heads
 
 
 @dataclass(eq=False)
@@ -22,7 +23,8 @@ class Attention:
     """output(attend(rope(head norms(inputs(x)))))
 
     The outputs of `inputs`, side by side, are the queries, keys and values. `options` are those of `tailbite.attend`.
-    The head norms are RMS norms with one epsilon, and come only with a RoPE.
+    The head norms are RMS norms with one epsilon, and come only with a RoPE. If it is `gated`, each head's query is
+    followed by a gate, whose sigmoid multiplies the head's result.
     """
 
     inputs: Linear
@@ -33,6 +35,7 @@ class Attention:
     rope: Rope | None
     head_norms: tuple[Norm, Norm] | None = None
     options: dict[str, Any] = field(default_factory=dict)
+    gated: bool = False
 
     @property
     def ropes(self) -> list[Rope]:
@@ -55,9 +58,11 @@ class Attention:
     ) -> Tensor:
         assert state.keys is not None
         q, k, v = self._heads(self.inputs([x], norm=norm))
+        q, gates = q.view(len(q), self.heads, 2, self.size).unbind(2) if self.gated else (q, None)
         rotary = Rotary(q, *step.turns[self.rope], **self._norm_weights) if self.rope else None
         attended = state.keys.attend(step, q, k, v, rotary=rotary, **self.options)
         del q, k, v, rotary  # a prompt's are large
+        attended = attended if gates is None else gate_heads(attended, gates)
         return joined(self.output([attended.flatten(1)], residual=residual))
 
     @cached_property
@@ -71,7 +76,7 @@ class Attention:
 
     def _heads(self, columns: Columns) -> Sequence[Tensor]:
         """Views [rows, heads, size] of the queries, keys and values. Each tensor ends where one of these does."""
-        counts, rows = [self.heads, self.key_heads, self.key_heads], columns[0].shape[0]
+        counts, rows = [self.heads * (1 + self.gated), self.key_heads, self.key_heads], columns[0].shape[0]
         if len(columns) not in (2, 3):
             return joined(columns).view(rows, -1, self.size).split_with_sizes(counts, 1)
         views = [each.view(rows, -1, self.size) for each in columns]

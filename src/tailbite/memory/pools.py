@@ -76,7 +76,8 @@ class Pools:
             return device, pages and (pages.heads, pages.key_size, pages.value_size, pages.dtype, pages.window)
 
         own = [facts(layer.device, layer.keys.needs if layer.keys else None) for layer in self.layers]
-        return own == [facts(each.device, each.pages) for each in needs]
+        states = [{name: (t.shape[1:], t.dtype) for name, t in layer.recurrent.items()} for layer in self.layers]
+        return own == [facts(n.device, n.pages) for n in needs] and states == [n.recurrent for n in needs]
 
     def on_devices(self, array: np.ndarray) -> dict[torch.device, Tensor]:
         return {device: send(array, device) for device in self.devices}

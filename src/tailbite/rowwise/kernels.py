@@ -43,3 +43,11 @@ def gate(first: Tensor, second: Tensor, activation: str) -> Tensor:
     grid = rows, -(-width // (MULTIPLE * _THREADS))
     _launcher("gate", first, activation)(grid, first, second, first.stride(0), second.stride(0), width)
     return first
+
+
+def gate_heads(heads: Tensor, gates: Tensor) -> Tensor:
+    """heads * sigmoid(gates), written over `heads`. Here both are [rows, heads, size], and `heads` is contiguous."""
+    rows, count, size = heads.shape
+    grid = rows, -(-count * size // (MULTIPLE * _THREADS))
+    _launcher("gate_heads", heads)(grid, heads, gates, *gates.stride()[:2], count * size, size)
+    return heads

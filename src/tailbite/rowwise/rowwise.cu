@@ -84,3 +84,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) gate(const Gate p) {
     return __fdividef(x, 1.f + __expf(-argument)) * second[i];
   });
 }
+
+struct HeadGates {
+  u16* heads;  // [rows, width], in heads of `size`; becomes heads * sigmoid(gates)
+  const u16* gates;
+  i64 row_stride, head_stride, width, size;
+};
+
+// Grid (rows, runs of 8 * THREADS columns).
+extern "C" __global__ void __launch_bounds__(THREADS) gate_heads(const HeadGates p) {
+  const int column = (blockIdx.y * THREADS + threadIdx.x) * 8, size = p.size;
+  admit_next_kernel();
+  await_previous_kernel();
+  if (column >= p.width) return;
+  u16* place = p.heads + blockIdx.x * p.width + column;
+  Eight values, gates;
+  values.load(place), gates.load(p.gates + blockIdx.x * p.row_stride + column / size * p.head_stride + column % size);
+  store_eight(place, [&](int i) { return __fdividef(values[i], 1.f + __expf(-gates[i])); });
+}
