@@ -10,6 +10,8 @@ from tailbite.convert.rounding import wavefront_cuda
 from tailbite.deepseek_v4.caches import cuda as cache_cuda
 from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
 from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
+from tailbite.recurrent import singles as delta_singles
+from tailbite.recurrent.rule import Sizes
 from tailbite.rowwise import kernels as rowwise
 from tailbite.rowwise.choice import cuda as choice_cuda
 from tailbite.runtime.device import Card
@@ -44,6 +46,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         indexer_gpu.select_kernel(True),
         sparse_gpu.portable_kernels(True, True).attend,
         rowwise.kernel("gate", dtype, "silu", True),
+        delta_singles.kernel(Sizes(16, 2, 128, 128, 4), dtype, dtype, True, False),
         *choice_cuda._kernels(card.is_hopper),
         wavefront_cuda.kernels()[0],
     ]

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from tailbite.layers.linear import Linear, joined
+from tailbite.layers.linear import Columns, Linear, joined
 from tailbite.layers.norm import Norm
 from tailbite.layers.rope import Rope
 from tailbite.memory.needs import Needs
 from tailbite.memory.state import LayerState
 from tailbite.memory.step import Step
-from tailbite.recurrent.reference import advance
-from tailbite.recurrent.rule import Batch, Gates, Rule, Sizes, States, Tokens, by_key_head
+from tailbite.recurrent.delta import advance, takes_weights
+from tailbite.recurrent.rule import Batch, Gates, GateWeights, Rule, Sizes, States, Tokens, by_key_head
 
 
 @dataclass(eq=False)
@@ -47,13 +47,26 @@ class DeltaRule:
     def __call__(
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        sizes = self._rule.sizes
-        widths = [sizes.key] * 2 + [sizes.group * sizes.value] * 2
-        tokens = by_key_head(self.inputs([x], norm=norm), self.key_heads, widths, interleaved=self.by_key_head)
-        gates = by_key_head(self.gates([x], norm=norm), self.key_heads, [sizes.group] * 2, interleaved=self.by_key_head)
         batch = Batch(step.singles.lengths, step.seats, step.prompts.starts, step.prompts.seats)
-        out = advance(self._rule, Tokens(*tokens), Gates(*gates), States(**state.recurrent), batch)
+        gates = self._gates(x, norm, batch)
+        widths = [self.key_size] * 2 + [self._rule.sizes.group * self.value_size] * 2
+        tokens = Tokens(*self._parts(self.inputs([x], norm=norm), widths))
+        out = advance(self._rule, tokens, gates, States(**state.recurrent), batch)
+        del tokens  # a prompt's are large
         return joined(self.output([out], residual=residual))
+
+    def _gates(self, x: Tensor, norm: Norm | None, batch: Batch) -> Gates | GateWeights:
+        layers, widths = self.gates.layers, [self._rule.sizes.group] * 2
+        weights: list[Tensor] = [layer.weight for layer in layers if type(layer) is nn.Linear and layer.bias is None]
+        inner_norm = norm.fusable(x) if norm else None
+        if len(weights) == len(layers) and (inner_norm or not norm) and takes_weights(x, weights, batch):
+            b, a = self._parts([weight.t() for weight in weights], widths)
+            if b.stride(0) == a.stride(0) == 1:  # neither is a copy that joins two layers
+                return GateWeights(x, inner_norm, b.permute(1, 2, 0), a.permute(1, 2, 0))
+        return Gates(*self._parts(self.gates([x], norm=norm), widths))
+
+    def _parts(self, columns: Columns, widths: list[int]) -> list[Tensor]:
+        return by_key_head(columns, self.key_heads, widths, interleaved=self.by_key_head)
 
     @cached_property
     def _rule(self) -> Rule:

@@ -1,0 +1,38 @@
+"""The gated delta rule, by the kernels of the device that holds its tokens."""
+
+import torch
+from torch import Tensor
+
+from tailbite.recurrent import singles
+from tailbite.recurrent.rule import Batch, Gates, GateWeights, Rule, States, Tokens
+from tailbite.rowwise.kernels import is_aligned
+
+
+def takes_weights(x: Tensor, weights: list[Tensor], batch: Batch) -> bool:
+    """Whether `advance` can work out the gates from x and these weights."""
+    types = (torch.float16, torch.bfloat16) if x.is_cuda else (torch.float32,)
+    fitting = all(each.dtype == x.dtype and is_aligned(each) for each in (x, *weights))
+    return fitting and x.dtype in types and not len(batch.prompt_seats)
+
+
+def advance(rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: States, batch: Batch) -> Tensor:
+    """As `reference.advance`."""
+    if tokens.q.is_cuda:
+        return advance_on_gpu(rule, tokens, gates, states, batch)
+    from tailbite.recurrent import cpu  # brings in numba
+
+    if isinstance(gates, Gates):
+        gates = Gates(*(each.float() for each in gates))
+    return cpu.advance(rule, Tokens(*(each.float() for each in tokens)), gates, states, batch).to(tokens.q.dtype)
+
+
+def advance_on_gpu(rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: States, batch: Batch) -> Tensor:
+    out = tokens.q.new_empty((len(tokens.q), rule.sizes.heads * rule.sizes.value))
+    if len(batch.lengths):  # first, since the rows of idle singles may be a prompt's
+        singles.advance(rule, tokens, gates, states, batch, out)
+    if len(batch.prompt_seats):
+        from tailbite.recurrent import prompts  # brings in Triton
+
+        assert isinstance(gates, Gates)
+        prompts.advance(rule, tokens, gates, states, batch, out)
+    return out

@@ -1,0 +1,99 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from cuda_emulator import H100, RTX_3090, emulate
+from recurrent.delta_cases import expected, random_case
+from torch.nn import functional
+
+from tailbite.recurrent import delta
+from tailbite.recurrent.rule import Gates, GateWeights, Sizes
+from tailbite.rowwise.reference import Norm
+
+QWEN, ODD, NO_HISTORY = Sizes(1, 2, 128, 128, 4), Sizes(2, 3, 20, 34, 3), Sizes(2, 1, 16, 8, 1)
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda-sm_80")]
+
+
+@pytest.fixture(params=["cpu", "emulated", *GPUS])
+def backend(request, monkeypatch):
+    """The operator, and the device for its tensors."""
+    if request.param == "cpu":
+        return delta.advance, torch.device("cpu")
+    prompts = pytest.importorskip("tailbite.recurrent.prompts")
+    if request.param == "emulated":
+        if torch.cuda.is_available():
+            pytest.skip("Triton does not interpret where there is a GPU")
+        emulate(monkeypatch, H100)
+        return delta.advance_on_gpu, torch.device("cpu")
+    if request.param == "cuda-sm_80":
+        for module in prompts, delta.singles:
+            monkeypatch.setattr(module, "card", lambda _device: RTX_3090)
+    return delta.advance, torch.device("cuda", 0)
+
+
+def check(advance, case, gates=None, roundings=8):
+    """Each head of each row, and each matrix, is judged alone, by its own length or else its head's usual one."""
+    (out, states), before = expected(case), [each.clone() for each in case.states]
+    found = advance(*case._replace(gates=gates or case.gates))
+    assert found.dtype == case.tokens.q.dtype
+    # A single token is rounded once. A prompt's passes through about eight roundings, which the interpreter truncates.
+    limit = max((roundings if len(case.batch.prompt_seats) else 1) * torch.finfo(found.dtype).eps, 1e-4)
+    heads = found.unflatten(1, (case.rule.sizes.heads, -1))
+    for ours, theirs in (heads, out.view_as(heads)), (case.states.matrices.flatten(2), states.matrices.flatten(2)):
+        lengths = theirs.norm(dim=2)
+        assert ((ours - theirs).norm(dim=2) / lengths.maximum(lengths.mean(0))).max().item() <= limit
+    assert not found[~out.any(1)].any()
+    assert torch.equal(case.states.recent, states.recent.float())
+    assert all(torch.equal(now[-1], then[-1]) for now, then in zip(case.states, before, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "singles", "prompts", "interleaved"),
+    [
+        (QWEN, torch.float16, [1, 1, 0], [], False),
+        (QWEN, torch.float16, [1, 0, 0], [131, 2, 0], False),
+        (QWEN, torch.bfloat16, [], [64, 65], True),
+        (ODD, torch.float32, [1, 1, 0], [35, 1], True),
+        (NO_HISTORY, torch.bfloat16, [1], [70], False),
+    ],
+)
+def test_a_step_follows_the_reference(backend, sizes, dtype, singles, prompts, interleaved):
+    advance, device = backend
+    idle_rows = 3 if prompts else 0
+    check(advance, random_case(sizes, dtype, device, singles, prompts, idle_rows=idle_rows, interleaved=interleaved))
+
+
+@pytest.mark.parametrize("normed", [True, False])
+def test_singles_work_out_their_gates(backend, normed):
+    advance, device = backend
+    dtype, hidden = torch.float32 if device.type == "cpu" and advance is delta.advance else torch.bfloat16, 2056
+    case = random_case(Sizes(2, 2, 32, 32, 4), dtype, device, [1, 1, 0])
+    x, norm = (3 * torch.randn(3, hidden, device=device)).to(dtype), torch.randn(hidden, device=device).to(dtype)
+    weights = (torch.randn(2, 2, 2, hidden, device=device) / hidden**0.5).to(dtype)
+    inputs = functional.rms_norm(x.double(), [hidden], norm.double() + 1, 0.5) if normed else x.double()
+    gates = Gates(*torch.einsum("rh,gkmh->grkm", inputs, weights.double()))
+    check(advance, case._replace(gates=gates), GateWeights(x, Norm(norm, 0.5, 1.0) if normed else None, *weights))
+
+
+@pytest.mark.parametrize("hardship", ["one key", "erasures"])
+def test_prompts_that_strain_a_chunk(backend, hardship):
+    advance, device = backend
+    case = random_case(Sizes(1, 2, 32, 32, 4), torch.float16, device, prompts=[150])
+    if hardship == "one key":  # at nearly full strength and with no decay, where the powers of A reach 1e18
+        case.tokens.k[:] = case.tokens.q[:] = case.tokens.k[0].clone()
+        case.gates.b[:], case.gates.a[:] = 4, -30
+    else:
+        case.tokens.q[:] = case.tokens.k
+        case.rule.convolution[..., :32] = case.rule.convolution[..., 32:64]
+        case.gates.a[::3] = 60000
+    # Under one key the 64 changes of a chunk all but cancel, and their roundings do not.
+    check(advance, case, roundings=16 if hardship == "one key" else 8)
+
+
+def test_the_kernels_compile():
+    pytest.importorskip("cuda.bindings")
+    script = Path(__file__).with_name("compile_delta.py")
+    assert subprocess.run([sys.executable, script], env=os.environ | {"TRITON_INTERPRET": "0"}).returncode == 0
