@@ -98,14 +98,14 @@ def _convolve_part(
     if first < stop:
         head, row, column = index * COPIES, first + tl.arange(0, C.tile), tl.arange(0, BLOCK)
         inputs = source.data + head // C.group * source.stride1 + head % C.group * SIZE + column[None, :]
-        taps = a.convolution.data + head * a.convolution.stride0 + PART * C.key_size + column[None, :]
+        taps = a.convolution.data + head * a.convolution.stride0 + PART * C.key_size + column
         real, sums = (column < SIZE)[None, :], tl.zeros((C.tile, BLOCK), tl.float32)
         for tap in tl.static_range(C.taps):
             earlier = (row + (tap + 1 - C.taps))[:, None]
             x = tl.load(
                 inputs + earlier.to(tl.int64) * source.stride0, (earlier >= start) & (earlier < stop) & real, 0.0
             )
-            sums += x.to(tl.float32) * tl.load(taps + tap * a.convolution.stride1, real, 0.0)
+            sums += x.to(tl.float32) * tl.load(taps + tap * a.convolution.stride1, column < SIZE, 0.0)[None, :]
         if first == start:  # no other program reads these of the recent inputs, so this one replaces them
             seat = tl.load(a.seats + prompt).to(tl.int64)
             recent = (
@@ -113,8 +113,8 @@ def _convolve_part(
             )
             for old in tl.static_range(C.taps - 1):
                 met = (old - tl.arange(0, C.tile))[:, None]  # the tap that each row lays on it
-                weights = tl.load(taps + met * a.convolution.stride1, (met >= 0) & real, 0.0)
-                sums += weights * tl.load(recent + old * a.recent.stride2, real, 0.0)
+                weights = tl.load(taps[None, :] + met * a.convolution.stride1, (met >= 0) & real, 0.0)
+                sums += weights * tl.load(recent + old * a.recent.stride2, (met >= 0) & real, 0.0)
             slot = tl.arange(0, C.tap_block)[:, None]
             last, kept = stop + slot + (1 - C.taps), (slot < C.taps - 1) & real
             new = tl.load(inputs + last.to(tl.int64) * source.stride0, kept & (last >= start), 0.0).to(tl.float32)
@@ -216,9 +216,9 @@ def scan(a: tl.tuple, C: tl.constexpr) -> None:
         since, until = tl.load(decays + token)[None, :], tl.load(decays + C.chunk + token)[None, :]
         whole = tl.load(decays + (C.chunk - 1))
         rounded = matrix.to(TYPE)
-        errors = tl.trans(v).to(tl.float32) - dot(rounded, tl.trans(k)) * since
+        recalled = (dot(rounded, tl.trans(k)) * -since).to(TYPE)
         read = dot(rounded, tl.trans(q)) * since
-        changes = dot(errors.to(TYPE), tl.trans(inverse))
+        changes = dot(recalled, tl.trans(inverse), dot(tl.trans(v), tl.trans(inverse)))
         read = dot(changes.to(TYPE), tl.trans(scores), read)
         matrix = dot((changes * until).to(TYPE), k, matrix * whole)
         tl.store(_at(a.entries, head, row, column), tl.trans(read.to(TYPE)), real)

@@ -30,7 +30,7 @@ def tiling(sizes: Sizes, dtype: torch.dtype, card: Card) -> Tiling:
         return Tiling(chunk=16, columns=16, warps=4, stages=1)
     if card.is_hopper:
         return Tiling(chunk=64, columns=64, warps=4, stages=3)
-    return Tiling(chunk=64, columns=32, warps=2, stages=2)
+    return Tiling(chunk=64, columns=32, warps=4, stages=2)
 
 
 def plan(

@@ -6,7 +6,7 @@
 enum { FP32, FP16, BF16 };
 constexpr int WARPS = THREADS / 32, CHANNELS = 2 * KEY + VALUE, OWN_CHANNELS = (CHANNELS + THREADS - 1) / THREADS;
 constexpr int WIDTH = VALUE % 4 ? 1 : 4, RUNS = (VALUE + 32 * WIDTH - 1) / (32 * WIDTH), COLUMNS = RUNS * WIDTH;
-constexpr int ROWS = (KEY + WARPS - 1) / WARPS;
+constexpr int ROWS = (KEY + WARPS - 1) / WARPS, OWN_OUTPUTS = (VALUE + THREADS - 1) / THREADS;
 constexpr float UNIT_EPSILON = 1e-6f;
 
 struct View {
@@ -37,6 +37,7 @@ struct Arguments {
 struct Shared {
   float sums[2][WARPS][RUNS * 32 * WIDTH];  // each warp's share of k'S and q'S
   float mixed[CHANNELS];                    // q, k and v after the convolution
+  float gains[VALUE];                       // the norm's weight times the SiLU of z
   float gates[3][WARPS];                    // each warp's share of b, a and the squares of x
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
@@ -51,6 +52,7 @@ __device__ inline void store_output(void* out, i64 index, float value) {
 }
 
 __device__ inline void prefetch_bytes(const void* start, int count) {
+#pragma unroll 1
   for (int at = threadIdx.x * 128; at < count; at += THREADS * 128) prefetch((const u8*)start + at);
 }
 
@@ -73,7 +75,7 @@ __device__ inline void multiply_gates(const Arguments& p, int row, int head, flo
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2) advance(const Arguments p) {
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 256 ? 1 : 2) advance(const Arguments p) {
   Shared& memory = shared_memory<Shared>();
   const int head = blockIdx.x, row = blockIdx.y, key_head = head / GROUP, member = head % GROUP;
   const int warp = warp_id(), lane = lane_id();
@@ -89,9 +91,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) advance(const Arguments
     if (WEIGHTS) prefetch_bytes(p.b.row(key_head, member), 2 * p.hidden), prefetch_bytes(p.a.row(key_head, member), 2 * p.hidden);
   }
   const float rate = __ldg(p.rates + head), bias = __ldg(p.biases + head);
-  float gains[COLUMNS] = {};
-  UNROLL for (int i = 0; i < COLUMNS; i++)
-    if (column_of(i) < VALUE) gains[i] = __ldg(p.norm_weight + column_of(i));
+  auto own_output = [](int i) { return min(i * THREADS + int(threadIdx.x), VALUE - 1); };
+  float gains[OWN_OUTPUTS];
+  UNROLL for (int i = 0; i < OWN_OUTPUTS; i++) gains[i] = __ldg(p.norm_weight + own_output(i));
   await_previous_kernel();
 
   const int length = __ldcg(p.lengths + row);
@@ -102,7 +104,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) advance(const Arguments
   }
   // All loads are under way before the first is used.
   float *matrix = p.matrices + place * KEY * VALUE, *recent = p.recent + place * (TAPS - 1) * CHANNELS;
-  float window[OWN_CHANNELS][TAPS], weights[OWN_CHANNELS][TAPS], z[COLUMNS] = {}, gates[3] = {};
+  float window[OWN_CHANNELS][TAPS], weights[OWN_CHANNELS][TAPS], z[OWN_OUTPUTS], gates[3] = {};
   UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
     const int c = min(i * THREADS + int(threadIdx.x), CHANNELS - 1);
     const View view = c < KEY ? p.q : c < 2 * KEY ? p.k : p.v;
@@ -118,8 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) advance(const Arguments
           action(&state[r][i], matrix + (r * WARPS + warp) * VALUE + column_of(i));
   };
   each_run([](u32* held, const float* stored) { load_words<WIDTH>(held, stored); });
-  UNROLL for (int i = 0; i < COLUMNS; i++)
-    if (warp == 0 && column_of(i) < VALUE) z[i] = p.z.at<TYPE>(row, key_head, member * VALUE + column_of(i));
+  UNROLL for (int i = 0; i < OWN_OUTPUTS; i++) z[i] = p.z.at<TYPE>(row, key_head, member * VALUE + own_output(i));
   if constexpr (WEIGHTS) {
     multiply_gates(p, row, head, gates);
     UNROLL for (int i = 0; i < 3; i++) memory.gates[i][warp] = warp_sum(gates[i]);
@@ -134,6 +135,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) advance(const Arguments
     UNROLL for (int t = 1; t < TAPS; t++) recent[(t - 1) * CHANNELS + c] = window[i][t];
     memory.mixed[c] = sum * sigmoid(sum);
   }
+  UNROLL for (int i = 0; i < OWN_OUTPUTS; i++)
+    if (i * THREADS + threadIdx.x < VALUE) memory.gains[own_output(i)] = gains[i] * z[i] * sigmoid(z[i]);
   __syncthreads();
 
   // With S as it was, the new matrix is decay S + k change', and the output is decay S'q + (q . k) change.
@@ -180,5 +183,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) advance(const Arguments
   UNROLL for (int i = 0; i < COLUMNS; i++) read[i] = q_scale * (total(1, i) + qk * change[i]), squares += read[i] * read[i];
   const float scale = rsqrtf(warp_sum(squares) / VALUE + float(p.epsilon));
   UNROLL for (int i = 0; i < COLUMNS; i++)
-    if (column_of(i) < VALUE) store_output(p.out, out + column_of(i), read[i] * scale * gains[i] * z[i] * sigmoid(z[i]));
+    if (column_of(i) < VALUE) store_output(p.out, out + column_of(i), read[i] * scale * memory.gains[column_of(i)]);
 }

@@ -18,7 +18,7 @@ _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 @cache
 def kernel(sizes: Sizes, dtype: torch.dtype, gate_dtype: torch.dtype, weights: bool, overlap: bool) -> Kernel:
     warps, run = THREADS // 32, 32 if sizes.value % 4 else 128
-    shared = 4 * (2 * warps * -(-sizes.value // run) * run + sizes.channels + 3 * warps)
+    shared = 4 * (2 * warps * -(-sizes.value // run) * run + sizes.channels + sizes.value + 3 * warps)
     program = Program.of(
         "recurrent/singles.cu", KEY=sizes.key, VALUE=sizes.value, TAPS=sizes.taps, GROUP=sizes.group,
         TYPE=_TYPES.index(dtype), GATE_TYPE=_TYPES.index(gate_dtype), WEIGHTS=weights, THREADS=THREADS,
