@@ -52,15 +52,13 @@ def plan(
         *map(strided, scratch), strided(out.view(rows, sizes.heads, sizes.value)),
     )  # fmt: skip
     arguments = chunks.Arguments._make(fields)
-    parts = 2 * sizes.key_heads + sizes.heads
+    parts, runs = 2 * sizes.key_heads + sizes.heads, value_block // columns
     return [
         Launch(chunks.convolve, (parts, rows // tile + prompts, 1), arguments, settings, tiling.tile_warps),
         Launch(chunks.solve, (sizes.heads, count, 1), arguments, settings, tiling.solve_warps),
-        Launch(
-            chunks.scan, (value_block // columns, sizes.heads, prompts), arguments, settings, tiling.warps, tiling.stages
-        ),
+        Launch(chunks.scan, (runs, sizes.heads, prompts), arguments, settings, tiling.warps, tiling.stages),
         Launch(chunks.finish, (sizes.heads, -(-rows // tile), 1), arguments, settings, tiling.tile_warps),
-    ]  # fmt: skip
+    ]
 
 
 def advance(rule: Rule, tokens: Tokens, gates: Gates, states: States, batch: Batch, out: Tensor) -> None:

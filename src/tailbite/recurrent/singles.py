@@ -36,5 +36,6 @@ def advance(rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: Stat
         out.device, (rule.sizes.heads, len(batch.lengths)), views, x, norm.weight if norm else None,
         (0, 0) if x is None else (x.stride(0), x.shape[1]),
         (float(norm.epsilon), float(norm.offset)) if norm else (0.0, 0.0),
-        rule.convolution, rule.rates, rule.biases, rule.norm_weight, rule.epsilon, states, batch.lengths, batch.seats, out,
+        rule.convolution, rule.rates, rule.biases, rule.norm_weight, rule.epsilon,
+        states, batch.lengths, batch.seats, out,
     )  # fmt: skip
