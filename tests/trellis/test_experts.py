@@ -15,6 +15,7 @@ from tailbite.runtime.nvrtc import compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import ops as experts_ops
 from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.experts.plain import Router, Shared
 from tailbite.trellis.format.reference import decode_weight
 from tailbite.trellis.linear.plan import Format
 
@@ -92,14 +93,14 @@ def test_the_router_takes_the_likeliest(where, rows, hidden, count, top_k, norma
     )
     norm = random_norm(x) if with_norm else None
     best, expected = (normed(x, norm) @ router.double().T).softmax(1).topk(top_k)
-    ids, weights = experts_cuda.route(x, router, top_k, normalize, norm)
+    ids, weights, _ = experts_cuda.route(x, Router(router, top_k, normalize), norm)
     assert torch.equal(ids.long(), expected)
     assert weights.double().allclose(best / best.sum(1, keepdim=True) if normalize else best, rtol=1e-4)
 
 
 def test_ties_and_nan_still_give_different_experts(where):
     x = torch.tensor([0.0, float("nan"), -float("nan")], device=where).half()[:, None].expand(3, 64)
-    ids, weights = experts_cuda.route(x, torch.ones(20, 64, device=where).half(), 4, True, None)
+    ids, weights, _ = experts_cuda.route(x, Router(torch.ones(20, 64, device=where).half(), 4, True), None)
     assert ids.tolist() == [[0, 1, 2, 3]] * 3
     assert weights[0].tolist() == [0.25] * 4
     assert weights[1:].isnan().all()
@@ -115,6 +116,17 @@ def test_kernels_mix_behind_a_norm_and_before_a_residual(where, monkeypatch, row
     experts = module.stacks()[0]
     y = experts_cuda.mix(x, ids.int() if trusted else ids, weights, experts, norm, x, trusted)
     assert_near(y, x + expected_mix(module, normed(x, norm), ids, weights))
+
+
+@pytest.mark.parametrize(("rows", "gated"), [(1, False), (3, True)])
+def test_kernels_add_a_shared_expert(where, monkeypatch, rows, gated):
+    monkeypatch.setattr(experts_cuda, "_MOST_PAIRS", 2)  # a turn for each row
+    module, (x, outputs) = random_experts(8, 120, 72, device=where), torch.randn(2, rows, 120, device=where).half()
+    (ids, weights), norm, gates = choices(rows, 2, 8, where), random_norm(x), torch.rand(rows, device=where)
+    shared = Shared(outputs, gates if gated else None)
+    y = experts_cuda.mix(x, ids.int(), weights, module.stacks()[0], norm, x, True, shared)
+    added = outputs.double() * gates[:, None] if gated else outputs.double()
+    assert_near(y, x + added + expected_mix(module, normed(x, norm), ids, weights))
 
 
 def test_kernels_mix_banks_of_different_rates(where):
@@ -145,7 +157,7 @@ def test_a_captured_call_follows_new_choices_and_repeats_its_bits(rows, large, m
     norm, graph = random_norm(x), torch.cuda.CUDAGraph()
 
     def call():
-        ids, weights = experts_ops.route(x, router, 6, normalize=True, norm=norm)
+        ids, weights, _ = experts_ops.route(x, Router(router, 6, True), norm=norm)
         return module.mix(x, ids, weights, norm=norm, residual=x, trusted=True), ids, weights
 
     call()
@@ -162,14 +174,14 @@ def test_the_operators_compile_whole(device):
     experts, router = module.stacks()[0], torch.randn(4, 128, device=device).half()
 
     def call(x):
-        return experts_ops.mix(x, *experts_ops.route(x, router, 2, normalize=True), experts)
+        return experts_ops.mix(x, *experts_ops.route(x, Router(router, 2, True))[:2], experts)
 
     assert torch.equal(torch.compile(call, fullgraph=True, backend="eager", dynamic=True)(x), call(x))
 
 
 def test_parameters_that_ask_for_gradients_get_none():
     x, router, norm = torch.randn(2, 128), torch.randn(4, 128), Norm(torch.ones(128, requires_grad=True), 1e-6)
-    ids, weights = experts_ops.route(x.requires_grad_(), router.requires_grad_(), 2, normalize=True, norm=norm)
+    ids, weights, _ = experts_ops.route(x.requires_grad_(), Router(router.requires_grad_(), 2, True), norm=norm)
     assert not random_experts(4, 128, 128).mix(x, ids, weights, norm=norm, residual=x).requires_grad
 
 
@@ -209,7 +221,9 @@ def test_a_schedule_has_groups_for_any_choice(data, rows, count, k_units, card):
 def test_kernels_compile(dtype, card, tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TAILBITE_CACHE", str(tmp_path))
-    assert compile_program(experts_cuda.kernels(dtype, card).route.program, card.capability).startswith(b"\x7fELF")
+    routers = (experts_cuda.route_kernel(dtype, sigmoid, 256, sigmoid, card) for sigmoid in (False, True))
+    for kernel in (experts_cuda.kernels(dtype, card).combine, *routers):
+        assert compile_program(kernel.program, card.capability).startswith(b"\x7fELF")
 
 
 def test_a_backward_pass_through_the_experts_is_refused():

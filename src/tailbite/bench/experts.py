@@ -1,7 +1,8 @@
-"""The suite `experts`: one block's norm, router, experts and residual."""
+"""The suite `experts`: one block's norm, router, experts, shared expert and residual."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -9,45 +10,74 @@ from torch import nn
 from tailbite.bench.random_experts import random_experts
 from tailbite.bench.results import Result, checked
 from tailbite.bench.timing import microseconds
-from tailbite.layers.mlp import Mixture
+from tailbite.bench.trellis import random_layer
+from tailbite.layers.linear import Linear
+from tailbite.layers.mlp import GatedMlp, Mixture
 from tailbite.layers.norm import Norm
 from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.experts.plain import Router, Shared, Sigmoid
 from tailbite.trellis.format.reference import linear_reference
 
-# experts, hidden size, inner size, experts a token
-_SHAPES = {"Qwen3-30B-A3B": (128, 2048, 768, 8), "Mixtral-8x7B": (8, 4096, 14336, 2)}
+
+class _Shape(NamedTuple):
+    count: int
+    hidden: int
+    inner: int
+    top_k: int
+    shared: int = 0  # the inner size of a shared expert
+    sigmoid: bool = False  # such a router is in fp32, and its shared expert has no gate
+
+
+_SHAPES = {
+    "Qwen3-30B-A3B": _Shape(128, 2048, 768, 8),
+    "Mixtral-8x7B": _Shape(8, 4096, 14336, 2),
+    "Qwen3.5-35B-A3B": _Shape(256, 2048, 512, 8, 512),
+    "GLM-4.7-Flash": _Shape(64, 2048, 1536, 4, 1536, True),
+}
 _GPU_ROWS, _CPU_ROWS = (1, 4, 16, 64, 512, 4096), (1, 16)
 _BLOCKS = 4  # with a router of its own for each call, so that chosen experts have left the cache before they return
 _CALLS = 16
 
 
 def _error(case: str, mixture: Mixture, x: torch.Tensor, norm: Norm) -> float:
-    experts = mixture.experts.stacks()[0]
-    row, router, weights = x[-1:].double(), mixture.router.get_parameter("weight"), norm.fusable(x)
-    ids, shares = experts_plain.route(row, router, mixture.top_k, True, weights)
-    expected = experts_plain.mix(linear_reference, row, ids, shares, experts, weights, None)
+    row, weights, shared = x[-1:].double(), norm.fusable(x), None
+    ids, shares, gates = experts_plain.route(row, mixture.router, weights)
+    if mixture.shared:
+        gate, up, down = (*mixture.shared.inputs.layers, *mixture.shared.output.layers)
+        normed = norm(x[-1:])
+        shared = Shared(down(nn.functional.silu(gate(normed)) * up(normed)), gates)
+    expected = experts_plain.mix(linear_reference, row, ids, shares, mixture.experts.stacks()[0], weights, None, shared)
     return checked(case, mixture(x, None, norm=norm)[-1:], expected, 3e-3)
 
 
+def _mixture(shape: _Shape, experts: TrellisExperts, device: torch.device, dtype: torch.dtype) -> Mixture:
+    weight = torch.randn(shape.count + 1, shape.hidden, device=device) / shape.hidden**0.5
+    weight = weight if shape.sigmoid else weight.to(dtype)
+    sigmoid = Sigmoid(torch.randn(shape.count, device=device) / 100, scale=1.8) if shape.sigmoid else None
+    router = Router(weight[1:], shape.top_k, True, sigmoid, weight[:1] if shape.shared and not sigmoid else None)
+    if not shape.shared:
+        return Mixture(router, experts)
+    sizes = (shape.hidden, shape.shared), (shape.hidden, shape.shared), (shape.shared, shape.hidden)
+    gate, up, down = (random_layer(k, n, 4, "mul1", device) for k, n in sizes)
+    return Mixture(router, experts, GatedMlp(Linear([gate, up]), Linear([down], "silu")))
+
+
 def _cases(name: str, device: torch.device) -> Iterator[Result]:
-    count, hidden, inner, top_k = _SHAPES[name]
+    count, hidden, inner, top_k, shared, _ = shape = _SHAPES[name]
     on_gpu = device.type == "cuda"
     dtype = torch.float16 if on_gpu else torch.float32
     blocks = [random_experts(count, hidden, inner, device=device) for _ in range(_BLOCKS if on_gpu else 1)]
-    routers = [nn.Linear(hidden, count, bias=False, device=device, dtype=dtype) for _ in range(_CALLS)]
-    mixtures = [Mixture(router, blocks[i % len(blocks)], top_k, True) for i, router in enumerate(routers)]
+    mixtures = [_mixture(shape, blocks[i % len(blocks)], device, dtype) for i in range(_CALLS)]
     norm = Norm(nn.RMSNorm(hidden, device=device, dtype=dtype), (1e-6, 0.0))
     for rows in _GPU_ROWS if on_gpu else _CPU_ROWS:
         case, x = f"{name}, 4 bits, {rows} rows", torch.randn(rows, hidden, device=device, dtype=dtype)
         timed = mixtures if rows <= 4 else mixtures[: len(blocks)]
         error = _error(case, timed[0], x, norm)
         time = microseconds([partial(mixture, x, None, norm=norm, residual=x) for mixture in timed], device)
-        busy = [
-            len(experts_plain.route(x, each.weight, top_k, True, norm.fusable(x))[0].unique())
-            for each in routers[: len(timed)]
-        ]
-        weights = 3 * hidden * inner
-        yield Result(case, time, error, sum(busy) * weights // (2 * len(busy)), 2 * rows * top_k * weights)
+        busy = [len(experts_plain.route(x, each.router, norm.fusable(x))[0].unique()) for each in timed]
+        read, used = 3 * hidden * (sum(busy) * inner // len(busy) + shared), 3 * hidden * (top_k * inner + shared)
+        yield Result(case, time, error, read // 2, 2 * rows * used)
 
 
 def experts(device: torch.device) -> Iterator[Result]:

@@ -58,7 +58,7 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
         count, hidden, width = model.get_submodule(path).down_proj.shape
         model.set_submodule(path, random_experts(count, hidden, width, bits=BITS, codebook=CODEBOOK, device=device))
     for path, module in list(model.named_modules()):
-        if packed and isinstance(module, nn.Linear):
+        if packed and isinstance(module, nn.Linear) and module.out_features > 1:  # a shared expert's gate stays plain
             model.set_submodule(path, _packed(module, HEAD_BITS if module is head else BITS, device))
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):
@@ -68,4 +68,7 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
             else:
                 weight.normal_(0, 1 if module is embedding else meta.shape[-1] ** -0.5)
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
+        for name, meta in list(module.named_buffers(recurse=False)):
+            if meta.is_meta:  # such as a router's bias
+                setattr(module, name, torch.zeros_like(meta, device=device))
     return model.to(device).eval()

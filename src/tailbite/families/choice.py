@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from tailbite.families import gemma, llama
+from tailbite.families import gemma, glm4_moe, llama
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
 
 FAMILIES: dict[str, Callable[[Parts], Decoder]] = {
-    name: family.build for family in (llama, gemma) for name in family.MODEL_TYPES
+    name: family.build for family in (llama, gemma, glm4_moe) for name in family.MODEL_TYPES
 }
 _KNOWN_CODE = ("transformers.", "torch.", "tailbite.")
 

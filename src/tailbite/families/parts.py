@@ -7,6 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tailbite.checkpoint.placement import device_of
+from tailbite.families import mixtures
 from tailbite.families.probes import activation_of, rms_of
 from tailbite.families.rotary import rope_of
 from tailbite.layers.attention import Attention
@@ -16,8 +17,7 @@ from tailbite.layers.linear import Linear
 from tailbite.layers.mlp import GatedMlp, Mixture, OpaqueMlp
 from tailbite.layers.norm import Norm
 from tailbite.layers.rope import Rope
-from tailbite.trellis.experts.cuda import MAX_TOP_K
-from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.experts.plain import Router
 
 QKV = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
 GATE_AND_UP = ("gate_proj", "up_proj"), ("gate_up_proj",)
@@ -92,11 +92,20 @@ class Parts:
         return OpaqueMlp(self.use(module))
 
     def softmax_mixture(self, module: Any, *, normalize: bool) -> Mlp:
-        """Of a module that has `experts` behind a router `gate`."""
-        alone = module._modules.keys() == {"gate", "experts"}
-        if alone and isinstance(module.experts, TrellisExperts) and module.gate.top_k <= MAX_TOP_K:
-            return Mixture(self.use(module.gate), self.use(module.experts), module.gate.top_k, normalize)
-        return OpaqueMlp(self.use(module))
+        """Of a module that has `experts` behind a router `gate`, and perhaps a shared expert."""
+        return self._mixture(module, mixtures.softmax_router(module, normalize) if mixtures.is_usual(module) else None)
+
+    def sigmoid_mixture(self, module: Any) -> Mlp:
+        """The same, for a router like DeepSeek-V3's."""
+        return self._mixture(module, mixtures.sigmoid_router(module) if mixtures.is_usual(module) else None)
+
+    def _mixture(self, module: Any, router: Router | None) -> Mlp:
+        expert = mixtures.shared_expert(module)
+        shared = None if expert is None else self.mlp(expert)
+        if router is None or not (shared is None or isinstance(shared, GatedMlp)):
+            return OpaqueMlp(self.use(module))
+        self._used.update(child for child in module.children() if child is not expert)
+        return Mixture(router, module.experts, shared)
 
     @property
     def layers(self) -> list[Any]:

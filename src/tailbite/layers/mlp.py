@@ -8,7 +8,8 @@ from tailbite.layers.linear import Linear, joined
 from tailbite.layers.norm import Norm, call
 from tailbite.memory.step import Step
 from tailbite.trellis.experts.module import TrellisExperts
-from tailbite.trellis.experts.ops import route
+from tailbite.trellis.experts.ops import mix, route
+from tailbite.trellis.experts.plain import Router, Shared
 
 
 @dataclass(eq=False)
@@ -18,28 +19,36 @@ class GatedMlp:
     inputs: Linear
     output: Linear
 
-    def __call__(self, x: Tensor, step: Step, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, step: Step | None, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
         return joined(self.output(self.inputs([x], norm=norm), residual=residual))
 
 
 @dataclass(eq=False)
 class Mixture:
-    """Packed experts behind a softmax router that picks the likeliest."""
+    """Packed experts behind a router, and perhaps a `shared` one that takes every row.
 
-    router: nn.Module
+    That one has products of its own, so any rate and width will do. The router's launch makes its gate, and the launch
+    that sums the experts adds it.
+    """
+
+    router: Router
     experts: TrellisExperts
-    top_k: int
-    normalize: bool
+    shared: GatedMlp | None = None
 
     def __call__(
         self, x: Tensor, step: Step | None, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         inner_norm = norm.fusable(x) if norm else None
         x = self.experts.checked_input(norm(x) if norm and not inner_norm else x)
-        ids, weights = route(
-            x, self.router.get_parameter("weight"), self.top_k, normalize=self.normalize, norm=inner_norm
-        )
-        return self.experts.mix(x, ids, weights, norm=inner_norm, residual=residual, trusted=True)
+        outputs = self.shared(x, step, norm=norm if inner_norm else None) if self.shared else None
+        ids, weights, gates = route(x, self.router, norm=inner_norm)
+        shared = None if outputs is None else Shared(outputs, gates)
+        for bank in self.experts.stacks():
+            residual = y = mix(x, ids, weights, bank, norm=inner_norm, residual=residual, trusted=True, shared=shared)
+            shared = None
+        return y
 
 
 @dataclass(eq=False)

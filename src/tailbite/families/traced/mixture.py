@@ -24,7 +24,7 @@ def mixture_of(mlp: nn.Module) -> Mixture | None:
     router = mlp.get_submodule(_router_name(mlp))
     tensors = {key: tensor.shape for key, tensor in (*router.named_parameters(), *router.named_buffers())}
     routing = _routing(mlp) if tensors == {"weight": (experts.num_experts, experts.hidden)} else None
-    return None if routing is None else Mixture(router, experts, *routing)
+    return None if routing is None else Mixture(plain.Router(router.get_parameter("weight"), *routing), experts)
 
 
 def _router_name(mlp: nn.Module) -> str:
@@ -55,7 +55,7 @@ def _routing(mlp: Any) -> tuple[int, bool] | None:
     except Exception:  # a module of another design, which wants other arguments, may fail in any way
         return None
     for normalize in (True, False):
-        own_ids, own_weights = plain.route(x, weight, ids.shape[1], normalize, None)
+        own_ids, own_weights, _ = plain.route(x, plain.Router(weight, ids.shape[1], normalize), None)
         if found.allclose(torch.zeros_like(found).scatter(1, own_ids.long(), own_weights), 1e-4, 1e-6):
             return ids.shape[1], normalize
     return None

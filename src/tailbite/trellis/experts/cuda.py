@@ -11,7 +11,7 @@ from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.experts import plain as experts_plain
-from tailbite.trellis.experts.plain import Experts, Stack
+from tailbite.trellis.experts.plain import Choice, Experts, Router, Shared, Stack
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.cuda import Matrix, Routes, fused
@@ -19,6 +19,7 @@ from tailbite.trellis.linear.plan import GEMV_ROWS, GROUP_ROWS, Format, Plan, fu
 
 MAX_EXPERTS = 1024  # one thread each when pairs are sorted
 MAX_TOP_K = 32  # one lane each when they are chosen
+MAX_GROUPS = 32  # of a sigmoid router; one lane each when they are ranked
 _ROUTED_ROWS = 128  # the kernel reads the router once a row, so beyond this a matmul is quicker
 _BLOCK_EXPERTS = 4  # whose logits one block makes
 _SCRATCH_BYTES = 512 << 20  # besides the groups' empty rows; more rows than fit are taken in turns
@@ -28,7 +29,6 @@ _MOST_PAIRS = 1 << 15  # keeps the groups within a grid's second axis
 
 
 class Kernels(NamedTuple):
-    route: Kernel
     group: Kernel
     combine: Kernel
 
@@ -38,34 +38,46 @@ def kernels(dtype: torch.dtype, card: Card) -> Kernels:
     program = Program.of("trellis/experts/experts.cu", BF16=dtype == torch.bfloat16, MAX_EXPERTS=MAX_EXPERTS)
     overlap = card.is_hopper
     return Kernels(
-        Kernel(program, "route", 128, 4 * MAX_EXPERTS + 16 * (_BLOCK_EXPERTS + 1), overlap),
         Kernel(program, "group", MAX_EXPERTS, 4 * (MAX_EXPERTS + MAX_EXPERTS // 32), overlap),
         Kernel(program, "combine", 128, 0, overlap),
     )
 
 
+@functools.cache
+def route_kernel(dtype: torch.dtype, wide: bool, count: int, sigmoid: bool, card: Card) -> Kernel:
+    """For inputs of `dtype`, and a router of that type too unless it is `wide`, in fp32."""
+    each = -(-count // 32)
+    size = 4 * (64 * each + _BLOCK_EXPERTS) + 16 * (_BLOCK_EXPERTS + 1)
+    constants = {"BF16": dtype == torch.bfloat16, "WIDE": wide, "EACH": each, "SIGMOID": sigmoid, "SHARED_BYTES": size}
+    return Kernel(Program.of("trellis/experts/route.cu", **constants), "route", 128, size, card.is_hopper)
+
+
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and aligned for loads of four values."""
-    usable = tensor.is_contiguous() and tensor.data_ptr() % 8 == 0
+    usable = tensor.is_contiguous() and tensor.data_ptr() % (4 * tensor.itemsize) == 0
     return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def route(
-    x: torch.Tensor, router: torch.Tensor, top_k: int, normalize: bool, norm: Norm | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    (rows, hidden), count = x.shape, router.shape[0]
-    if not 0 < rows <= _ROUTED_ROWS or router.dtype != x.dtype:
-        return experts_plain.route(x, router, top_k, normalize, norm)
-    blocks = -(-count // _BLOCK_EXPERTS)
+def route(x: torch.Tensor, router: Router, norm: Norm | None) -> Choice:
+    """As `experts_plain.route`."""
+    (rows, hidden), (weight, top_k, normalize, sigmoid, gate) = x.shape, router
+    readable = weight.dtype in (x.dtype, torch.float32) and (gate is None or gate.dtype == weight.dtype)
+    if not (readable and 0 < rows <= _ROUTED_ROWS):
+        return experts_plain.route(x, router, norm)
+    count = weight.shape[0]
+    blocks = -(-(count + (gate is not None)) // _BLOCK_EXPERTS)
     ids, weights = x.new_empty(rows, top_k, dtype=torch.int32), x.new_empty(rows, top_k, dtype=torch.float32)
+    gates = None if gate is None else x.new_empty(rows, dtype=torch.float32)
     mail = x.new_empty(rows * blocks * _BLOCK_EXPERTS, dtype=torch.int64)
-    kernels(x.dtype, card(x.device)).route.launch(
+    bias, groups, top_groups, scale, cap = sigmoid or (None, 1, 1, 1.0, 0.0)
+    route_kernel(x.dtype, weight.dtype == torch.float32, count, sigmoid is not None, card(x.device)).launch(
         x.device,
         (blocks, rows),
-        *(_dense(x), _dense(router), norm.weight if norm else None, ids, weights, mail),
-        *(hidden, count, top_k, int(normalize), *(norm[1:] if norm else (0.0, 0.0))),
+        *(_dense(x), _dense(weight), None if gate is None else _dense(gate), norm.weight if norm else None),
+        *(ids, weights, gates, mail, hidden, count, top_k, int(normalize), *(norm[1:] if norm else (0.0, 0.0))),
+        *(bias, groups, top_groups, float(scale), float(cap)),
     )
-    return ids, weights
+    return ids, weights, gates
 
 
 class Product(NamedTuple):
@@ -146,11 +158,12 @@ def mix(
     norm: Norm | None,
     residual: torch.Tensor | None,
     trusted: bool,
+    shared: Shared | None = None,
 ) -> torch.Tensor:
     """As `experts_plain.mix`. `trusted` ids come from `route`, so they need no check."""
     (rows, hidden), top_k, (gate, up, down) = x.shape, ids.shape[1], experts[:3]
     x, weights, y = _dense(x), weights.float().contiguous(), x.new_empty(rows, hidden)
-    residual = None if residual is None else _dense(residual)
+    addends = [None if tensor is None else _dense(tensor) for tensor in (*(shared or (None, None)), residual)]
     alike = (gate.codebook, gate.trellis.shape) == (up.codebook, up.trellis.shape)
     firsts = [(gate, up)] if alike else [(gate,), (up,)]
     products = [_product(stacks, x, "norm" if norm else "bare") for stacks in firsts]
@@ -176,7 +189,8 @@ def mix(
             routes=routes._replace(fan=1),
             plan=plan.plans[-1],
         )
-        fields = outputs, chosen, weights[part], None if residual is None else residual[part], y[part], hidden, top_k
+        added = [None if tensor is None else tensor[part] for tensor in addends]
+        fields = outputs, chosen, weights[part], *added, y[part], hidden, top_k
         own.combine.launch(x.device, (len(inputs), -(-hidden // 512)), *fields)
     return y
 

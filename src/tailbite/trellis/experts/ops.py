@@ -1,6 +1,5 @@
 """A mixture's two torch operators: `route` chooses experts, and `mix` runs them. Neither checks its arguments."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,14 +7,17 @@ import torch
 from tailbite.rowwise.reference import Norm
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import plain as experts_plain
-from tailbite.trellis.experts.plain import Experts, Stack
+from tailbite.trellis.experts.plain import Choice, Experts, Router, Shared, Sigmoid, Stack
 
 _NORM = "Tensor? norm, float epsilon, float offset"
 _library = torch.library.Library("tailbite", "FRAGMENT")
-_library.define(f"route_experts(Tensor x, Tensor router, int top_k, bool normalize, {_NORM}) -> (Tensor, Tensor)")
+_library.define(
+    f"route_experts(Tensor x, Tensor router, int top_k, bool normalize, Tensor? shared_gate, {_NORM},"
+    " Tensor? bias, int groups, int top_groups, float scale, float cap) -> (Tensor, Tensor, Tensor?)"
+)
 _library.define(
     "mix_experts(Tensor x, Tensor ids, Tensor weights, Tensor[] stacks, str codebooks, int inner, str activation,"
-    f" Tensor? numbers, Tensor? residual, bool trusted, {_NORM}) -> Tensor"
+    f" Tensor? numbers, Tensor? residual, bool trusted, Tensor? shared, Tensor? gates, {_NORM}) -> Tensor"
 )
 
 
@@ -23,27 +25,36 @@ def _norm(weight: torch.Tensor | None, epsilon: float, offset: float) -> Norm | 
     return None if weight is None else Norm(weight, epsilon, offset)
 
 
-def _route_with(route: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda x, router, top_k, normalize, *norm: route(x, router, top_k, normalize, _norm(*norm))
+def _route(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, gate: Any, *rest: Any) -> Choice:
+    norm, sigmoid = _norm(*rest[:3]), None if rest[3] is None else Sigmoid(*rest[3:])
+    return (experts_cuda if x.is_cuda else experts_plain).route(
+        x, Router(weight, top_k, normalize, sigmoid, gate), norm
+    )
 
 
-def _route_fake(x: torch.Tensor, router: torch.Tensor, top_k: int, *rest: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return x.new_empty(x.shape[0], top_k, dtype=torch.int32), x.new_empty(x.shape[0], top_k, dtype=torch.float32)
+def _route_fake(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, gate: Any, *rest: Any) -> Choice:
+    weights = x.new_empty(x.shape[0], top_k, dtype=torch.float32)
+    return (
+        torch.empty_like(weights, dtype=torch.int32),
+        weights,
+        None if gate is None else weights.new_empty(x.shape[0]),
+    )
 
 
 def _mix(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tensors: list[torch.Tensor], *rest: Any) -> Any:
-    codebooks, inner, activation, numbers, residual, trusted, *norm = rest
+    codebooks, inner, activation, numbers, residual, trusted, outputs, gates, *norm = rest
+    shared = None if outputs is None else Shared(outputs, gates)
     gate, up, down = map(Stack, tensors[0::3], tensors[1::3], tensors[2::3], codebooks.split())
     experts = Experts(gate, up, down, inner, activation, numbers)
     if x.is_cuda:
-        return experts_cuda.mix(x, ids, weights, experts, _norm(*norm), residual, trusted)
+        return experts_cuda.mix(x, ids, weights, experts, _norm(*norm), residual, trusted, shared)
     from tailbite.trellis.linear import cpu as linear_cpu  # brings in numba, which only this device needs
 
-    return experts_plain.mix(linear_cpu.linear, x, ids, weights, experts, _norm(*norm), residual)
+    return experts_plain.mix(linear_cpu.linear, x, ids, weights, experts, _norm(*norm), residual, shared)
 
 
-_library.impl("route_experts", _route_with(experts_plain.route), "CPU")
-_library.impl("route_experts", _route_with(experts_cuda.route), "CUDA")
+_library.impl("route_experts", _route, "CPU")
+_library.impl("route_experts", _route, "CUDA")
 _library.impl("mix_experts", _mix, "CPU")
 _library.impl("mix_experts", _mix, "CUDA")
 torch.library.register_fake("tailbite::route_experts", _route_fake, lib=_library)
@@ -55,11 +66,16 @@ def _fields(norm: Norm | None) -> tuple[torch.Tensor | None, float, float]:
     return (norm.weight.detach(), norm.epsilon, norm.offset) if norm else (None, 0.0, 0.0)
 
 
-def route(
-    x: torch.Tensor, router: torch.Tensor, top_k: int, *, normalize: bool, norm: Norm | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """x [rows, hidden], router [experts, hidden] -> int32 ids and fp32 weights [rows, top_k], by a softmax in fp32."""
-    return _route_experts(x.detach(), router.detach(), top_k, normalize, *_fields(norm))
+def _detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.detach()
+
+
+def route(x: torch.Tensor, router: Router, *, norm: Norm | None = None) -> Choice:
+    """The experts of each row of norm(x) [rows, hidden], and their weights."""
+    weight, top_k, normalize, sigmoid, gate = router
+    bias, *rule = sigmoid or (None, 1, 1, 1.0, 0.0)
+    settings = top_k, normalize, _detached(gate), *_fields(norm), _detached(bias), *rule
+    return _route_experts(x.detach(), weight.detach(), *settings)
 
 
 def mix(
@@ -71,8 +87,9 @@ def mix(
     norm: Norm | None = None,
     residual: torch.Tensor | None = None,
     trusted: bool = False,
+    shared: Shared | None = None,
 ) -> torch.Tensor:
-    """residual + the sum over j of weights[:, j] * expert ids[:, j] of norm(x), as a new [rows, hidden].
+    """residual + shared + the sum over j of weights[:, j] * expert ids[:, j] of norm(x), as a new [rows, hidden].
 
     ids are int32 or int64, and one that names no expert adds nothing. `trusted` says that they came from `route`, which
     saves a launch. The stacks are contiguous, and 4 divides the hidden and the inner size.
@@ -80,6 +97,7 @@ def mix(
     stacks = experts.gate, experts.up, experts.down
     tensors = [tensor for stack in stacks for tensor in (stack.trellis, stack.suh, stack.svh)]
     codebooks = " ".join([stack.codebook for stack in stacks])
-    residual = None if residual is None else residual.detach()
-    settings = experts.inner, experts.activation, experts.numbers, residual, trusted, *_fields(norm)
+    outputs, gates = shared or (None, None)
+    addends = _detached(residual), trusted, _detached(outputs), gates
+    settings = experts.inner, experts.activation, experts.numbers, *addends, *_fields(norm)
     return _mix_experts(x.detach(), ids, weights.detach(), tensors, codebooks, *settings)

@@ -34,6 +34,37 @@ class Experts(NamedTuple):
         return (self.gate.trellis if self.numbers is None else self.numbers).shape[0]
 
 
+class Sigmoid(NamedTuple):
+    """Scores are sigmoid(logits). The choice goes by score + bias, and the weights by the score alone."""
+
+    bias: torch.Tensor  # fp32 [experts], contiguous
+    groups: int = 1  # equal runs of experts
+    top_groups: int = 1  # the choice stays within so many groups: those whose best two experts sum highest
+    scale: float = 1.0  # of the weights, after they are normalized
+    cap: float = 0.0  # if positive, the logits first become cap * tanh(logits / cap)
+
+
+class Router(NamedTuple):
+    """Picks `top_k` experts for a row. Their weights are their scores, divided by the sum of those if `normalize`."""
+
+    weight: torch.Tensor  # [experts, hidden]
+    top_k: int
+    normalize: bool
+    sigmoid: Sigmoid | None = None  # None: the scores are a softmax of the logits
+    shared_gate: torch.Tensor | None = None  # [1, hidden]: a shared expert weighs sigmoid(shared_gate x)
+
+
+class Shared(NamedTuple):
+    """What an expert that takes every row adds to a mixture."""
+
+    outputs: torch.Tensor  # [rows, hidden], of the type of x
+    gates: torch.Tensor | None  # fp32 [rows]: their weights. None: 1
+
+
+# int32 ids and fp32 weights [rows, top_k], best first, and the `gates` of a shared expert
+Choice = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+
+
 def _normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     if norm is None:
@@ -41,16 +72,36 @@ def _normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     return functional.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype) + norm.offset, norm.epsilon)
 
 
+def _logits(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.mm(x, weight.to(x.dtype).T, out=x.new_empty(len(x), len(weight)))  # `out` keeps autocast away
+
+
+def _by_sigmoid(logits: torch.Tensor, router: Router, rule: Sigmoid) -> tuple[torch.Tensor, torch.Tensor]:
+    scores = ((logits / rule.cap).tanh() * rule.cap if rule.cap > 0 else logits).sigmoid()
+    merits = scores + rule.bias
+    if rule.top_groups < rule.groups:
+        grouped = merits.unflatten(1, (rule.groups, -1))
+        losers = grouped.topk(2).values.sum(2).topk(rule.groups - rule.top_groups, largest=False).indices
+        merits = grouped.scatter(1, losers[:, :, None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    ids = merits.topk(router.top_k).indices
+    weights = scores.gather(1, ids)
+    if router.normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)  # every score may have underflowed
+    return ids, weights * rule.scale
+
+
 @torch.no_grad()
-def route(
-    x: torch.Tensor, router: torch.Tensor, top_k: int, normalize: bool, norm: Norm | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's likeliest experts, int32 [rows, top_k], and their probabilities, which sum to 1 if `normalize`."""
+def route(x: torch.Tensor, router: Router, norm: Norm | None) -> Choice:
+    """Each row's experts and their weights, computed in fp32 at least."""
     x = _normed(x, norm)
-    logits = torch.mm(x, router.to(x.dtype).T, out=x.new_empty(len(x), len(router)))  # `out` keeps autocast away
-    best, ids = logits.topk(top_k)
-    weights = best.softmax(1) if normalize else logits.softmax(1).gather(1, ids)
-    return ids.int(), weights.float()
+    logits = _logits(x, router.weight)
+    if router.sigmoid:
+        ids, weights = _by_sigmoid(logits, router, router.sigmoid)
+    else:
+        best, ids = logits.topk(router.top_k)
+        weights = best.softmax(1) if router.normalize else logits.softmax(1).gather(1, ids)
+    gates = None if router.shared_gate is None else _logits(x, router.shared_gate)[:, 0].sigmoid().float()
+    return ids.int(), weights.float(), gates
 
 
 @torch.no_grad()
@@ -62,6 +113,7 @@ def mix(
     experts: Experts,
     norm: Norm | None,
     residual: torch.Tensor | None,
+    shared: Shared | None = None,
 ) -> torch.Tensor:
     """residual + the weighted sum of each row's experts. `linear` takes the arguments of `linear_reference`."""
 
@@ -81,4 +133,6 @@ def mix(
             gate, up = (project(stack, number, taken, experts.inner) for stack in (experts.gate, experts.up))
             gated = ACTIVATIONS[experts.activation](gate) * up
             y.index_add_(0, rows, project(experts.down, number, gated, x.shape[1]) * share)
+    if shared:
+        y += shared.outputs if shared.gates is None else shared.outputs * shared.gates[:, None]
     return (y if residual is None else y + residual).to(x.dtype)

@@ -1,0 +1,77 @@
+"""The router's kernel against its reference in float64. families/test_fused_mixtures.py ties that to transformers."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from cuda_emulator import H100, emulate
+
+from tailbite.rowwise.reference import Norm
+from tailbite.trellis.experts import cuda as experts_cuda
+from tailbite.trellis.experts import ops as experts_ops
+from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts.plain import Router, Sigmoid
+
+# experts, top_k, normalize, whether a shared expert has a gate, and a Sigmoid's fields after the bias
+CASES = {
+    "Qwen3.5": (256, 8, True, True, None),
+    "Qwen3-Next": (512, 10, True, True, None),
+    "a gate in the last block of experts": (61, 4, False, True, None),
+    "the most experts": (1024, 32, True, True, None),
+    "GLM": (64, 4, True, False, (1, 1, 1.8, 0.0)),
+    "DeepSeek-V3": (256, 8, True, False, (8, 4, 2.5, 0.0)),
+    "groups that straddle the lanes": (60, 7, False, True, (5, 2, 1.5, 0.0)),
+    "the most groups, and all of their experts": (64, 6, True, False, (32, 3, 1.0, 0.0)),
+    "capped": (64, 8, True, False, (1, 1, 2.5, 1.5)),
+}
+
+
+@pytest.fixture
+def where(device, monkeypatch):
+    if device.type == "cpu":
+        emulate(monkeypatch, replace(H100, processors=6))
+    return device
+
+
+def random_router(case, hidden, device, dtype=torch.float16):
+    count, top_k, normalize, gated, rule = CASES[case]
+    weight = (torch.randn(count + 1, hidden) / hidden**0.5).to(device, dtype)
+    sigmoid = rule and Sigmoid((torch.randn(count) / 4 - 1).to(device), *rule)  # most sums are negative
+    return Router(weight[1:], top_k, normalize, sigmoid, weight[:1] if gated else None)
+
+
+def assert_same_choice(actual, expected):
+    assert torch.equal(actual[0], expected[0])
+    torch.testing.assert_close(actual[1:], expected[1:], rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "dtype", "router_dtype"),
+    [
+        *((case, torch.float16, torch.float16) for case in CASES),
+        ("GLM", torch.float16, torch.float32),
+        ("Qwen3.5", torch.bfloat16, torch.float32),
+        ("DeepSeek-V3", torch.bfloat16, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_the_kernel_follows_the_reference(where, case, dtype, router_dtype):
+    x, router = (3 * torch.randn(3, 132)).to(where, dtype), random_router(case, 132, where, router_dtype)
+    norm = Norm((torch.randn(132) / 4).to(x), 0.5, 1.0)
+    assert_same_choice(experts_cuda.route(x, router, norm), experts_plain.route(x.double(), router, norm))
+
+
+def test_ties_nan_and_scores_that_underflow_still_give_different_experts(where):
+    x = torch.tensor([0.0, -10.0, float("nan")], device=where).half()[:, None].expand(3, 64)
+    sigmoid = Sigmoid(torch.zeros(64, device=where), 32, 2, 2.0)
+    ids, weights, _ = experts_cuda.route(x, Router(torch.ones(64, 64, device=where).half(), 4, True, sigmoid), None)
+    assert ids.tolist() == [[0, 1, 2, 3]] * 3
+    assert weights[:2].tolist() == [[0.5] * 4, [0.0] * 4]
+    assert weights[2].isnan().all()
+
+
+@pytest.mark.parametrize("rows", [0, 2, 130])
+def test_the_operator_compiles_whole_and_takes_any_rows(device, rows):
+    x, router = torch.randn(rows, 64).to(device).half(), random_router("groups that straddle the lanes", 64, device)
+    compiled = torch.compile(lambda x: experts_ops.route(x, router), fullgraph=True, backend="eager")
+    assert_same_choice(compiled(x), experts_plain.route(x.double(), router, None))
