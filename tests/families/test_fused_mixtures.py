@@ -19,8 +19,8 @@ GROUPS = {**GLM, "n_group": 4, "topk_group": 2}
 LAGUNA = {**QWEN, "moe_routed_scaling_factor": 2.5, "moe_router_logit_softcapping": 1.5}
 CASES = {
     "qwen2_moe": ("qwen2_moe", {**QWEN, "norm_topk_prob": False}),
-    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN),
-    "qwen3_next": ("qwen3_next", QWEN),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**QWEN, "shared_expert_intermediate_size": 64}),
+    "qwen3_next": ("qwen3_next", {**QWEN, "shared_expert_intermediate_size": 72}),
     "glm4_moe": ("glm4_moe", {**GLM, "use_qk_norm": True, "attention_bias": True}),
     "groups, not normalized": ("glm4_moe", {**GROUPS, "norm_topk_prob": False, "n_shared_experts": 2}),
     "deepseek_v3": ("deepseek_v3", {**GROUPS, "num_key_value_heads": 4}),
@@ -64,6 +64,17 @@ def assert_computes_as_its_module(model, all_rows=(1, 3, 20, 800)):
 @pytest.mark.parametrize("case", CASES)
 def test_a_mixture_computes_what_its_module_does(case, device):
     assert_computes_as_its_module(mixture_model(case, device))
+
+
+@pytest.mark.parametrize(
+    ("bits", "codebook", "bias", "listed"),
+    [(4, "mul1", False, True), (5, "mul1", False, False), (4, "mcg", False, False), (4, "mul1", True, False)],
+)
+def test_a_shared_expert_joins_the_others_only_if_it_is_coded_alike(device, bits, codebook, bias, listed):
+    model = mixture_model("qwen3_5_moe", device)
+    model.model.layers[-1].mlp.shared_expert.down_proj = random_layer(64, 128, bits, codebook, bias).to(device)
+    assert bool(last_mlp(model)[0]._with_shared) == listed
+    assert_computes_as_its_module(model, (1, 40))
 
 
 def test_a_shared_expert_of_other_rates_is_added_once_to_experts_in_two_banks(device):

@@ -33,6 +33,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
     q, kv, _ = paged_batch("cpu", [1], [9], bits=(4, 4), exact=(4, 32), centred=True, dtype=dtype, page_size=16)
     kernels = [
         *(fused_plan(group_rows(rows, card), 1, 1024, (4096,), form, card).product for rows in (1, 256)),
+        fused_plan(1, 9, 2048, (512, 512), Format(4, "mul1", form.bf16, "norm", True, 256), card).product,
         dense_kernel(form, card),
         search_cuda.kernels(4, "mul1")[0],
         experts_cuda.kernels(dtype, card).combine,

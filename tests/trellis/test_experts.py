@@ -15,9 +15,9 @@ from tailbite.runtime.nvrtc import compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import ops as experts_ops
 from tailbite.trellis.experts.module import TrellisExperts
-from tailbite.trellis.experts.plain import Router, Shared
+from tailbite.trellis.experts.plain import Experts, Router, Shared, Stack
 from tailbite.trellis.format.reference import decode_weight
-from tailbite.trellis.linear.plan import Format
+from tailbite.trellis.linear.plan import Format, fused_plan
 
 gpu = pytest.mark.gpu
 BOUND = {torch.float16: 2e-3, torch.bfloat16: 1.2e-2}  # four roundings to the type
@@ -129,6 +129,19 @@ def test_kernels_add_a_shared_expert(where, monkeypatch, rows, gated):
     assert_near(y, x + added + expected_mix(module, normed(x, norm), ids, weights))
 
 
+@pytest.mark.parametrize(("rows", "top_k", "group_rows"), [(1, 10, 1), (3, 3, 2), (16, 3, 8), (50, 3, 32)])
+def test_kernels_take_an_expert_that_lies_apart(where, rows, top_k, group_rows):
+    module, x = random_experts(12, 120, 200, device=where), torch.randn(rows, 120)
+    whole, count, x = module.stacks()[0], module.num_experts, x.to(where).half()
+    others = [Stack(*(tensor[:-1].clone() for tensor in stack[:3]), stack.codebook) for stack in whole[:3]]
+    extra = tuple(Stack(*(tensor[-1:].clone() for tensor in stack[:3]), stack.codebook) for stack in whole[:3])
+    (ids, weights), norm = choices(rows, top_k, count - 1, where), random_norm(x)
+    ids[:, -1] = count - 1
+    assert experts_cuda._group_rows(rows * top_k, top_k, count, 2, H100) == group_rows
+    y = experts_cuda.mix(x, ids.int(), weights, Experts(*others, *whole[3:6], extra), norm, x, True)
+    assert_near(y, x + expected_mix(module, normed(x, norm), ids, weights))
+
+
 def test_kernels_mix_banks_of_different_rates(where):
     module, x = mixed_experts().to(where), torch.randn(1, 120, device=where).half()
     ids, weights, y = torch.tensor([[4, 2, 1]], device=where), torch.rand(1, 3, device=where), None
@@ -222,7 +235,9 @@ def test_kernels_compile(dtype, card, tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TAILBITE_CACHE", str(tmp_path))
     routers = (experts_cuda.route_kernel(dtype, sigmoid, 256, sigmoid, card) for sigmoid in (False, True))
-    for kernel in (experts_cuda.kernels(dtype, card).combine, *routers):
+    form = Format(4, "mul1", dtype == torch.bfloat16, "norm", True, 256)
+    products = (fused_plan(rows, 9, 2048, (512, 512), form, card).product for rows in (1, 8, 32))
+    for kernel in (experts_cuda.kernels(dtype, card).combine, *routers, *products):
         assert compile_program(kernel.program, card.capability).startswith(b"\x7fELF")
 
 

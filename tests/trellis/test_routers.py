@@ -56,9 +56,11 @@ def assert_same_choice(actual, expected):
     ids=str,
 )
 def test_the_kernel_follows_the_reference(where, case, dtype, router_dtype):
-    x, router = (3 * torch.randn(3, 132)).to(where, dtype), random_router(case, 132, where, router_dtype)
+    rows = 3 if CASES[case][0] <= 256 else 1  # the emulator is slow with many blocks
+    x, router = (3 * torch.randn(rows, 132)).to(where, dtype), random_router(case, 132, where, router_dtype)
     norm = Norm((torch.randn(132) / 4).to(x), 0.5, 1.0)
-    assert_same_choice(experts_cuda.route(x, router, norm), experts_plain.route(x.double(), router, norm))
+    for each in (router, router._replace(lists_shared=True)):
+        assert_same_choice(experts_cuda.route(x, each, norm), experts_plain.route(x.double(), each, norm))
 
 
 def test_ties_nan_and_scores_that_underflow_still_give_different_experts(where):
@@ -71,7 +73,9 @@ def test_ties_nan_and_scores_that_underflow_still_give_different_experts(where):
 
 
 @pytest.mark.parametrize("rows", [0, 2, 130])
-def test_the_operator_compiles_whole_and_takes_any_rows(device, rows):
+@pytest.mark.parametrize("lists_shared", [False, True])
+def test_the_operator_compiles_whole_and_takes_any_rows(device, rows, lists_shared):
     x, router = torch.randn(rows, 64).to(device).half(), random_router("groups that straddle the lanes", 64, device)
+    router = router._replace(lists_shared=lists_shared)
     compiled = torch.compile(lambda x: experts_ops.route(x, router), fullgraph=True, backend="eager")
     assert_same_choice(compiled(x), experts_plain.route(x.double(), router, None))

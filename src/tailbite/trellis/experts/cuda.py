@@ -60,21 +60,22 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 def route(x: torch.Tensor, router: Router, norm: Norm | None) -> Choice:
     """As `experts_plain.route`."""
-    (rows, hidden), (weight, top_k, normalize, sigmoid, gate) = x.shape, router
+    (rows, hidden), (weight, top_k, normalize, sigmoid, gate, lists_shared) = x.shape, router
     readable = weight.dtype in (x.dtype, torch.float32) and (gate is None or gate.dtype == weight.dtype)
     if not (readable and 0 < rows <= _ROUTED_ROWS):
         return experts_plain.route(x, router, norm)
     count = weight.shape[0]
     blocks = -(-(count + (gate is not None)) // _BLOCK_EXPERTS)
-    ids, weights = x.new_empty(rows, top_k, dtype=torch.int32), x.new_empty(rows, top_k, dtype=torch.float32)
-    gates = None if gate is None else x.new_empty(rows, dtype=torch.float32)
+    ids, weights = (x.new_empty(rows, top_k + lists_shared, dtype=dtype) for dtype in (torch.int32, torch.float32))
+    gates = None if gate is None or lists_shared else x.new_empty(rows, dtype=torch.float32)
     mail = x.new_empty(rows * blocks * _BLOCK_EXPERTS, dtype=torch.int64)
     bias, groups, top_groups, scale, cap = sigmoid or (None, 1, 1, 1.0, 0.0)
     route_kernel(x.dtype, weight.dtype == torch.float32, count, sigmoid is not None, card(x.device)).launch(
         x.device,
         (blocks, rows),
         *(_dense(x), _dense(weight), None if gate is None else _dense(gate), norm.weight if norm else None),
-        *(ids, weights, gates, mail, hidden, count, top_k, int(normalize), *(norm[1:] if norm else (0.0, 0.0))),
+        *(ids, weights, gates, mail, hidden, count, top_k, int(normalize), int(lists_shared)),
+        *(norm[1:] if norm else (0.0, 0.0)),
         *(bias, groups, top_groups, float(scale), float(cap)),
     )
     return ids, weights, gates
@@ -145,8 +146,8 @@ def _routes(
     return chosen, Routes(chosen if groups is None else groups, places, top_k)
 
 
-def _product(stacks: tuple[Stack, ...], x: torch.Tensor, kind: str) -> Product:
-    form = Format(rate_of(stacks[0].trellis), stacks[0].codebook, x.dtype == torch.bfloat16, kind, True)
+def _product(stacks: tuple[Stack, ...], x: torch.Tensor, kind: str, extra: int) -> Product:
+    form = Format(rate_of(stacks[0].trellis), stacks[0].codebook, x.dtype == torch.bfloat16, kind, True, extra)
     return Product(stacks[0].suh.shape[1], tuple(stack.svh.shape[1] for stack in stacks), form)
 
 
@@ -165,9 +166,10 @@ def mix(
     x, weights, y = _dense(x), weights.float().contiguous(), x.new_empty(rows, hidden)
     addends = [None if tensor is None else _dense(tensor) for tensor in (*(shared or (None, None)), residual)]
     alike = (gate.codebook, gate.trellis.shape) == (up.codebook, up.trellis.shape)
-    firsts = [(gate, up)] if alike else [(gate,), (up,)]
-    products = [_product(stacks, x, "norm" if norm else "bare") for stacks in firsts]
-    products.append(_product((down,), x, experts.activation))
+    firsts, last = [slice(0, 2)] if alike else [slice(0, 1), slice(1, 2)], slice(2, 3)
+    stacks, extra, count = experts[:3], experts.extra, gate.trellis.shape[0]
+    products = [_product(stacks[some], x, "norm" if norm else "bare", count if extra else 0) for some in firsts]
+    products.append(_product(stacks[last], x, experts.activation, count if extra else 0))
     own = kernels(x.dtype, card(x.device))
     # A pair has rotated inputs, fp32 sums and outputs for either product.
     most = max(1, min(_MOST_PAIRS, _SCRATCH_BYTES // (6 * hidden + 12 * experts.inner)) // top_k)
@@ -175,19 +177,28 @@ def mix(
     for start in range(0, rows, step):
         part = slice(start, start + step)
         inputs = x[part]
-        plan = schedule(len(inputs) * top_k, top_k, gate.trellis.shape[0], tuple(products), card(x.device))
+        plan = schedule(len(inputs) * top_k, top_k, count + bool(extra), tuple(products), card(x.device))
         chosen, routes = _routes(ids[part], experts, plan, own.group, trusted)
         halves = [
-            fused(inputs, _matrices(stacks, experts.inner), stacks[0].codebook, norm=norm, routes=routes, plan=each)
-            for stacks, each in zip(firsts, plan.plans, strict=False)
+            fused(
+                inputs,
+                _matrices(stacks[some], experts.inner),
+                stacks[some.start].codebook,
+                norm=norm,
+                routes=routes,
+                plan=each,
+                extra=_matrices(extra[some], experts.inner),
+            )
+            for some, each in zip(firsts, plan.plans, strict=False)
         ]
         outputs = fused(
             halves[0] if alike else torch.cat(halves, 1),
-            _matrices((down,), hidden),
+            _matrices(stacks[last], hidden),
             down.codebook,
             gate=experts.activation,
             routes=routes._replace(fan=1),
             plan=plan.plans[-1],
+            extra=_matrices(extra[last], hidden),
         )
         added = [None if tensor is None else tensor[part] for tensor in addends]
         fields = outputs, chosen, weights[part], *added, y[part], hidden, top_k

@@ -61,16 +61,7 @@ struct Combination {
   i64 hidden, top_k;
 };
 
-// Grid (rows, hidden / 512). It admits the next kernel late, for the reason that route.cu gives.
-extern "C" __global__ void __launch_bounds__(128) combine(const __grid_constant__ Combination c) {
-  constexpr int AT_ONCE = 8;
-  const i64 row = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * 4;
-  await_previous_kernel(), admit_next_kernel();
-  if (column >= c.hidden) return;
-  const uint2 residual = c.residual ? __ldcg((const uint2*)(c.residual + row * c.hidden + column)) : uint2{0, 0};
-  const uint2 shared = c.shared ? __ldcg((const uint2*)(c.shared + row * c.hidden + column)) : uint2{0, 0};
-  const float gate = c.gates ? __ldcg(c.gates + row) : 1.f;
-  float v[4] = {};
+template <int AT_ONCE> __device__ void add_pairs(float (&v)[4], const Combination& c, i64 row, i64 column) {
 #pragma unroll 1
   for (int first = 0; first < c.top_k; first += AT_ONCE) {
     uint2 outputs[AT_ONCE];
@@ -85,6 +76,19 @@ extern "C" __global__ void __launch_bounds__(128) combine(const __grid_constant_
       UNROLL for (int i = 0; i < 4; i++)
         v[i] += first + j < c.top_k && chosen[j] >= 0 ? weights[j] * to_float<BF16>(outputs[j], i) : 0.f;
   }
+}
+
+// Grid (rows, hidden / 512). It admits the next kernel late, for the reason that route.cu gives.
+extern "C" __global__ void __launch_bounds__(128) combine(const __grid_constant__ Combination c) {
+  const i64 row = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * 4;
+  await_previous_kernel(), admit_next_kernel();
+  if (column >= c.hidden) return;
+  const uint2 residual = c.residual ? __ldcg((const uint2*)(c.residual + row * c.hidden + column)) : uint2{0, 0};
+  const uint2 shared = c.shared ? __ldcg((const uint2*)(c.shared + row * c.hidden + column)) : uint2{0, 0};
+  const float gate = c.gates ? __ldcg(c.gates + row) : 1.f;
+  float v[4] = {};
+  if (c.top_k <= 8) add_pairs<8>(v, c, row, column);
+  else add_pairs<12>(v, c, row, column);  // eight or ten and a shared expert still take one trip
   UNROLL for (int i = 0; i < 4; i++) v[i] += gate * to_float<BF16>(shared, i) + to_float<BF16>(residual, i);
   *(uint2*)(c.y + row * c.hidden + column) = to_pairs<BF16>(v);
 }

@@ -12,8 +12,8 @@ from tailbite.trellis.experts.plain import Choice, Experts, Router, Shared, Sigm
 _NORM = "Tensor? norm, float epsilon, float offset"
 _library = torch.library.Library("tailbite", "FRAGMENT")
 _library.define(
-    f"route_experts(Tensor x, Tensor router, int top_k, bool normalize, Tensor? shared_gate, {_NORM},"
-    " Tensor? bias, int groups, int top_groups, float scale, float cap) -> (Tensor, Tensor, Tensor?)"
+    f"route_experts(Tensor x, Tensor router, int top_k, bool normalize, Tensor? shared_gate, bool lists_shared,"
+    f" {_NORM}, Tensor? bias, int groups, int top_groups, float scale, float cap) -> (Tensor, Tensor, Tensor?)"
 )
 _library.define(
     "mix_experts(Tensor x, Tensor ids, Tensor weights, Tensor[] stacks, str codebooks, int inner, str activation,"
@@ -25,27 +25,24 @@ def _norm(weight: torch.Tensor | None, epsilon: float, offset: float) -> Norm | 
     return None if weight is None else Norm(weight, epsilon, offset)
 
 
-def _route(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, gate: Any, *rest: Any) -> Choice:
-    norm, sigmoid = _norm(*rest[:3]), None if rest[3] is None else Sigmoid(*rest[3:])
-    return (experts_cuda if x.is_cuda else experts_plain).route(
-        x, Router(weight, top_k, normalize, sigmoid, gate), norm
-    )
+def _route(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, *rest: Any) -> Choice:
+    gate, lists_shared, norm, epsilon, offset, bias, *rule = rest
+    router = Router(weight, top_k, normalize, None if bias is None else Sigmoid(bias, *rule), gate, lists_shared)
+    return (experts_cuda.route if x.is_cuda else experts_plain.route)(x, router, _norm(norm, epsilon, offset))
 
 
-def _route_fake(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, gate: Any, *rest: Any) -> Choice:
-    weights = x.new_empty(x.shape[0], top_k, dtype=torch.float32)
-    return (
-        torch.empty_like(weights, dtype=torch.int32),
-        weights,
-        None if gate is None else weights.new_empty(x.shape[0]),
-    )
+def _route_fake(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, *rest: Any) -> Choice:
+    gate, lists_shared = rest[:2]
+    weights = x.new_empty(x.shape[0], top_k + lists_shared, dtype=torch.float32)
+    gates = None if gate is None or lists_shared else weights.new_empty(x.shape[0])
+    return torch.empty_like(weights, dtype=torch.int32), weights, gates
 
 
 def _mix(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, tensors: list[torch.Tensor], *rest: Any) -> Any:
     codebooks, inner, activation, numbers, residual, trusted, outputs, gates, *norm = rest
     shared = None if outputs is None else Shared(outputs, gates)
-    gate, up, down = map(Stack, tensors[0::3], tensors[1::3], tensors[2::3], codebooks.split())
-    experts = Experts(gate, up, down, inner, activation, numbers)
+    gate, up, down, *extra = map(Stack, tensors[0::3], tensors[1::3], tensors[2::3], codebooks.split())
+    experts = Experts(gate, up, down, inner, activation, numbers, tuple(extra))
     if x.is_cuda:
         return experts_cuda.mix(x, ids, weights, experts, _norm(*norm), residual, trusted, shared)
     from tailbite.trellis.linear import cpu as linear_cpu  # brings in numba, which only this device needs
@@ -72,9 +69,9 @@ def _detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 def route(x: torch.Tensor, router: Router, *, norm: Norm | None = None) -> Choice:
     """The experts of each row of norm(x) [rows, hidden], and their weights."""
-    weight, top_k, normalize, sigmoid, gate = router
+    weight, top_k, normalize, sigmoid, gate, lists_shared = router
     bias, *rule = sigmoid or (None, 1, 1, 1.0, 0.0)
-    settings = top_k, normalize, _detached(gate), *_fields(norm), _detached(bias), *rule
+    settings = top_k, normalize, _detached(gate), lists_shared, *_fields(norm), _detached(bias), *rule
     return _route_experts(x.detach(), weight.detach(), *settings)
 
 
@@ -94,7 +91,7 @@ def mix(
     ids are int32 or int64, and one that names no expert adds nothing. `trusted` says that they came from `route`, which
     saves a launch. The stacks are contiguous, and 4 divides the hidden and the inner size.
     """
-    stacks = experts.gate, experts.up, experts.down
+    stacks = experts.gate, experts.up, experts.down, *experts.extra
     tensors = [tensor for stack in stacks for tensor in (stack.trellis, stack.suh, stack.svh)]
     codebooks = " ".join([stack.codebook for stack in stacks])
     outputs, gates = shared or (None, None)

@@ -27,11 +27,13 @@ class Experts(NamedTuple):
     inner: int
     activation: str
     numbers: torch.Tensor | None  # int32: where each id lies in the stacks, or -1. None: at the id itself
+    # Without `numbers`: the gate, up and down of one more expert, coded as the others are. Its id follows theirs.
+    extra: tuple[Stack, ...] = ()
 
     @property
     def known(self) -> int:
         """Ids from this on, and negative ones, name no expert."""
-        return (self.gate.trellis if self.numbers is None else self.numbers).shape[0]
+        return (self.gate.trellis if self.numbers is None else self.numbers).shape[0] + bool(self.extra)
 
 
 class Sigmoid(NamedTuple):
@@ -52,6 +54,7 @@ class Router(NamedTuple):
     normalize: bool
     sigmoid: Sigmoid | None = None  # None: the scores are a softmax of the logits
     shared_gate: torch.Tensor | None = None  # [1, hidden]: a shared expert weighs sigmoid(shared_gate x)
+    lists_shared: bool = False  # the shared expert is each row's last choice, with the id that follows the others'
 
 
 class Shared(NamedTuple):
@@ -61,7 +64,7 @@ class Shared(NamedTuple):
     gates: torch.Tensor | None  # fp32 [rows]: their weights. None: 1
 
 
-# int32 ids and fp32 weights [rows, top_k], best first, and the `gates` of a shared expert
+# int32 ids and fp32 weights [rows, top_k], best first, and the `gates` of a shared expert that is not listed
 Choice = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
@@ -101,6 +104,10 @@ def route(x: torch.Tensor, router: Router, norm: Norm | None) -> Choice:
         best, ids = logits.topk(router.top_k)
         weights = best.softmax(1) if router.normalize else logits.softmax(1).gather(1, ids)
     gates = None if router.shared_gate is None else _logits(x, router.shared_gate)[:, 0].sigmoid().float()
+    if router.lists_shared:
+        ids, weights = functional.pad(ids, (0, 1), value=len(router.weight)), functional.pad(weights, (0, 1), value=1)
+        if gates is not None:
+            weights[:, -1], gates = gates, None
     return ids.int(), weights.float(), gates
 
 
@@ -130,9 +137,12 @@ def mix(
             number = int(experts.numbers[number])
         if 0 <= number < known:
             taken = inputs[rows]
-            gate, up = (project(stack, number, taken, experts.inner) for stack in (experts.gate, experts.up))
+            stacks: tuple[Stack, ...] = experts[:3]
+            if experts.extra and number == known - 1:
+                stacks, number = experts.extra, 0
+            gate, up = (project(stack, number, taken, experts.inner) for stack in stacks[:2])
             gated = ACTIVATIONS[experts.activation](gate) * up
-            y.index_add_(0, rows, project(experts.down, number, gated, x.shape[1]) * share)
+            y.index_add_(0, rows, project(stacks[2], number, gated, x.shape[1]) * share)
     if shared:
         y += shared.outputs if shared.gates is None else shared.outputs * shared.gates[:, None]
     return (y if residual is None else y + residual).to(x.dtype)

@@ -24,11 +24,11 @@ struct Routing {
   // [count, hidden / 4], and a shared expert's gate or null, which is multiplied as one more row
   const Weights *router, *gate;
   const u16* norm;    // [hidden]: an RMSNorm's weight, or null
-  int* ids;           // [rows, top_k], best first
-  float* weights;     // [rows, top_k]
-  float* gates;       // [rows], if there is a gate
+  int* ids;           // [rows, top_k + lists_shared], best first
+  float* weights;     // the same
+  float* gates;       // [rows], if there is a gate and the shared expert is not listed
   uint4* mail;        // [rows, gridDim.x, BLOCK_EXPERTS / 2]: two scores, each beside a Mailbox's stamp
-  i64 hidden, count, top_k, normalize;
+  i64 hidden, count, top_k, normalize, lists_shared;
   double epsilon, norm_offset;
   const float* bias;  // [count]. This and the rest are read only if SIGMOID
   i64 groups, top_groups;
@@ -140,7 +140,8 @@ __device__ void choose(const Routing& r, const RouteMemory& memory) {
     UNROLL for (int i = 0; i < EACH; i++) total += keys[i] && !r.normalize ? __expf(from_key(keys[i]) - from_key(best)) : 0.f;
     weight = __fdividef(weight, warp_sum(total));
   }
-  if (lane < top_k) r.ids[blockIdx.y * top_k + lane] = id, r.weights[blockIdx.y * top_k + lane] = weight;
+  const int at = blockIdx.y * (top_k + int(r.lists_shared)) + lane;
+  if (lane < top_k) r.ids[at] = id, r.weights[at] = weight;
 }
 
 // Grid (count / BLOCK_EXPERTS, rows). Each block posts its scores, as mail.cuh explains, to the last one of its row.
@@ -179,5 +180,9 @@ extern "C" __global__ void __launch_bounds__(ROUTE_THREADS, WIDE ? 4 : 6) route(
   }
   __syncthreads();
   if (threadIdx.x < 32) choose(r, memory);
-  else if (threadIdx.x == 32 && r.gate) r.gates[blockIdx.y] = sigmoid(scores[r.count]);
+  if (threadIdx.x != 32) return;
+  const float gate = r.gate ? sigmoid(scores[r.count]) : 1.f;
+  const i64 last = blockIdx.y * (r.top_k + 1) + r.top_k;
+  if (r.lists_shared) r.ids[last] = r.count, r.weights[last] = gate;
+  else if (r.gate) r.gates[blockIdx.y] = gate;
 }

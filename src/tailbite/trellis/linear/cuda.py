@@ -97,12 +97,13 @@ def fused(
     residual: torch.Tensor | None = None,
     routes: Routes | None = None,
     plan: Plan | None = None,
+    extra: Sequence[Matrix] = (),
 ) -> torch.Tensor:
     """The outputs of up to three matrices of one rate, side by side, in one launch (three beyond four rows).
 
     x is first normed, or its first half goes through the activation `gate` and multiplies its second. `residual`,
     contiguous, is added to the result. Nothing is checked here: all is aligned, and 4 divides the input's width and a
-    residual's.
+    residual's. `extra` has the matrices of the expert that the plan's format calls so, shaped as one of the stacks'.
     """
     rows, k, device = x.shape[0] * (routes.fan if routes else 1), matrices[0].suh.shape[-1], x.device
     if routes:
@@ -119,6 +120,7 @@ def fused(
         n = svh.shape[-1]
         parts.append(MatrixArguments(trellis, suh, svh, bias, n, out_features, width, blocks_end, units))
         width, panels = width + out_features, panels + n // BLOCK
+    parts += [parts[i]._replace(trellis=own.trellis, suh=own.suh, svh=own.svh) for i, own in enumerate(extra)]
     blocks, slots = plan.shares[-1][0], groups * plan.tiling.rows
     assert residual is None or width % 4 == 0, "the kernels would leave the residual out"
     y = x.new_empty(rows, width)

@@ -29,6 +29,7 @@ class Format:
     bf16: bool
     input: str = "bare"
     routed: bool = False
+    extra: int = 0  # if not 0, the number of one more expert, which lies apart from the stacks
 
     @property
     def constants(self) -> dict[str, int]:
@@ -108,6 +109,7 @@ def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tupl
         MATRICES=matrices,
         INPUT=INPUTS.index(form.input),
         ROUTED=form.routed,
+        EXTRA=form.extra,
         SHARED_BYTES=shared,
     )
     product = Kernel(program, name, 32 * (tiling.warps + 4 * (name == "gemm_hopper")), shared, overlap)

@@ -9,8 +9,9 @@
 // 32g .. 32g + 31 of tile row t: all 16 inputs of the tile's columns g and g + 8.
 //
 // Grid (blocks of all matrices, groups of ROWS rows). Constants: those of format.cuh; IN_BF16; MATRICES that share the
-// input; INPUT, an index of plan.INPUTS; ROUTED, whether the matrices are stacks of experts; ROWS; WARPS;
-// COLUMNS; STAGES of the stream; BLOCKS that fit a processor; SHARED_BYTES.
+// input; INPUT, an index of plan.INPUTS; ROUTED, whether the matrices are stacks of experts; EXTRA, if not 0, the
+// number of one more expert, which lies apart from the stacks; ROWS; WARPS; COLUMNS; STAGES of the stream; BLOCKS
+// that fit a processor; SHARED_BYTES.
 #pragma once
 #include "trellis/format/format.cuh"
 #include "trellis/format/rotation.cuh"
@@ -28,7 +29,7 @@ struct Matrix {
 };
 
 struct Product {
-  Matrix matrices[MATRICES];
+  Matrix matrices[EXTRA ? 2 * MATRICES : MATRICES];  // those of expert EXTRA come last, and have the same sizes
   const u16* x;         // [rows, in_features], then as many `up` values if GATED; aligned to 8 bytes, rows too
   const u16* norm;      // [in_features]: an RMSNorm's weight
   const u16* residual;  // like y, or null
@@ -47,7 +48,15 @@ struct Product {
     return group * ROWS + row < rows ? group * ROWS + row : -1;
   }
   __device__ const u16* input(int output_row) const { return x + (ROUTED ? output_row / int(fan) : output_row) * x_stride; }
-  __device__ int expert(int group) const { return ROUTED ? __ldcg(experts + group) : 0; }
+
+  // A group's matrix, and its expert's place in that.
+  __device__ const Matrix& matrix(int index, int group) const {
+    return matrices[EXTRA && __ldcg(experts + group) == EXTRA ? MATRICES + index : index];
+  }
+  __device__ int expert(int group) const {
+    const int number = ROUTED ? __ldcg(experts + group) : 0;
+    return EXTRA && number == EXTRA ? 0 : number;
+  }
 };
 
 // What a lane's four inputs are multiplied by. These are constants, which a kernel may fetch before it waits.
@@ -114,9 +123,9 @@ struct Share {
 
   // Ranks run against the blocks' indices, so that the block that finishes a panel waits only for earlier blocks.
   __device__ explicit Share(const Product& p)
-      : index(matrix_index(p)), matrix(p.matrices[index]), expert(p.expert(blockIdx.y)), panel_steps(int(p.k) / 64),
-        rank(int(matrix.blocks_end) - 1 - blockIdx.x), first(start(rank)), last(start(rank + 1)),
-        first_panel(u32(first) / u32(panel_steps)) {}
+      : index(matrix_index(p)), matrix(p.matrix(index, blockIdx.y)), expert(p.expert(blockIdx.y)),
+        panel_steps(int(p.k) / 64), rank(int(matrix.blocks_end) - 1 - blockIdx.x), first(start(rank)),
+        last(start(rank + 1)), first_panel(u32(first) / u32(panel_steps)) {}
 
   __device__ int start(int rank) const {
     return min(2 * rank * int(matrix.units), int(matrix.n) / 128 * panel_steps);

@@ -36,7 +36,7 @@ extern "C" __global__ void __launch_bounds__(PREPARE_WARPS * 32) prepare(const _
   await_previous_kernel();
   const int output_row = p.output_row(group, row);
   if (output_row < 0) return;
-  const u16 *x = p.input(output_row), *suh = p.matrices[blockIdx.z].suh + p.expert(group) * p.k;
+  const u16 *x = p.input(output_row), *suh = p.matrix(blockIdx.z, group).suh + p.expert(group) * p.k;
   float v[ROUNDS][4];
   auto load = [&](int start) {
     Factors factors[ROUNDS];
@@ -103,7 +103,7 @@ extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__
   await_previous_kernel();
   const int output_row = p.output_row(blockIdx.y, row);
   if (output_row < 0) return;
-  const Outputs outputs(p, matrix, p.expert(blockIdx.y), panel, output_row);
+  const Outputs outputs(p, p.matrix(index, blockIdx.y), p.expert(blockIdx.y), panel, output_row);
   const float scale = __ldcg(Prepared(p, blockIdx.y, index).scales + row);
   float v[4] = {};
   constexpr int AT_ONCE = 5;
