@@ -21,7 +21,7 @@ from tailbite.trellis.format.reference import linear_reference
 
 
 class _Shape(NamedTuple):
-    count: int
+    experts: int
     hidden: int
     inner: int
     top_k: int
@@ -52,9 +52,9 @@ def _error(case: str, mixture: Mixture, x: torch.Tensor, norm: Norm) -> float:
 
 
 def _mixture(shape: _Shape, experts: TrellisExperts, device: torch.device, dtype: torch.dtype) -> Mixture:
-    weight = torch.randn(shape.count + 1, shape.hidden, device=device) / shape.hidden**0.5
+    weight = torch.randn(shape.experts + 1, shape.hidden, device=device) / shape.hidden**0.5
     weight = weight if shape.sigmoid else weight.to(dtype)
-    sigmoid = Sigmoid(torch.randn(shape.count, device=device) / 100, scale=1.8) if shape.sigmoid else None
+    sigmoid = Sigmoid(torch.randn(shape.experts, device=device) / 100, scale=1.8) if shape.sigmoid else None
     router = Router(weight[1:], shape.top_k, True, sigmoid, weight[:1] if shape.shared and not sigmoid else None)
     if not shape.shared:
         return Mixture(router, experts)

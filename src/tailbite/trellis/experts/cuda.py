@@ -167,7 +167,8 @@ def mix(
     addends = [None if tensor is None else _dense(tensor) for tensor in (*(shared or (None, None)), residual)]
     alike = (gate.codebook, gate.trellis.shape) == (up.codebook, up.trellis.shape)
     firsts, last = [slice(0, 2)] if alike else [slice(0, 1), slice(1, 2)], slice(2, 3)
-    stacks, extra, count = experts[:3], experts.extra, gate.trellis.shape[0]
+    stacks: tuple[Stack, ...] = experts[:3]
+    extra, count = experts.extra, gate.trellis.shape[0]
     products = [_product(stacks[some], x, "norm" if norm else "bare", count if extra else 0) for some in firsts]
     products.append(_product(stacks[last], x, experts.activation, count if extra else 0))
     own = kernels(x.dtype, card(x.device))

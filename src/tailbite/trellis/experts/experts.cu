@@ -79,7 +79,8 @@ template <int AT_ONCE> __device__ void add_pairs(float (&v)[4], const Combinatio
 }
 
 // Grid (rows, hidden / 512). It admits the next kernel late, for the reason that route.cu gives.
-extern "C" __global__ void __launch_bounds__(128) combine(const __grid_constant__ Combination c) {
+// The bound of 4 blocks frees registers: with 32, the compiler lets each pair's loads wait for those before them.
+extern "C" __global__ void __launch_bounds__(128, 4) combine(const __grid_constant__ Combination c) {
   const i64 row = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * 4;
   await_previous_kernel(), admit_next_kernel();
   if (column >= c.hidden) return;
