@@ -64,7 +64,7 @@ def test_a_block_that_does_anything_else_is_left_alone():
     mlp = with_random_experts("mixtral").mlp
     with mlp.gate.register_forward_hook(lambda *arguments: None):
         assert mixture_of(mlp) is None
-    assert mixture_of(mlp).top_k == 2
+    assert mixture_of(mlp).router.top_k == 2
 
     class Sharper(type(mlp.gate)):
         def forward(self, x):
