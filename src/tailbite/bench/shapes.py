@@ -75,4 +75,7 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
             else:
                 weight.normal_(0, 1 if module is embedding else meta.shape[-1] ** -0.5)
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
+        for name, meta in list(module.named_buffers(recurse=False)):
+            if meta.is_meta:  # such as a router's bias
+                setattr(module, name, torch.zeros_like(meta, device=device))
     return model.to(device).eval()

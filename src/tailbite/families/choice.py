@@ -8,13 +8,13 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from tailbite.families import gemma, llama, qwen3_5
+from tailbite.families import gemma, glm4_moe, llama, qwen3_5
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
 
 FAMILIES: dict[str, Callable[[Parts], Decoder]] = {
-    name: family.build for family in (llama, gemma, qwen3_5) for name in family.MODEL_TYPES
+    name: family.build for family in (llama, gemma, glm4_moe, qwen3_5) for name in family.MODEL_TYPES
 }
 _KNOWN_CODE = ("transformers.", "torch.", "tailbite.")
 
