@@ -76,6 +76,8 @@ def test_answers_follow_a_schema(grammars, tokenizer, device, schema):
     ("form", "pattern"),
     [
         ({"regex": r"[a-c]{2,5}-[0-9]"}, r"[a-c]{2,5}-[0-9]"),
+        ({"regex": r"\d[\d.]/\\d" + "\n"}, r"[0-9][0-9.]/\\d\n"),
+        ({"regex": ""}, ""),
         ({"regex": "a<s>b</s>"}, "a<s>b</s>"),
         ({"regex": "(?s).{3}"}, "(?s).{3}"),
         ({"grammar": 'start: "x" DIGIT DIGIT?\nDIGIT: /[0-9]/'}, r"x\d\d?"),

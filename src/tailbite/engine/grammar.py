@@ -124,11 +124,11 @@ class Grammars:
 
 
 def _definition(option: str, source: object) -> str:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, regex_to_lark
     from llguidance.gbnf_to_lark import any_to_lark
 
-    if option == "regex":
-        return LLMatcher.grammar_from_regex(_text(source, LONGEST_REGEX))
+    if option == "regex":  # with \d for 0 to 9, and not for the digits of every script
+        return LLMatcher.grammar_from_regex(regex_to_lark(_text(source, LONGEST_REGEX), "d"))
     if option == "json_schema":
         schema = _schema(source)
         _check_chain(_schema_chain(json.loads(schema)))
