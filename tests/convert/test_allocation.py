@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tailbite.convert.rounding.allocation import allocate, allocate_by_cost
-from tailbite.convert.source.model import SourceLayer
+from tailbite.convert.source.layer import SourceLayer
 from tailbite.trellis.format.packing import allowed_rates
 
 SHAPES = {

@@ -13,6 +13,7 @@ from tailbite.convert.effort import PRUNING_COST
 from tailbite.convert.job import Job
 from tailbite.convert.output.card import TABLE
 from tailbite.convert.output.report import by_kind, mean_bits
+from tailbite.convert.plan import DRAFT_BITS
 from tailbite.convert.rounding.matrix import DAMPING
 
 _FEW_TOKENS = 256  # of an expert's own, below which it is named
@@ -29,6 +30,8 @@ def forecast(job: Job) -> list[tuple[str, str]]:
         ("Model", f"{source.config.model_type}, {len(source.blocks)} blocks, {source.count(source.names()):,} weights"),
         ("Blocks", f"{plan.bits:.2f} bits a weight: {'rates by sensitivity' if plan.effort.weighs_rates else listed}"),
         ("Head", f"{plan.head_bits:g} bits"),
+        *([("Embedding", f"{plan.embed_bits} bits")] if plan.packed_embedding else []),
+        *([("Drafts", f"{len(source.drafts.layers)} layers at {DRAFT_BITS:g} bits")] if source.drafts.layers else []),
         ("Effort", f"{plan.effort.name}, codebook {plan.codebook}"),
         ("Calibration", f"{job.text.rows} x {job.text.length} tokens {origin}"),
         ("Output", f"{size(plan.folder_size)} in {job.folder}"),
@@ -99,12 +102,15 @@ def _listed(items: list[str]) -> str:
 
 def summary(report: Report, seconds: float) -> list[str]:
     rows = [("Layer", "Count", "Bits", "Size", "Mean error", "Worst error")]
-    for kind, layers in by_kind(report.layers).items():
+    uncalibrated = {"draft layers": list(report.drafts), "embedding": [report.embedding] if report.embedding else []}
+    kinds = by_kind(report.layers) | {kind: layers for kind, layers in uncalibrated.items() if layers}
+    for kind, layers in kinds.items():
         bits, errors = mean_bits(layers), [layer.error for layer in layers]
         stored = size(sum(layer.size for layer in layers))
         mean = sum(errors) / len(errors)
         rows.append((kind, str(len(layers)), f"{bits:.2f}", stored, f"{mean:.5f}", f"{max(errors):.5f}"))
-    rows.append(("unquantized", "", "16.00", size(report.size - sum(layer.size for layer in report.layers)), "", ""))
+    packed = sum(layer.size for layers in kinds.values() for layer in layers)
+    rows.append(("unquantized", "", "16.00", size(report.size - packed), "", ""))
     lines = table(rows, numbers=True)
     lines += ["", f"Error is the share of a layer's output energy, on {report.calibration_tokens} calibration tokens."]
     if damped := [f"{layer.key} ({layer.damping:g})" for layer in report.layers if layer.damping > DAMPING]:

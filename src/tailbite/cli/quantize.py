@@ -21,6 +21,7 @@ def quantize(
         str | None, typer.Option("--size", help="In place of --bits: the folder's size, such as 12GB.", metavar="SIZE")
     ] = None,
     head_bits: Annotated[float, typer.Option(help="Bits a weight in the head; 16 leaves it unquantized.")] = 6,
+    embed_bits: Annotated[int, typer.Option(help="Bits a weight in the embedding, 1 to 8; 16 leaves it.")] = 16,
     calibration: Annotated[
         str | None,
         typer.Option(
@@ -49,6 +50,7 @@ def quantize(
         bits=bits,
         size=most,
         head_bits=head_bits,
+        embed_bits=embed_bits,
         codebook=codebook.lower(),
         calibration=calibration,
         effort=effort and effort.lower(),

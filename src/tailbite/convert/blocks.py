@@ -8,7 +8,8 @@ import torch
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding.hessian import Hessian
 from tailbite.convert.source.driver import Driver
-from tailbite.convert.source.model import Source, SourceLayer
+from tailbite.convert.source.layer import SourceLayer
+from tailbite.convert.source.model import Source
 from tailbite.errors import InputError
 from tailbite.runtime.device import free_bytes
 

@@ -14,7 +14,7 @@ from tailbite.convert.rounding.hessian import panel_width
 from tailbite.convert.rounding.sensitivity import panel_limit
 from tailbite.convert.rounding.tuning import STEP_TOKENS
 from tailbite.convert.source.driver import LOGITS_AT_ONCE
-from tailbite.convert.source.model import SourceLayer
+from tailbite.convert.source.layer import SourceLayer
 from tailbite.errors import CapacityError
 from tailbite.runtime.device import free_bytes
 from tailbite.trellis.format.packing import POSITIONS, TILE
@@ -59,7 +59,7 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     stays = states_stay_on_device(states, where)
 
     hessians = sum(4 * inputs**2 for _, inputs in {(layer.path.rpartition(".")[0], layer.inputs) for layer in layers})
-    widest = max(layer.outputs for layer in layers) + (8 * width if source.experts(0) else 0)
+    widest = max(layer.outputs for layer in layers) + (8 * width if any(layer.is_expert for layer in layers) else 0)
     batch = min(max(batch_tokens(source), text.length), text.rows * text.length) * (3 * widest + 6 * width) * item
     sizes = [matrix.working_bytes(layer.inputs, layer.outputs) for layer in layers]
     waiting = hessians - 4 * max(layer.inputs for layer in layers) ** 2  # the largest is among the working bytes
@@ -111,7 +111,7 @@ def seconds(plan: ConversionPlan, text: Text, ranks: int) -> float:
     )
 
     layers = [layer for layers in source.blocks for layer in layers]
-    chosen = getattr(source.config, "num_experts_per_tok", None) or 1
+    chosen = getattr(source.config, "num_experts_per_tok", None) or getattr(source.config, "top_k_experts", None) or 1
     experts = max((len(module.routed) for i in range(blocks) for module in source.experts(i).values()), default=1)
     shares = [min(1, chosen / experts) if layer.is_expert else 1 for layer in layers]
     forward = sum(2 * layer.inputs * layer.outputs * share for layer, share in zip(layers, shares, strict=True)) / flops
@@ -122,6 +122,8 @@ def seconds(plan: ConversionPlan, text: Text, ranks: int) -> float:
     shared = tokens * (forward + hessians) + probed * (4 * forward + 2 * head + hessians * effort.weighs_rates)
     shared += sum(layer.padded_weights for layer in plan.layers) / searched
     alone = (2 + 2 * bool(probed)) * source.count(source.names()) * 2 / _READ_BYTES_A_SECOND
+    uncalibrated = sum(layer.padded_weights for layer in source.drafts.layers)
+    alone += (uncalibrated + plan.packed_embedding * source.count([source.embedding])) / searched
     alone += on_gpu * sum(max(layer.inputs for layer in unit) / 16 for unit in plan.units) * _STEP_SECONDS
     alone += text.piece and tokens * (forward + head) + text.piece * calls
     alone += effort.tuning_steps * max(min(STEP_TOKENS, tokens // 8) * (4 * forward + 3 * head), 4 * calls)

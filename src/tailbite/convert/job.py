@@ -22,15 +22,16 @@ from tailbite.convert.effort import choose_effort
 from tailbite.convert.output import card, occupants, shards
 from tailbite.convert.output.folder import WORK, Output, check_disk, nearest_folder
 from tailbite.convert.output.inherited import inherited_files
-from tailbite.convert.output.report import Report
+from tailbite.convert.output.report import LayerReport, Report
 from tailbite.convert.output.work import Work, differences, unpack
 from tailbite.convert.plan import ConversionPlan, parse_size
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.remarks import remarks
-from tailbite.convert.rounding.allocation import check_rates
+from tailbite.convert.rounding.allocation import UNQUANTIZED, check_rates
 from tailbite.convert.rounding.layers import Ledger, round_model
 from tailbite.convert.rounding.sensitivity import Measured, measure
 from tailbite.convert.rounding.tuning import tune
+from tailbite.convert.rounding.uncalibrated import round_uncalibrated
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.model import Source
 from tailbite.convert.source.stored import checksum
@@ -57,10 +58,11 @@ class Job:
         device: str | torch.device | None,
         seed: int,
         overwrite: bool,
+        embed_bits: int = UNQUANTIZED,
     ) -> None:
         if bits is not None and size is not None:
             raise InputError("give the bits or the size, not both")
-        check_rates(bits := 4.0 if bits is None else bits, head_bits, codebook)
+        check_rates(bits := 4.0 if bits is None else bits, head_bits, codebook, embed_bits)
         most = None if size is None else parse_size(size)
         if not isinstance(seed, int) or not 0 <= seed < 2**32:
             raise InputError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
@@ -80,7 +82,7 @@ class Job:
         source.checkpoint.end_tokens()
         self._inherited = inherited_files(source.checkpoint)
         self._texts |= self._inherited
-        plan = ConversionPlan(source, level, float(bits), float(head_bits), codebook, seed)
+        plan = ConversionPlan(source, level, float(bits), float(head_bits), codebook, seed, embed_bits=int(embed_bits))
         self.plan = plan if most is None else plan.fitted(most)
         if calibration is None and source.count(source.text_names()) > LARGEST_WRITER:
             passages, self.calibration = Passages(DEFAULT_DATASET), DEFAULT_DATASET
@@ -125,7 +127,7 @@ class Job:
     def _stages(self, work: Work | None, notify: Progress) -> Report:
         """Only the leader has a work folder."""
         source, ranks = self.plan.source, self.ranks
-        driver = self._check(work, partial(notify, "Checking weights"))
+        driver, draft_checksum = self._check(work, partial(notify, "Checking weights"))
         rows = self._calibration_rows(work, partial(notify, "Writing calibration text"))
         plan = self._measure(driver, rows, work, partial(notify, "Measuring sensitivity"))
 
@@ -139,6 +141,8 @@ class Job:
                 writer.write({source.output_name(name): plan.as_stored(name, source.read(name))})
             ledger = Ledger(work, writer)
         layers, resumed = round_model(plan, driver, rows, ranks, ledger, recall, partial(notify, "Quantizing"))
+        rest = ranks.share_json(ledger and round_uncalibrated(plan, ledger, draft_checksum, notify))
+        uncalibrated = {each["key"]: LayerReport(**each) for each in rest}
         if work and plan.effort.tuning_steps:
             tuned = tune(plan, driver, rows, ranks.alone(), work, writer, partial(notify, "Tuning scales"))
         tuned = ranks.share_json(tuned)
@@ -153,6 +157,8 @@ class Job:
             layers=tuple(layers),
             resumed_blocks=resumed,
             tuned_kl=tuned and tuple(tuned),
+            drafts=tuple(uncalibrated[layer.key] for layer in source.drafts.layers),
+            embedding=uncalibrated.get(plan.embedding_key),
         )
         if work:
             writer.finish()
@@ -168,6 +174,7 @@ class Job:
         return {
             "bits": plan.target_bits,
             "head bits": plan.head_bits,
+            "embed bits": plan.embed_bits,
             "codebook": plan.codebook,
             "effort": plan.effort.name,
             "seed": plan.seed,
@@ -176,20 +183,24 @@ class Job:
             "calibration text": "crc, none" if self._rows is None else f"crc {checksum([self._rows])}",
         }
 
-    def _check(self, work: Work | None, advance: Callable[[int, int], None]) -> Driver:
-        """The checks that read the weights. They settle whether saved work belongs to this job."""
+    def _check(self, work: Work | None, advance: Callable[[int, int], None]) -> tuple[Driver, int]:
+        """The checks that read the weights. They settle whether saved work belongs to this job.
+
+        Returns the driver, and the checksum of the draft layers.
+        """
         plan, source, facts = self.plan, self.plan.source, self._facts()
         driver = Driver(source)
         with source.loaded(source.names(source.block_paths[0])):
             driver.groups(0)  # refuses what it cannot drive
-        facts["weights"] = f"crc {source.check_values(plan.halved(), advance)}"
+        weights, drafts = source.check_values(plan.halved(), advance)
+        facts["weights"] = f"crc {weights}"
         if different := differences(self.ranks.share_json(facts), facts):
             raise InputError(f"rank {self.ranks.rank} differs from rank 0 in {', '.join(different)}; give all one job")
         if work:
             work.start(facts, overwrite=self._output.overwrite)
             for remark in self.remarks:
                 warnings.warn(remark, stacklevel=1)
-        return driver
+        return driver, drafts
 
     def _calibration_rows(self, work: Work | None, advance: Callable[[int, int], None]) -> torch.Tensor:
         if self._rows is not None:

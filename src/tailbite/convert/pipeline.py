@@ -15,6 +15,7 @@ def quantize(
     bits: float | None = None,
     size: int | str | None = None,
     head_bits: float = 6,
+    embed_bits: int = 16,
     codebook: str = "mul1",
     calibration: str | os.PathLike[str] | None = None,
     effort: str | None = None,
@@ -31,6 +32,7 @@ def quantize(
         bits: the blocks' mean bits a weight, from 1 to 8; 4 by default. Fractions are met by mixing rates.
         size: in place of `bits`, the most that the folder may take, in bytes or as text such as "12GB".
         head_bits: the head's rate, or 16 to leave it unquantized.
+        embed_bits: the embedding's rate, a whole number from 1 to 8, or 16 to leave it unquantized.
         codebook: "mul1", "mcg" or "3inst".
         calibration: a text, JSON Lines or Parquet file, or a dataset on the hub. Without one, a model of up to 3
             billion weights writes its own text, and a larger one takes a public dataset's.
@@ -46,6 +48,7 @@ def quantize(
             bits=bits,
             size=size,
             head_bits=head_bits,
+            embed_bits=embed_bits,
             codebook=codebook,
             calibration=calibration,
             effort=effort,

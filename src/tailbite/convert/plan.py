@@ -17,7 +17,9 @@ from tailbite.checkpoint.quantizer import guarded
 from tailbite.convert.effort import Effort
 from tailbite.convert.output.inherited import public
 from tailbite.convert.rounding.allocation import UNQUANTIZED, allocate, allocate_by_cost
-from tailbite.convert.source.model import Source, SourceLayer
+from tailbite.convert.rounding.embedding import empty_embedding
+from tailbite.convert.source.layer import SourceLayer, type_in_block
+from tailbite.convert.source.model import Source
 from tailbite.errors import InputError
 from tailbite.trellis.format.codebooks import MULTIPLIER
 from tailbite.trellis.format.packing import allowed_rates
@@ -25,6 +27,7 @@ from tailbite.trellis.format.rotation import padded
 from tailbite.trellis.linear.module import MARKED_CODEBOOKS, TrellisLinear
 from tailbite.trellis.linear.tensors import layer_tensors
 
+DRAFT_BITS = 4.0  # a draft's errors cost only speed
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 # Bounds on what headers, JSON files and reports take.
 _TEXT_A_TENSOR, _TEXT_A_MODEL = 800, 16_000
@@ -47,6 +50,11 @@ class ConversionPlan:
     codebook: str
     seed: int
     costs: Mapping[str, float] | None = None  # of each layer's errors, once they are measured
+    embed_bits: int = UNQUANTIZED
+
+    def __post_init__(self) -> None:
+        if self.packed_embedding and self.head_bits == UNQUANTIZED and self.source.head_is_tied:
+            raise InputError("this model's head is its embedding; with --embed-bits, give --head-bits of 8 or fewer")
 
     def fitted(self, size: int) -> "ConversionPlan":
         """The plan with the highest rate whose folder takes at most `size` bytes."""
@@ -68,10 +76,19 @@ class ConversionPlan:
     def layers(self) -> list[SourceLayer]:
         return [layer for layers in self.units for layer in layers]
 
+    @property
+    def packed_embedding(self) -> bool:
+        return self.embed_bits != UNQUANTIZED
+
+    @property
+    def embedding_key(self) -> str:
+        return self.source.output_name(self.source.embedding).removesuffix(".weight")
+
     @cached_property
     def rates(self) -> dict[str, float]:
         task = self.source.blocks, self.target_bits, self.codebook
         rates = allocate(*task) if self.costs is None else allocate_by_cost(*task, self.costs)
+        rates |= {layer.key: DRAFT_BITS for layer in self.source.drafts.layers}
         return rates | ({} if self.head_bits == UNQUANTIZED else {self.source.head.key: self.head_bits})
 
     @property
@@ -84,22 +101,26 @@ class ConversionPlan:
     @cached_property
     def copied(self) -> dict[str, torch.Tensor]:
         """The tensors that are not quantized, as meta tensors in their stored form, by the model's names."""
-        source, paths = self.source, {layer.path for layer in self.layers}
+        source, paths = self.source, {layer.path for layer in self._all_layers}
         names = [name for name in (*source.names(), *source.extras) if name.rpartition(".")[0] not in paths]
         tied = f"{source.head.path}.weight" if source.head_is_tied else None
-        return {name: self.as_stored(name, source.meta(name)) for name in names if name != tied}
+        packed = source.embedding if self.packed_embedding else None
+        return {name: self.as_stored(name, source.meta(name)) for name in names if name not in (tied, packed)}
 
     @cached_property
     def modules(self) -> dict[str, dict[str, torch.Tensor]]:
         """For each module of the output, in the model's order, its meta tensors by full name."""
         modules: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
         parts = defaultdict(list)
-        for layer in self.layers:
+        for layer in self._all_layers:
             parts[layer.path].append(layer)
         for name in (*self.source.names(), *self.source.extras):
             if name in self.copied:
                 stored = self.source.output_name(name)
                 modules[stored.rpartition(".")[0]][stored] = self.copied[name]
+            elif name == self.source.embedding and self.packed_embedding:
+                key = self.embedding_key
+                modules[key] = empty_embedding(key, self.source.meta(name).shape, self.embed_bits)
             for layer in parts.get(name.rpartition(".")[0], ()):
                 empty = _empty_layer(layer.inputs, layer.outputs, self.rates[layer.key], self.codebook, layer.has_bias)
                 modules[layer.key] = layer_tensors(layer.key, empty)
@@ -136,14 +157,17 @@ class ConversionPlan:
 
     def halved(self) -> set[str]:
         """The source's tensors whose values must fit fp16."""
-        biases = {f"{layer.path}.bias" for layer in self.layers if layer.has_bias}
+        biases = {f"{layer.path}.bias" for layer in self._all_layers if layer.has_bias}
         return biases | {name for name, meta in self.copied.items() if meta.dtype == torch.float16}
 
     def as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor that is not quantized, as the format keeps it: in 16 bits, and padded if it is a linear's."""
-        is_foreign = name not in self._text_names and tensor.dtype == torch.float32  # a vision tower's, say
-        if tensor.is_floating_point() and tensor.dtype != torch.bfloat16 and not is_foreign:
-            tensor = tensor.half()
+        """A tensor that is not quantized, as the format keeps it: mostly in 16 bits, and padded if it is the head's."""
+        if tensor.is_floating_point():
+            in_block = name in self._block_names
+            is_foreign = not in_block and name not in self._text_names  # a vision tower's, say
+            keeps = tensor.dtype == torch.bfloat16 or (is_foreign and tensor.dtype == torch.float32)
+            usual = tensor.dtype if keeps else torch.float16
+            tensor = tensor.to((type_in_block(name, tensor) if in_block else None) or usual)
         if name.startswith(f"{self.source.head.path}."):
             wide = tensor.new_zeros([padded(size) for size in tensor.shape])
             wide[tuple(slice(size) for size in tensor.shape)] = tensor
@@ -163,6 +187,8 @@ class ConversionPlan:
             "out_scales": "always",
             "codebook": self.codebook,
         }
+        if self.source.drafts.layers:
+            settings["mtp_bits"] = _json_rate(DRAFT_BITS)
         if original := self.source.checkpoint.quantization:
             settings["original_quantization_config"] = public(original)
         config = guarded(public(self.source.checkpoint.raw_config)) | {"quantization_config": settings}
@@ -174,6 +200,15 @@ class ConversionPlan:
             config["text_config"] = text | {"tie_word_embeddings": config["tie_word_embeddings"]}
         storage = {key: self._describe(key) for key in self.modules}
         return {"config.json": config, "quantization_config.json": settings | {"tensor_storage": storage}}
+
+    @property
+    def _all_layers(self) -> list[SourceLayer]:
+        return self.layers + self.source.drafts.layers
+
+    @cached_property
+    def _block_names(self) -> set[str]:
+        source = self.source
+        return {name for path in source.block_paths for name in source.names(path)} | source.drafts.names.keys()
 
     @cached_property
     def _text_names(self) -> set[str]:

@@ -10,7 +10,7 @@ from statistics import fmean
 @dataclass(frozen=True)
 class LayerReport:
     key: str
-    block: int | None  # None for the head
+    block: int | None  # None for the head, the embedding and the draft layers
     bits: float
     weights: int  # with padding
     size: int  # bytes, with scales and bias
@@ -37,6 +37,8 @@ class Report:
     layers: tuple[LayerReport, ...]
     resumed_blocks: int  # taken over from an interrupted run
     tuned_kl: tuple[float, float] | None  # on calibration rows held out from the tuning, before and after it
+    drafts: tuple[LayerReport, ...] = ()  # these two have no calibration, so their errors are those of the weights
+    embedding: LayerReport | None = None
 
 
 def by_kind(layers: Sequence[LayerReport]) -> dict[str, list[LayerReport]]:

@@ -16,6 +16,7 @@ from tailbite.errors import InputError
 FORMAT = 1  # raised when saved pieces would be misread; the version number plays no part
 Piece = tuple[dict[str, torch.Tensor], Any]  # tensors, and whatever JSON can hold
 _FACTS = "facts"
+_OF_OLDER_JOBS = {"embed bits": 16}  # facts that were not yet recorded when this format was first released
 
 
 class Work:
@@ -45,7 +46,7 @@ class Work:
     def _objection(self, job: Mapping[str, Any]) -> str | None:
         """Why what is saved cannot be resumed as `job`, and the mend."""
         try:
-            saved = dict(json.loads(self._job.read_text(encoding="utf-8")))
+            saved = _OF_OLDER_JOBS | dict(json.loads(self._job.read_text(encoding="utf-8")))
         except (OSError, ValueError, TypeError, RecursionError):
             saved = {}
         if saved.get("format", FORMAT) != FORMAT:  # whose pieces may have any names

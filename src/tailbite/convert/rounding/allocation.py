@@ -5,9 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tailbite.convert.source.model import SourceLayer
+from tailbite.convert.source.layer import SourceLayer
 from tailbite.errors import InputError
-from tailbite.trellis.format.packing import allowed_rates
+from tailbite.trellis.format.packing import WHOLE_RATES, allowed_rates
 
 UNQUANTIZED = 16
 # Runtimes compute these projections in one launch, which wants one rate.
@@ -18,13 +18,17 @@ _EXCESS = {1: 1.08, 1.5: 1.09, 2: 1.09, 2.5: 1.1, 3: 1.1, 3.5: 1.11, 4: 1.12, 5:
 _MOST_BELOW = 1  # bits under the plain choice. Further down, errors are too large for a second-order estimate
 
 
-def check_rates(bits: float, head_bits: float, codebook: str) -> None:
+def check_rates(bits: float, head_bits: float, codebook: str, embed_bits: int = UNQUANTIZED) -> None:
     rates = allowed_rates(codebook)
     if not isinstance(bits, int | float) or not rates[0] <= bits <= rates[-1]:
         raise InputError(f"weights cannot take {bits!r} bits; choose a mean from {rates[0]:g} to {rates[-1]:g}")
     if head_bits not in (*rates, UNQUANTIZED):
         listed = ", ".join(f"{rate:g}" for rate in rates)
         raise InputError(f"the head cannot take {head_bits!r} bits; choose from {listed}, or 16 to leave it as it is")
+    if embed_bits not in (*WHOLE_RATES, UNQUANTIZED):
+        raise InputError(
+            f"the embedding cannot take {embed_bits!r} bits; choose a whole number to 8, or 16 to leave it as it is"
+        )
 
 
 def allocate(blocks: Sequence[Sequence[SourceLayer]], bits: float, codebook: str) -> dict[str, float]:

@@ -14,7 +14,7 @@ from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding import matrix
 from tailbite.convert.rounding.sensitivity import Measured
 from tailbite.convert.source.driver import Driver
-from tailbite.convert.source.model import SourceLayer
+from tailbite.convert.source.layer import SourceLayer
 from tailbite.convert.source.stored import checksum
 from tailbite.errors import InputError
 from tailbite.trellis.linear.tensors import layer_tensors
@@ -30,15 +30,15 @@ class Ledger:
     def __init__(self, work: Work, writer: ShardWriter) -> None:
         self._work, self._writer = work, writer
 
-    def commit(self, index: int, tensors: dict[str, torch.Tensor], reports: list[dict[str, object]]) -> None:
+    def commit(self, name: str, tensors: dict[str, torch.Tensor], reports: list[dict[str, object]]) -> None:
         self._writer.write(tensors)
         self._writer.flush(tensors)
-        checksums = {name: checksum([tensors.pop(name)]) for name in list(tensors) if name.endswith(".trellis")}
-        self._work.save(f"block-{index}", (tensors, {"checksums": checksums, "reports": reports}))
+        checksums = {key: checksum([tensors.pop(key)]) for key in list(tensors) if key.endswith(".trellis")}
+        self._work.save(name, (tensors, {"checksums": checksums, "reports": reports}))
 
-    def restore(self, index: int) -> list[dict[str, object]] | None:
+    def restore(self, name: str) -> list[dict[str, object]] | None:
         """A block's reports, if all of it is intact."""
-        piece = self._work.load(f"block-{index}")
+        piece = self._work.load(name)
         if piece is None or not self._writer.keep(piece[1]["checksums"]):
             return None
         self._writer.write(piece[0])
@@ -56,14 +56,14 @@ def round_model(
 ) -> tuple[list[LayerReport], int]:
     """Returns every layer's report, and how many blocks were done already. Only the leader has a ledger."""
     source, sizes = plan.source, [sum(layer.padded_weights for layer in unit) for unit in plan.units]
-    reports = ranks.share_json([ledger and ledger.restore(index) for index in range(len(plan.units))])
+    reports = ranks.share_json([ledger and ledger.restore(f"block-{index}") for index in range(len(plan.units))])
     left = [index for index, done in enumerate(reports) if done is None]
     resumed = sum(done is not None for done in reports[: len(source.blocks)])
 
     def finish(index: int, groups: list[InputGroup], measured: Measured) -> None:
         tensors, reports[index] = _round_unit(plan, index, groups, measured, ranks)
         if ledger:
-            ledger.commit(index, tensors, reports[index])
+            ledger.commit(f"block-{index}", tensors, reports[index])
         advance(sum(size for size, done in zip(sizes, reports, strict=True) if done), sum(sizes))
 
     advance(sum(sizes) - sum(sizes[index] for index in left), sum(sizes))
@@ -83,6 +83,17 @@ def round_model(
     return [LayerReport(**report) for unit in reports for report in unit], resumed
 
 
+def stored_layer(
+    plan: ConversionPlan, layer: SourceLayer, result: matrix.Quantized, block: int | None, tokens: int
+) -> Piece:
+    """A rounded layer's tensors and its report."""
+    if not (result.suh.isfinite().all() and result.svh.isfinite().all()):
+        raise InputError(f"the weights of {layer.key} span more than fp16 scales can hold; check the model")
+    tensors = layer_tensors(layer.key, result.layer(plan.source.bias(layer)))
+    sizes = plan.rates[layer.key], layer.padded_weights, sum(tensor.nbytes for tensor in tensors.values())
+    return tensors, asdict(LayerReport(layer.key, block, *sizes, result.error, result.damping, tokens))
+
+
 def _round_unit(plan: ConversionPlan, index: int, groups: list[InputGroup], measured: Measured, ranks: Ranks) -> Piece:
     """A block's or the head's tensors and reports, from all ranks. `groups` is emptied, to free each in turn."""
     layers = plan.units[index]
@@ -93,13 +104,9 @@ def _round_unit(plan: ConversionPlan, index: int, groups: list[InputGroup], meas
     tensors: dict[str, torch.Tensor] = {}
     reports = {}
     for layer, result in _round_layers(plan, mine, measured):
-        if not (result.suh.isfinite().all() and result.svh.isfinite().all()):
-            raise InputError(f"the weights of {layer.key} span more than fp16 scales can hold; check the model")
-        own = layer_tensors(layer.key, result.layer(plan.source.bias(layer)))
+        block = None if layer is plan.source.head else index
+        own, reports[layer.key] = stored_layer(plan, layer, result, block, tokens[layer])
         tensors |= own
-        place = layer.key, None if layer is plan.source.head else index, plan.rates[layer.key], layer.padded_weights
-        size = sum(tensor.nbytes for tensor in own.values())
-        reports[layer.key] = asdict(LayerReport(*place, size, result.error, result.damping, tokens[layer]))
     if ranks.count > 1:
         packed = pack((tensors, reports))
         for owner in range(ranks.count):

@@ -22,7 +22,7 @@ from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding.hessian import OutputHessian
 from tailbite.convert.rounding.matrix import RoundingProblem, sensitivity
 from tailbite.convert.source.driver import Driver
-from tailbite.convert.source.model import SourceLayer
+from tailbite.convert.source.layer import SourceLayer
 
 # Later tokens attend to a row's first ones so much that, in SmolLM2's values, those weigh up to 20000 times as much.
 # They count in the input Hessian by their weight, and are left out of the output Hessian, which they would swamp.

@@ -18,7 +18,7 @@ from tailbite.convert.output.work import Work
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.source.driver import Driver, replaced
-from tailbite.convert.source.model import SourceLayer
+from tailbite.convert.source.layer import SourceLayer
 from tailbite.trellis.linear.tensors import read_layer
 
 STEP_TOKENS = 8192

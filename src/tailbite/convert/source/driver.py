@@ -8,9 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from tailbite.convert.source.model import Source, SourceLayer
+from tailbite.convert.source.layer import SourceLayer
+from tailbite.convert.source.model import Source
 
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+# Gemma 4's blocks leave their keys and values in this argument. `Source` refuses the models in which any reads them.
+_SHARED_KEYS = "shared_kv_states"
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -44,7 +47,8 @@ class Driver:
             first.append(hidden)
             if hidden is not first[0]:
                 raise self.source.unsupported("it computes between its blocks")
-            if any(isinstance(value, MutableMapping) or value is self._aside for value in (*args, *kwargs.values())):
+            others = (*args, *(value for name, value in kwargs.items() if name != _SHARED_KEYS))
+            if any(isinstance(value, MutableMapping) or value is self._aside for value in others):
                 raise self.source.unsupported("its blocks pass state to each other")
             self._arguments[index, *hidden.shape[:2]] = args, kwargs
             return hidden
@@ -54,6 +58,8 @@ class Driver:
 
     def block(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
         args, kwargs = self._arguments[index, *hidden.shape[:2]]
+        if kwargs.get(_SHARED_KEYS) is not None:
+            kwargs = kwargs | {_SHARED_KEYS: type(kwargs[_SHARED_KEYS])()}  # or it would keep the last batch's alive
         output = self._blocks[index](hidden.to(self.source.device, non_blocking=True, copy=True), *args, **kwargs)
         return output if isinstance(output, torch.Tensor) else output[0]
 

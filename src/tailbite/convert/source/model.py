@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,39 +16,21 @@ from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, block_paths, is_linear, linear_parts, stored_names
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.checkpoint.unused import dropped, no_place
+from tailbite.convert.source.drafts import Drafts, draft_tensors
 from tailbite.convert.source.experts import SplitExperts
+from tailbite.convert.source.layer import SourceLayer, stays_unpacked
 from tailbite.convert.source.stored import ExpertSlice, StoredTensors, ahead, check_not_quantized
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.trellis.experts.module import check_sizes
-from tailbite.trellis.format.rotation import BLOCK, padded
+from tailbite.trellis.format.rotation import BLOCK
 
 _FP16_MAX = torch.finfo(torch.float16).max
 _LARGEST_WEIGHT = 1e7  # two fp16 scales reach beyond this, with room for the spread between channels
 _WIDEST_MLP = 55296  # ExLlamaV3 looks for wider ones in slices
-# ExLlamaV3 reads these only at 16 bits and unpadded: the delta rule's gates, and latent attention's expansion.
-_UNPACKED = ("in_proj_a", "in_proj_b", "in_proj_ba", "kv_b_proj")
-_UNPACKED_IN = {"laguna": ("g_proj",)}
-
-
-@dataclass(frozen=True)
-class SourceLayer:
-    """One stored layer, named `key` in the output: the outputs `start:stop` of the module at `path`."""
-
-    key: str
-    path: str
-    start: int
-    stop: int
-    inputs: int
-    has_bias: bool
-    is_expert: bool = False
-
-    @property
-    def outputs(self) -> int:
-        return self.stop - self.start
-
-    @property
-    def padded_weights(self) -> int:
-        return padded(self.inputs) * padded(self.outputs)
+_BETWEEN_BLOCKS = {
+    "num_kv_shared_layers": "read each other's keys and values",
+    "hidden_size_per_layer_input": "take embeddings of their own",
+}
 
 
 class Source:
@@ -62,10 +43,14 @@ class Source:
         self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         self.model = empty_model(checkpoint.config, self.dtype)
         self.config = self.model.config.get_text_config()
-        self.vocabulary: int = self.model.get_input_embeddings().weight.shape[0]
+        embedding = self.model.get_input_embeddings().weight
+        self.vocabulary: int = embedding.shape[0]
         self.block_paths = block_paths(self.model)
         if not self.block_paths:
             raise self.unsupported("it has no single list of decoder blocks")
+        for field, meaning in _BETWEEN_BLOCKS.items():
+            if getattr(self.config, field, None):
+                raise self.unsupported(f"its blocks {meaning} ({field} in config.json)")
         self._experts: dict[str, SplitExperts] = {}
         stacks = self._split_experts()
         head = self.model.get_output_embeddings()
@@ -82,8 +67,15 @@ class Source:
             for cut in re.finditer(r"\.", name):
                 self._below[name[: cut.start()]].append(name)
         self._stored = StoredTensors(checkpoint, self.model, self._meta, stacks)
-        self.extras = self._adopt_extras()
-        self.left_out = self._stored.unplaced()
+        self.embedding = next(name for name, each in self._meta.items() if each is embedding)
+        unused = self._stored.unused()
+        self._beside = self._adopt_extras(unused)
+        drafted = draft_tensors(unused, self.config.model_type, self.block_paths)
+        self.drafts = Drafts(self._stored, self.config.model_type, drafted)
+        in_blocks = {name: self._meta[name] for path in self.block_paths for name in self.names(path)}
+        self.drafts.check_shapes(self._stored, in_blocks, head.in_features)
+        self.extras = [name for name in self._beside if name not in drafted] + list(self.drafts.names)
+        self.left_out = [name for name in self._stored.unplaced() if name not in self.drafts.covered]
         self._held: dict[str, list[torch.Tensor]] = {}
         self.blocks = [[layer for path in paths for layer in self._layers(path)] for paths in linears]
         self.head = self._layers(next(path for path, module in self.model.named_modules() if module is head))[0]
@@ -125,6 +117,8 @@ class Source:
     def output_name(self, name: str) -> str:
         """The source's name for a tensor, unless it has none of its own, or lacks the prefix of a whole model."""
         place = self._stored.places[name]
+        if name in self.drafts.names:
+            return self.drafts.names[name]
         if place.part:
             return f"{place.name.rpartition('.')[0]}.{'.'.join(name.split('.')[-3:])}"
         if name in self._stored.names:
@@ -179,26 +173,24 @@ class Source:
             for name in names:
                 self._assign(name, self._meta[name])
 
-    def check_values(self, halved: set[str], advance: Callable[[int, int], None]) -> int:
-        """Read every tensor once, and name the first that cannot be converted. Returns a checksum of them all.
+    def check_values(self, halved: set[str], advance: Callable[[int, int], None]) -> tuple[int, int]:
+        """Read every tensor, and name the first that cannot be converted. `halved` are to be stored in fp16.
 
-        `halved` are to be stored in fp16.
+        Returns the checksum by which a work folder knows the model, and one of the draft layers.
         """
-        names = [*self._meta, *self.extras]
-        total, done, checksum = sum(self.meta(name).numel() for name in names), 0, 0
-        for name, tensor, own in self._stored.read_in_turn(names, self.device):
-            if tensor.is_floating_point() and tensor.numel():
-                largest = float(torch.stack(tensor.aminmax()).abs().max())
-                limit = _FP16_MAX if name in halved else _LARGEST_WEIGHT
-                if not largest <= limit:
-                    fault = f"{largest:g}, above the limit of {limit:g}" if largest < torch.inf else "NaN or infinity"
-                    raise InputError(f"tensor {self._stored.places[name].name} holds {fault}; restore the source model")
-            done, checksum = done + tensor.numel(), zlib.crc32(own.to_bytes(4, "little"), checksum)
-            advance(done, total)
-        return checksum
+        lists = [*self._meta, *self._beside], list(self.drafts.names)
+        total, done, checksums = sum(self.meta(name).numel() for names in lists for name in names), 0, [0, 0]
+        for which, names in enumerate(lists):
+            for name, tensor, own in self._stored.read_in_turn(names, self.device):
+                self._check_range(name, tensor, _FP16_MAX if name in halved else _LARGEST_WEIGHT)
+                checksums[which] = zlib.crc32(own.to_bytes(4, "little"), checksums[which])
+                advance(done := done + tensor.numel(), total)
+        return checksums[0], checksums[1]
 
     def exllamav3_obstacle(self) -> str | None:
         """Why ExLlamaV3 could not run the converted model, if its widths are to blame."""
+        if self.config.model_type == "gpt_oss":  # whose 2880 it pads
+            return None
         widths = {"the hidden size": self.head.inputs}
         for layer in (layer for layers in self.blocks for layer in layers):
             leaf = layer.key.rpartition(".")[2]
@@ -213,6 +205,13 @@ class Source:
     def _is_multimodal(self) -> bool:
         return self.checkpoint.config.get_text_config() is not self.checkpoint.config
 
+    def _check_range(self, name: str, tensor: torch.Tensor, limit: float) -> None:
+        if tensor.is_floating_point() and tensor.numel():
+            largest = float(torch.stack(tensor.aminmax()).abs().max())
+            if not largest <= limit:
+                fault = f"{largest:g}, above the limit of {limit:g}" if largest < torch.inf else "NaN or infinity"
+                raise InputError(f"tensor {self._stored.places[name].name} holds {fault}; restore the source model")
+
     def _assign(self, name: str, tensor: torch.Tensor) -> None:
         path, _, leaf = name.rpartition(".")
         if isinstance(self._meta[name], nn.Parameter) and not isinstance(tensor, nn.Parameter):
@@ -223,29 +222,22 @@ class Source:
         """Put `SplitExperts` into the model. Returns where each of their weights lies if the source stacks them."""
         stored, stacks = stored_names(self.model, self.checkpoint.tensors), {}
         for path in expert_paths(self.model):
-            stacked = self.model.get_submodule(path)
-            count, hidden, inner = stacked.down_proj.shape
-            check_sizes(count, hidden, inner)
-            found = (names for names in EXPERT_PROJECTIONS if f"{path}.0.{names[0]}.weight" in stored)
+            found = (names for names in EXPERT_PROJECTIONS if f"{path}.0.{names[1]}.weight" in stored)
             names = next(found, EXPERT_PROJECTIONS[self.config.model_type == "mixtral"])
-            parts = ("gate_up_proj", 0, inner), ("gate_up_proj", inner, 2 * inner), ("down_proj", 0, hidden)
-            for number in range(count):
-                for name, (stack, start, stop) in zip(names, parts, strict=True):
-                    whole = f"{path}.{stack}", getattr(stacked, stack).shape
-                    stacks[f"{path}.{number}.{name}.weight"] = ExpertSlice(*whole, (number, start, stop))
-            self._experts[path] = SplitExperts(stacked, names)
-            self.model.set_submodule(path, self._experts[path])
+            split = self._experts[path] = SplitExperts(self.model.get_submodule(path), names)
+            check_sizes(len(split.routed), split.hidden, split.inner)
+            stacks |= {f"{path}.{own}": each._replace(name=f"{path}.{each.name}") for own, each in split.slices.items()}
+            self.model.set_submodule(path, split)
         if any("expert" in name and tensor.dim() > 2 for name, tensor in self.model.named_parameters()):
             raise self.unsupported("its experts are not plain gated MLPs with SiLU or tanh-GELU and no bias")
         return stacks
 
     def _linears(self, root: str) -> list[str]:
-        """The paths of a block's layers that are to be quantized: not `_UNPACKED`, nor routers, beside the experts."""
+        """The paths of a block's layers that are to be quantized: not the routers, which lie beside the experts."""
         mixtures = {path.rpartition(".")[0] for path in self._experts}
         modules = self.model.get_submodule(root).named_modules(prefix=root)
         linears = [path for path, m in modules if isinstance(m, nn.Linear) and path.rpartition(".")[0] not in mixtures]
-        unpacked = _UNPACKED + _UNPACKED_IN.get(self.config.model_type, ())
-        return [path for path in linears if path.rpartition(".")[2] not in unpacked]
+        return [path for path in linears if not stays_unpacked(path, self.config.model_type)]
 
     def _layers(self, path: str) -> list[SourceLayer]:
         module: Any = self.model.get_submodule(path)
@@ -256,9 +248,9 @@ class Source:
             for part in linear_parts(self.model, path)
         ]
 
-    def _adopt_extras(self) -> list[str]:
+    def _adopt_extras(self, unused: dict[str, str]) -> list[str]:
         """The tensors of a multimodal checkpoint for which the language model has no place. They are copied."""
-        blocks, unused = self.block_paths[0].removesuffix("0"), self._stored.unused()
+        blocks = self.block_paths[0].removesuffix("0")
         if needed := dropped(self.model, sorted(unused)):
             raise no_place(self.model, unused[needed[0]])
         extras = sorted(name for name in unused if self._is_multimodal and not name.startswith(blocks))

@@ -1,10 +1,10 @@
-"""Where each of a model's tensors lies in the source's files, and reading it, from FP8 or from a stack if need be."""
+"""Where each of a model's tensors lies in the source's files, and reading it, from FP8, MXFP4 or a stack if need be."""
 
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 from tailbite.checkpoint.files import as_bytes
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import stored_names
+from tailbite.convert.source import mxfp4
 from tailbite.errors import InputError, UnsupportedError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -23,6 +24,7 @@ _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first, both are multiplied with it
 _READ_AHEAD = 3
+STACKS = ".experts.gate_up_proj", ".experts.down_proj"
 # Of no use without the source's own kernels, or computed anew: FP8's scales for activations and caches, RoPE's table.
 _SPARE = re.compile(r"\.((input|activation|k|v|kv|q|prob|output)_scale(_ub)?|rotary_emb\.inv_freq)$")
 _STACKING = (
@@ -31,26 +33,43 @@ _STACKING = (
 )  # the steps of transformers' loader that change no value's place in a layer
 
 
+class ExpertPart(NamedTuple):
+    """Some outputs of one expert, in a tensor of all experts."""
+
+    number: int
+    start: int
+    stop: int
+    step: int = 1
+    transposed: bool = False  # whether the stack is [experts, inputs, outputs]
+
+    def cut(self, stack: torch.Tensor) -> torch.Tensor:
+        return self.rows(stack[self.number])
+
+    def rows(self, expert: torch.Tensor) -> torch.Tensor:
+        return (expert.T if self.transposed else expert)[self.start : self.stop : self.step]
+
+
 @dataclass(frozen=True)
 class StoredAt:
     name: str  # in the checkpoint
-    scale: str | None = None  # of an FP8 tensor
-    part: tuple[int, int, int] | None = None  # of stacked experts: the expert, and its first and last rows
+    scale: str | None = None  # of a tensor in FP8 or MXFP4
+    part: ExpertPart | None = None
 
 
 class ExpertSlice(NamedTuple):
-    """A tensor of all experts, and the part of it that is one expert's weight."""
+    """A tensor of all experts, and the part of it that is one expert's weight or bias."""
 
     name: str
     shape: torch.Size
-    part: tuple[int, int, int]
+    part: ExpertPart
 
 
 def check_not_quantized(checkpoint: Checkpoint) -> None:
     method = checkpoint.quantization.get("quant_method", "exl3" if checkpoint.is_exl3 else "unknown method")
     is_fp8 = method in _FP8_METHODS and any(meta.dtype in _FP8 for meta in checkpoint.tensors.meta.values())
+    is_mxfp4 = method == "mxfp4" and any(name.endswith(mxfp4.SUFFIXES[0]) for name in checkpoint.tensors)
     packed = any(name.endswith(("weight_packed", "weight_scale_2")) for name in checkpoint.tensors)
-    if checkpoint.is_exl3 or (checkpoint.quantization and (packed or not is_fp8)):
+    if checkpoint.is_exl3 or (checkpoint.quantization and (packed or not (is_fp8 or is_mxfp4))):
         raise InputError(f"{checkpoint.folder} is already quantized ({method}); convert from the original model")
 
 
@@ -68,6 +87,7 @@ class StoredTensors:
         self._files, self._folder = checkpoint.tensors, checkpoint.folder
         self._block = checkpoint.quantization.get("weight_block_size")
         self._read_stack = lru_cache(2)(self._files.__getitem__)  # gate with up, and down
+        self._read_small = lru_cache(4)(self._files.__getitem__)  # their scales and biases
         self.names = stored_names(model, self._files)
         self._steps = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightConverter)]
         tied = {id(wanted[name]): found for name, found in self.names.items() if name in wanted}
@@ -77,6 +97,9 @@ class StoredTensors:
             if found is None and name in stacks:
                 stack, shape, part = stacks[name]
                 found = self.names.get(stack)
+                if found is None and (blocks := self.names.get(stack + mxfp4.SUFFIXES[0])):
+                    self.places[name] = self._place_mxfp4(blocks, part, shape)
+                    continue
             if found is None:
                 if name not in stacks:
                     self._refuse_assembled(name, wanted)
@@ -112,27 +135,39 @@ class StoredTensors:
         meta = self._files.meta[self.names[own]]
         self.places[own] = self._place(self.names[own], None, meta.shape, meta.is_floating_point())
 
+    def adopt_part(self, own: str, stack: str, part: ExpertPart) -> None:
+        """Give a name to one expert's part of an adopted stack."""
+        self.places[own] = replace(self.places[stack], part=part)
+
+    def is_scale(self, name: str) -> bool:
+        return any(name.endswith(suffix) and name.removesuffix(suffix) in self._files for suffix in _SCALES)
+
     def meta(self, name: str) -> torch.Tensor:
         place = self.places[name]
         meta = self._files.meta[place.name]
-        meta = meta[place.part[0], place.part[1] : place.part[2]] if place.part else meta
+        meta = place.part.cut(meta) if place.part else meta
+        if place.scale and meta.dtype == torch.uint8:
+            meta = meta.new_empty(len(meta), meta.shape[1] * mxfp4.GROUP)
         return meta.bfloat16() if place.scale else meta
 
     def fetch(self, name: str) -> list[torch.Tensor]:
         """The stored bytes: the tensor, and its scales if it has any."""
         place = self.places[name]
-        read = self._read_stack if place.part else self._files.__getitem__
-        tensors = [read(place.name), *([self._files[place.scale]] if place.scale else [])]
-        if not place.part:
-            return tensors
-        if place.scale:
-            scale = tensors[1][place.part[0]] if tensors[1].dim() else tensors[1]
-            tensors[1] = self._spread(scale, tensors[0].shape[1:])[place.part[1] : place.part[2]]
-        return [tensors[0][place.part[0], place.part[1] : place.part[2]], *tensors[1:]]
+        if not (part := place.part):
+            return [self._files[each] for each in (place.name, place.scale) if each]
+        stack = (self._read_stack if self._files.meta[place.name].dim() > 2 else self._read_small)(place.name)
+        if not place.scale:
+            return [part.cut(stack).contiguous()]
+        scale = self._read_small(place.scale)
+        scale = scale[part.number] if scale.dim() else scale
+        scale = scale if stack.dtype == torch.uint8 else self._spread(scale, stack.shape[1:])
+        return [part.cut(stack).contiguous(), part.rows(scale).contiguous()]
 
     def decode(self, fetched: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        """In the stored type, or from FP8 in bf16."""
+        """In the stored type, or from FP8 and MXFP4 in bf16."""
         tensor, *scales = (each.to(device, non_blocking=True) for each in fetched)
+        if scales and tensor.dtype == torch.uint8:
+            return mxfp4.decode(tensor, scales[0])
         return tensor.float().mul_(self._spread(scales[0], tensor.shape)).bfloat16() if scales else tensor
 
     def read_in_turn(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, torch.Tensor, int]]:
@@ -155,7 +190,23 @@ class StoredTensors:
                     f"{self._folder} stores {name} fused with other tensors or in parts, which cannot be converted yet"
                 )
 
-    def _place(self, name: str, part: tuple[int, int, int] | None, wanted: torch.Size, is_float: bool) -> StoredAt:
+    def _place_mxfp4(self, blocks: str, part: ExpertPart, wanted: torch.Size) -> StoredAt:
+        """In this form the outputs come first, whichever way the model holds the stack."""
+        count, outputs, inputs = (wanted[0], wanted[2], wanted[1]) if part.transposed else wanted
+        scales = blocks.removesuffix(mxfp4.SUFFIXES[0]) + mxfp4.SUFFIXES[1]
+        if scales not in self._files:
+            raise InputError(f"tensor {scales} is missing from {self._folder}; restore the source model")
+        groups = [count, outputs, inputs // mxfp4.GROUP]
+        for name, shape in (blocks, [*groups, mxfp4.GROUP // 2]), (scales, groups):
+            meta = self._files.meta[name]
+            if (meta.dtype, list(meta.shape)) != (torch.uint8, shape) or inputs % mxfp4.GROUP:
+                raise InputError(
+                    f"tensor {name} in {self._folder} is {meta.dtype} {list(meta.shape)}, which is not MXFP4 for the "
+                    f"{[count, outputs, inputs]} that config.json implies"
+                )
+        return StoredAt(blocks, scales, part._replace(transposed=False))
+
+    def _place(self, name: str, part: ExpertPart | None, wanted: torch.Size, is_float: bool) -> StoredAt:
         meta, where = self._files.meta[name], f"tensor {name} in {self._folder}"
         if meta.shape != wanted:
             raise InputError(f"{where} has shape {list(meta.shape)}, but config.json implies {list(wanted)}")
@@ -167,8 +218,9 @@ class StoredTensors:
         if scale is None:
             raise InputError(f"{where} is in FP8, but {name}_scale_inv is missing; restore the source model")
         sizes = self._files.meta[scale]
-        sizes = sizes[0] if part and sizes.shape[:1] == wanted[:1] else sizes
-        if sizes.dtype not in _FLOATS or len(wanted) != 2 + bool(part) or not self._repeats(sizes, wanted[-2:]):
+        is_stack = part is not None or name.endswith(STACKS)
+        sizes = sizes[0] if is_stack and sizes.shape[:1] == wanted[:1] else sizes
+        if sizes.dtype not in _FLOATS or len(wanted) != 2 + is_stack or not self._repeats(sizes, wanted[-2:]):
             raise UnsupportedError(f"{where} has scales of a shape or type that is not read; convert from the original")
         return StoredAt(name, scale, part)
 
@@ -186,6 +238,9 @@ class StoredTensors:
         return []
 
     def _spread(self, scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        if len(shape) == 3:
+            each = scale if scale.shape[:1] == shape[:1] else scale.expand(shape[0], *scale.shape)
+            return torch.stack([self._spread(one, shape[1:]) for one in each])
         rows, columns = self._repeats(scale, shape)
         grid = scale.float().reshape((*scale.shape, 1, 1)[:2])
         return grid.repeat_interleave(rows, 0)[: shape[0]].repeat_interleave(columns, 1)[:, : shape[1]]
