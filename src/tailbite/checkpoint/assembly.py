@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import nn
 
-from tailbite.checkpoint.matching import ExpertBank, Matching, StoredLayer
+from tailbite.checkpoint.matching import ExpertBank, Matching
 from tailbite.checkpoint.reader import Reader, Wanted
+from tailbite.checkpoint.stored_layer import StoredLayer
 from tailbite.trellis.experts.module import Bank, TrellisExperts
 from tailbite.trellis.experts.plain import Stack
-from tailbite.trellis.linear.module import MARKED_CODEBOOKS, marker_value
+from tailbite.trellis.experts.separate import SeparateExperts
+from tailbite.trellis.linear.module import MARKED_CODEBOOKS, TrellisLinear, marker_value
 from tailbite.trellis.linear.tensors import check_marker, codebook_of, unpack_signs
 
 _HOST = torch.device("cpu")
+_DECODED = (".patch_embedder.input_proj",)  # the model's code looks at the `weight` of these small layers
 
 
 def read_weights(
@@ -22,7 +25,9 @@ def read_weights(
     dense = [path for path, layers in matching.linears.items() if not all(map(matching.is_packed, layers))]
     with Reader(matching.files) as reader:
         # What may need a cast comes first, while its device has room for it in both types.
-        stored = reader.read({name: Wanted(matching.names[name], device_of(name)) for name in matching.others})
+        names = [name for name in matching.others if name not in matching.zeros]
+        stored = reader.read({name: Wanted(matching.names[name], device_of(name)) for name in names})
+        stored |= {name: torch.zeros_like(matching.others[name], device=device_of(name)) for name in matching.zeros}
         others = {name: stored.pop(name).to(wanted.dtype) for name, wanted in matching.others.items()}
         modules = _read_modules(reader, matching, {path: device_of(path) for path in dense}, dtype)
         packed = {path: device_of(path) for path in matching.replaced if path not in modules}
@@ -55,7 +60,7 @@ def _wanted(matching: Matching, path: str, device: torch.device) -> dict[str, Wa
     def suffixes(layer: StoredLayer) -> Iterable[tuple[str, torch.device]]:
         return ((each, _HOST if each in MARKED_CODEBOOKS else device) for each in matching.suffixes(layer))
 
-    for layer in matching.linears.get(path, ()):
+    for layer in () if path in matching.banks else matching.replaced[path]:
         for suffix, place in suffixes(layer):
             wanted[f"{layer.key}.{suffix}"] = Wanted(names[f"{layer.key}.{suffix}"], place)
     for layers in (layers for bank in matching.banks.get(path, ()) for layers in bank.projections):
@@ -65,11 +70,28 @@ def _wanted(matching: Matching, path: str, device: torch.device) -> dict[str, Wa
 
 
 def _module(matching: Matching, path: str, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
-    if path in matching.linears:
-        return matching.joined(path, [layer.read(tensors, dtype) for layer in matching.linears[path]])
-    count, gate = len(matching.experts[path]) // 3, matching.experts[path][0]
-    banks = [_bank(bank, count, tensors, matching.expert_divisor) for bank in matching.banks[path]]
-    return TrellisExperts(banks, gate.inputs, gate.outputs, activation=matching.activations[path])
+    if path in matching.banks:
+        form = matching.forms[path]
+        banks = [_bank(bank, form.members, tensors, matching.expert_divisor) for bank in matching.banks[path]]
+        return TrellisExperts(banks, form.hidden, form.inner, activation=str(form.activation))
+    parts = [layer.read(tensors, dtype) for layer in matching.replaced[path]]
+    if path in matching.forms:
+        form = matching.forms[path]
+        each = len(parts) // form.members
+        experts = [parts[start : start + each] for start in range(0, len(parts), each)]
+        return SeparateExperts(experts, form.activate, scale=matching.expert_divisor)
+    module = matching.joined(path, parts)
+    return _decoded(module, dtype) if path.endswith(_DECODED) and isinstance(module, TrellisLinear) else module
+
+
+def _decoded(layer: TrellisLinear, dtype: torch.dtype) -> nn.Linear:
+    dense = nn.Linear(layer.in_features, layer.out_features, bias=layer.bias is not None, device="meta", dtype=dtype)
+    if not layer.trellis.is_meta:
+        weight = layer.weight_matrix(dtype)[: layer.in_features, : layer.out_features]
+        dense.weight = nn.Parameter(weight.T.contiguous())
+        if layer.bias is not None:
+            dense.bias = nn.Parameter(layer.bias[: layer.out_features].to(dtype))
+    return dense.requires_grad_(False)
 
 
 def _bank(bank: ExpertBank, count: int, tensors: Mapping[str, torch.Tensor], divisor: int) -> Bank:

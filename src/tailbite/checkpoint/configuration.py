@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _LOADING = ("attn_implementation", "experts_implementation", "transformers_weights")
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # left over from training
 _RESERVED = ("self", "sub_configs", "attribute_map")
+# Language models with a tower for images, which transformers does not list among its causal language models.
+WRAPPERS = ("mistral3", "qwen3_vl", "qwen3_vl_moe")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -57,7 +59,7 @@ def _config_class(folder: Path, kind: object) -> "type[PreTrainedConfig]":
             f"transformers does not know the architecture {kind!r:.60} of {folder} (model_type in its config.json), "
             "and a checkpoint's own code is never run; try a newer transformers"
         )
-    if CONFIG_MAPPING[kind] in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if CONFIG_MAPPING[kind] in MODEL_FOR_CAUSAL_LM_MAPPING or kind in WRAPPERS:
         return CONFIG_MAPPING[kind]
     whole = kind.removesuffix("_text")
     if whole in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or "text_config" in CONFIG_MAPPING[kind].sub_configs:

@@ -1,8 +1,9 @@
 """Where ExLlamaV3 stores or runs a family otherwise than transformers, and its files do not say so."""
 
-from transformers import PreTrainedConfig, PreTrainedModel
+import logging
+from collections.abc import Container, Iterable
 
-from tailbite.errors import UnsupportedError
+from transformers import PreTrainedConfig, PreTrainedModel
 
 # It divides the up projections of these families' routed experts, to keep their activations within fp16.
 _EXPERT_DIVISORS = {"laguna": 128, "mistral4": 128}
@@ -30,10 +31,13 @@ def adopt_window(model: PreTrainedModel) -> None:
                 holder.sliding_window += 1
 
 
-def refuse_left_out(config: PreTrainedConfig, name: str) -> None:
-    """Name the cause of a missing tensor that a new download would lack too."""
-    if config.model_type == "minimax_m2" and name.endswith(".e_score_correction_bias"):
-        raise UnsupportedError(
-            f"the routing bias {name} is missing, since ExLlamaV3 leaves it out of MiniMax-M2, and such files are not "
-            "supported yet; convert the original with `tailbite quantize`"
-        )
+def left_out(config: PreTrainedConfig, wanted: Iterable[str], stored: Container[str]) -> list[str]:
+    """The tensors that ExLlamaV3 does not write and takes as zero: MiniMax-M2's routing biases, if none is stored."""
+    biases = [name for name in wanted if name.endswith(".e_score_correction_bias")]
+    if _family(config) != "minimax_m2" or not biases or any(name in stored for name in biases):
+        return []
+    logging.getLogger("tailbite").warning(
+        "ExLlamaV3 left the routing biases out of this MiniMax-M2, so it may choose other experts than the original; "
+        "`tailbite quantize` keeps them"
+    )
+    return biases

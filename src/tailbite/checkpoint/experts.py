@@ -1,11 +1,45 @@
 """The stacked experts of transformers' models, recognised by what they compute and not by their class."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from tailbite.trellis.experts import plain as experts_plain
+
+
+class ExpertForm(NamedTuple):
+    """What each expert of a stack computes: down(activate(gate(x), up(x))), or with no gate down(activate(up(x)))."""
+
+    members: int
+    hidden: int
+    inner: int
+    has_gate: bool
+    has_bias: bool
+    activate: Callable[..., torch.Tensor]
+    activation: str | None  # its name, if they are plain gated MLPs
+
+
+def form_of(module: Any) -> ExpertForm | None:
+    """None unless the module follows transformers' interface for experts, and holds only their layers."""
+    if not hasattr(module, "_apply_gate") or getattr(module, "has_post_expert_norm", False):
+        return None
+    stacks = {"gate_up_proj" if module.has_gate else "up_proj", "down_proj"}
+    stacks |= {f"{name}_bias" for name in stacks if module.has_bias}
+    if {name for name, _ in (*module.named_parameters(), *module.named_buffers())} != stacks:
+        return None
+    if module.down_proj.dim() != 3:
+        return None
+    count, hidden, inner = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
+    activate = partial(_gated, module) if module.has_gate else module.act_fn
+    return ExpertForm(count, hidden, inner, module.has_gate, module.has_bias, activate, activation_of(module))
+
+
+def _gated(module: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """The model's own gate, on channels in the order of its fused projection."""
+    return module._apply_gate(torch.stack([gate, up], -2 if module.is_concatenated else -1).flatten(-2))
 
 
 def activation_of(module: Any) -> str | None:

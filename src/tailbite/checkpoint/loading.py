@@ -6,7 +6,7 @@ import os
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint import foreign
 from tailbite.checkpoint.assembly import read_weights
@@ -16,9 +16,9 @@ from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import block_paths, stored_names
 from tailbite.checkpoint.placement import Device, DeviceMap, Placement, enclosing, place, requested
 from tailbite.checkpoint.quantizer import mark_quantized
-from tailbite.checkpoint.skeleton import empty_model
+from tailbite.checkpoint.skeleton import auto_class, empty_model
 from tailbite.checkpoint.unpacked_matching import check_unpacked
-from tailbite.checkpoint.unused import MEND
+from tailbite.checkpoint.unused import MEND, log_unread
 from tailbite.errors import CapacityError, InputError, UnsupportedError
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -131,14 +131,14 @@ def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
 
 def _load_unpacked(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """Through transformers' loader, which knows each architecture's older layouts but fills gaps with noise."""
-    check_unpacked(empty_model(checkpoint.config, dtype), checkpoint.tensors)
+    log_unread(check_unpacked(empty_model(checkpoint.config, dtype), checkpoint.tensors))
     if checkpoint.tensors.files != [checkpoint.folder / WEIGHTS]:
         if not (index := checkpoint.folder / INDEX).is_file():
             raise InputError(f"{index} is missing, and a plain model's shards are not loaded without it; restore it")
         foreign.refuse_stand_in(index)
     generation = checkpoint.generation_config()
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(checkpoint.config).from_pretrained(
             checkpoint.folder,
             config=checkpoint.config,
             # Or it would read the files again, and less leniently.

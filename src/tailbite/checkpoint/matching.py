@@ -1,57 +1,27 @@
 """Matching an EXL3 checkpoint to a transformers model: every weight is accounted for before any is read."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from tailbite.checkpoint import exllamav3_habits
-from tailbite.checkpoint.experts import activation_of, expert_paths
+from tailbite.checkpoint.experts import ExpertForm, form_of
 from tailbite.checkpoint.files import TensorFiles
-from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, is_linear, linear_parts, stored_names
-from tailbite.checkpoint.split_linear import JoinedLinear, SummedLinear
-from tailbite.checkpoint.unused import MEND, dropped, no_place
+from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, group_count, is_linear, linear_parts, stored_names
+from tailbite.checkpoint.split_linear import GroupedLinear, JoinedLinear, SummedLinear
+from tailbite.checkpoint.stored_layer import StoredLayer, check_tensor
+from tailbite.checkpoint.unused import MEND, log_unread, refuse_unread
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.trellis.experts.module import check_sizes
-from tailbite.trellis.format.rotation import BLOCK, padded
-from tailbite.trellis.linear.module import TrellisLinear
-from tailbite.trellis.linear.tensors import SUFFIXES, read_layer
+from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear.tensors import SUFFIXES
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-_READ = (*(suffix for suffix in SUFFIXES if suffix != "scale"), "weight")
-
-
-@dataclass(frozen=True)
-class StoredLayer:
-    """One matrix of the checkpoint, with the true sizes that the model gives it."""
-
-    key: str
-    inputs: int
-    outputs: int
-    has_bias: bool
-
-    def read(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
-        if f"{self.key}.trellis" not in tensors and f"{self.key}.weight" not in tensors:
-            raise InputError(f"tensor {self.key}.trellis (or .weight) is missing; {MEND}")
-        if self.has_bias != (f"{self.key}.bias" in tensors):
-            raise InputError(f"tensor {self.key}.bias is {'missing' if self.has_bias else 'not expected'}; {MEND}")
-        return self._packed(tensors) if f"{self.key}.trellis" in tensors else self._dense(tensors, dtype)
-
-    def _packed(self, tensors: Mapping[str, torch.Tensor]) -> TrellisLinear:
-        return read_layer(self.key, tensors, in_features=self.inputs, out_features=self.outputs)
-
-    def _dense(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> nn.Linear:
-        layer = nn.Linear(self.inputs, self.outputs, bias=f"{self.key}.bias" in tensors, device="meta")
-        for name, parameter in list(layer.named_parameters()):
-            stored = tensors[f"{self.key}.{name}"]
-            _check(f"{self.key}.{name}", stored, parameter, may_be_padded=True)
-            cut = stored[tuple(slice(size) for size in parameter.shape)]
-            setattr(layer, name, nn.Parameter(cut.to(dtype).contiguous(), requires_grad=False))
-        return layer
+_PACKED = tuple(suffix for suffix in SUFFIXES if suffix != "scale")
+_READ = (*_PACKED, "weight")
 
 
 class ExpertBank(NamedTuple):
@@ -61,22 +31,12 @@ class ExpertBank(NamedTuple):
     projections: list[list[StoredLayer]]  # gate, up and down, each with one layer for each member
 
 
-def _check(name: str, stored: torch.Tensor, wanted: torch.Tensor, *, may_be_padded: bool = False) -> None:
-    fits = stored.dim() == wanted.dim() and all(
-        size == true or (may_be_padded and size == padded(true))
-        for size, true in zip(stored.shape, wanted.shape, strict=True)
-    )
-    if not fits:
-        raise InputError(f"tensor {name} has shape {tuple(stored.shape)}, not {tuple(wanted.shape)}; {MEND}")
-    if stored.dtype != wanted.dtype and not (stored.dtype in _FLOATS and wanted.is_floating_point()):
-        raise InputError(f"tensor {name} has type {stored.dtype}, not {wanted.dtype}; {MEND}")
-
-
 class Matching:
     """Where each weight of `model`, which is on the meta device, lies in `files`.
 
     Making one checks all names, shapes and types, unties the model's head if the checkpoint has its own, and gives the
-    model the checkpoint's window.
+    model the checkpoint's window. `unread` has the checkpoint's tensors that the model does without, and `zeros` the
+    model's that the checkpoint does without.
     """
 
     def __init__(self, model: PreTrainedModel, files: TensorFiles) -> None:
@@ -99,23 +59,31 @@ class Matching:
         self._summed = {
             path for path, layers in self.linears.items() if layers[0].inputs != model.get_submodule(path).in_features
         }
-        self.experts = {path: self._stored_experts(model, path) for path in expert_paths(model)}
-        self.activations = {path: str(activation_of(model.get_submodule(path))) for path in self.experts}
+        self._grouped = {
+            path: self._stored_groups(path, module)
+            for path, module in model.named_modules()
+            if group_count(module) and f"{path}.weight" not in self.meta
+        }
+        self.linears |= self._grouped
+        self.forms = {path: form for path, module in model.named_modules() if (form := form_of(module))}
+        self.experts = {path: self._stored_experts(path, form) for path, form in self.forms.items()}
         self.replaced = self.linears | self.experts  # the stored layers of each module that is replaced whole
-        self._refuse_unused(model)
         self.others = {
             name: tensor
             for name, tensor in model.state_dict().items()
             if name.rpartition(".")[0] not in self.replaced and name not in self.tied
         }
+        self.unread = self._unread(model)
+        self.zeros = exllamav3_habits.left_out(model.config, self.others, self.meta)
         for name, wanted in self.others.items():
-            if name not in self.meta:
-                exllamav3_habits.refuse_left_out(model.config, name)
+            if name in self.meta:
+                check_tensor(name, self.meta[name], wanted)
+            elif name not in self.zeros:
                 raise InputError(f"tensor {name} is missing; {MEND}")
-            _check(name, self.meta[name], wanted)
-        for layer in (layer for layers in self.linears.values() for layer in layers):
+        for layer in (layer for layers in self.replaced.values() for layer in layers):
             self.checked(layer)
-        self.banks = {path: self._banks(layers) for path, layers in self.experts.items()}
+        self.banks = {path: self._banks(self.experts[path]) for path, form in self.forms.items() if form.activation}
+        log_unread(self.unread)
 
     @property
     def keeps_names(self) -> bool:
@@ -124,7 +92,8 @@ class Matching:
 
     def suffixes(self, layer: StoredLayer) -> list[str]:
         """Those of the tensors that are read for a layer."""
-        return [suffix for suffix in _READ if suffix in self._by_key[layer.key]]
+        known = _PACKED if self.is_packed(layer) else ("weight", "bias")
+        return [suffix for suffix in known if suffix in self._by_key[layer.key]]
 
     def is_packed(self, layer: StoredLayer) -> bool:
         return "trellis" in self._by_key[layer.key]
@@ -140,6 +109,8 @@ class Matching:
     def joined(self, path: str, parts: Sequence[nn.Module]) -> nn.Module:
         """What takes the place of the linear layer at `path`, given a module for each of its stored layers."""
         layers = self.linears[path]
+        if path in self._grouped:
+            return GroupedLinear(parts, layers[0].inputs, sum(layer.outputs for layer in layers))
         if path in self._summed:
             return SummedLinear(parts, [layer.inputs for layer in layers], layers[0].outputs)
         if len(parts) > 1:
@@ -176,21 +147,31 @@ class Matching:
         parts = linear_parts(model, path)
         if len(parts) > 1 and f"{path}.trellis" in self.meta:
             raise UnsupportedError(f"{path} is quantized whole, but EXL3 stores a fused projection in parts")
-        if self._has_matrix(path):
+        # ExLlamaV3 leaves a tower's fused matrix beside the parts that it packed, and runs the parts.
+        if self._has_matrix(path) and not (len(parts) > 1 and f"{parts[0].key}.trellis" in self.meta):
             return [StoredLayer(path, module.in_features, module.out_features, has_bias)]
         layers = []
         for part in parts:
             layers += self._slices(StoredLayer(part.key, module.in_features, part.stop - part.start, has_bias))
         return layers
 
-    def _stored_experts(self, model: PreTrainedModel, path: str) -> list[StoredLayer]:
-        """Gate, up and down of each expert in turn."""
-        count, hidden, inner = model.get_submodule(path).down_proj.shape
-        check_sizes(count, hidden, inner)
+    def _stored_groups(self, path: str, module: Any) -> list[StoredLayer]:
+        count = group_count(module)
+        sizes = module.in_features, module.out_features // count
+        return [StoredLayer(f"{path}.slice.{group}", *sizes, False) for group in range(count)]
+
+    def _stored_experts(self, path: str, form: ExpertForm) -> list[StoredLayer]:
+        """Gate, if they have one, up and down of each expert in turn."""
+        hidden, inner = form.hidden, form.inner
+        check_sizes(form.members, hidden, inner)
         stored = (names for names in EXPERT_PROJECTIONS if any(self._has_matrix(f"{path}.0.{name}") for name in names))
         shapes = dict(zip(next(stored, EXPERT_PROJECTIONS[0]), [(hidden, inner)] * 2 + [(inner, hidden)], strict=True))
-        layers = [StoredLayer(f"{path}.{e}.{name}", *shapes[name], False) for e in range(count) for name in shapes]
-        for key in (f"{path}.gate_up_proj", *(f"{layer.key}.weight" for layer in layers)):
+        layers = [
+            StoredLayer(f"{path}.{number}.{name}", *shapes[name], form.has_bias)
+            for number in range(form.members)
+            for name in list(shapes)[0 if form.has_gate else 1 :]
+        ]
+        for key in (f"{path}.gate_up_proj", f"{path}.up_proj", *(f"{layer.key}.weight" for layer in layers)):
             if key in self.meta:
                 raise UnsupportedError(
                     f"{key} is not packed, as the experts of an EXL3 model must be; convert it again"
@@ -215,24 +196,12 @@ class Matching:
         biased[0] |= whole.has_bias and not any(biased)
         return [StoredLayer(keys[j], widths[j], whole.outputs, biased[j]) for j in range(count)]
 
-    def _refuse_unused(self, model: PreTrainedModel) -> None:
-        used = {layer.key for layers in self.replaced.values() for layer in layers}
-        own = model.state_dict().keys()
-        unused = dropped(model, [name for name in self.meta if name.rpartition(".")[0] not in used and name not in own])
-        packed = [name for name in unused if name.endswith(".trellis")]
-        # A family with other experts comes first, since its other names may differ too.
-        if name := min(packed, key=lambda name: (".experts." not in name, "lm_head" not in name), default=None):
-            key = name.removesuffix(".trellis")
-            if key.endswith("lm_head") and not model.can_generate():
-                raise UnsupportedError(
-                    f"EXL3 is read as a causal language model, not as {type(model).__name__}; "
-                    "use AutoModelForCausalLM, and take its .model"
-                )
-            if ".experts." in key and not self.experts:
-                raise UnsupportedError(
-                    f"{key} is an expert, but {type(model).__name__} has no experts that are plain gated MLPs "
-                    "with SiLU or tanh-GELU and no bias, the only kind that is supported yet"
-                )
-            raise InputError(f"tensor {name} has no linear layer in {type(model).__name__}; {MEND}")
-        if unused:
-            raise no_place(model, unused[0])
+    def _unread(self, model: PreTrainedModel) -> list[str]:
+        """By their stored names. Raises if the model would compute something else without one."""
+        layers = [layer for layers in self.replaced.values() for layer in layers]
+        read = {*self.others, *(f"{layer.key}.{suffix}" for layer in layers for suffix in self.suffixes(layer))}
+        # A matrix that is also stored packed, and the `scale` of early files, which nothing ever read.
+        spare = {*model.state_dict(), *(f"{layer.key}.scale" for layer in layers if self.is_packed(layer))}
+        unread = [name for name in self.meta if name not in read and name not in spare]
+        refuse_unread(model, unread, has_experts=bool(self.experts))
+        return sorted(self.files.keys() - {self.names[name] for name in read if name in self.names})

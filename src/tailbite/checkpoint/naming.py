@@ -40,6 +40,11 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear or type(module).__name__ == "FalconLinear"
 
 
+def group_count(module: nn.Module) -> int:
+    """Of a linear module whose groups of rows each read an input of their own; else 0. EXL3 stores them as slices."""
+    return getattr(module, "n_groups", 0) if type(module).__name__ == "DeepseekV4GroupedLinear" else 0
+
+
 def linear_parts(model: PreTrainedModel, path: str) -> list[Part]:
     """The layers that EXL3 stores for the `nn.Linear` at `path`: itself, or the parts of a fused projection."""
     parent_path, dot, leaf = path.rpartition(".")
@@ -59,6 +64,8 @@ def _fused_widths(parent: nn.Module, leaf: str, outputs: int) -> dict[str, int] 
         keys, odd = divmod(outputs - queries, 2)
         if keys > 0 and not odd:
             return {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    if leaf == "qkv" and outputs == 3 * getattr(getattr(parent, "proj", None), "in_features", 0):  # in Qwen's towers
+        return dict.fromkeys(("q_proj", "k_proj", "v_proj"), outputs // 3)
     if leaf == "gate_up_proj" and outputs == 2 * getattr(getattr(parent, "down_proj", None), "in_features", 0):
         return {"gate_proj": outputs // 2, "up_proj": outputs // 2}
     return None
@@ -79,10 +86,13 @@ def stored_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]
         for name, _ in model.named_parameters()
         if name.endswith("_weight")
     }
-    modules = {path for path, _ in model.named_modules()}
+    modules = {path for path, _ in model.named_modules() if path}
     rename = functools.cache(lambda name: rename_source_key(name, renamings, [])[0])
-    result = {}
-    for name in names:
+    result, all_names = {}, dict.fromkeys(names)
+    for stored in all_names:
+        key, _, suffix = stored.rpartition(".")
+        is_packed = f"{key}.trellis" in all_names  # some patterns know a layer only by its weight
+        name = f"{key}.weight" if is_packed else stored
         if expert := _EXPERT.search(name):  # the patterns are slow, and treat all of a block's experts alike
             renamed = rename(name.replace(expert[0], _ANY_EXPERT, 1)).replace(_ANY_EXPERT, expert[0], 1)
         else:
@@ -90,5 +100,5 @@ def stored_names(model: PreTrainedModel, names: Iterable[str]) -> dict[str, str]
         if renamed != name and name.rpartition(".")[0] in modules and renamed.rpartition(".")[0] not in modules:
             renamed = name  # it was the model's name already, and a pattern for an older one matched it too
         renamed = f"{model.base_model_prefix}.{renamed}" if renamed.partition(".")[0] in inner else renamed
-        result[bare.get(renamed, renamed)] = name
+        result[renamed.removesuffix("weight") + suffix if is_packed else bare.get(renamed, renamed)] = stored
     return result

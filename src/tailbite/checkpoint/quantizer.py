@@ -89,10 +89,19 @@ class Exl3Quantizer(HfQuantizer):
         for module in model.modules():  # some would initialise the weights of the layers that have just gone
             if not module._non_persistent_buffers_set:
                 module._is_hf_initialized = True
-        linears = [layer.key for layers in self._matching.linears.values() for layer in layers]
-        keys = "|".join(map(re.escape, [*linears, *self._matching.experts]))
+        matching = self._matching
+        layers = (layer for path in matching.replaced.keys() - matching.experts for layer in matching.replaced[path])
+        own = {*matching.replaced, *(layer.key for layer in layers)}
+        # Where transformers renames only a `weight`, a packed layer's tensors keep their stored names.
+        own |= {
+            matching.names[f"{key}.trellis"].removesuffix(".trellis")
+            for key in own
+            if f"{key}.trellis" in matching.names
+        }
+        keys = "|".join(map(re.escape, sorted(own)))
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), rf"^({keys})\."}
-        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), r"\.reserved_bytes$"}
+        absent = r"\.reserved_bytes$", *map(re.escape, matching.zeros)
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *absent}
 
     def _process_model_after_weight_loading(self, model: "PreTrainedModel", **kwargs: Any) -> "PreTrainedModel":
         from tailbite.checkpoint.assembly import read_weights

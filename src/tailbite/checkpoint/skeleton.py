@@ -7,12 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
+from tailbite.checkpoint.configuration import WRAPPERS
 from tailbite.checkpoint.files import first_line
 from tailbite.errors import InputError
 
 MAX_DERIVED_BYTES = 2**28  # of the tables that a model computes from its configuration
+
+
+def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]:
+    return AutoModelForImageTextToText if config.model_type in WRAPPERS else AutoModelForCausalLM
 
 
 def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
@@ -20,7 +25,7 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel
     config = copy.deepcopy(config)
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
         if sum(buffer.nbytes for module in model.modules() for _, buffer in _derived(module)) > MAX_DERIVED_BYTES:
             raise ValueError(f"its tables of positions would take more than {MAX_DERIVED_BYTES >> 20} MiB")
         _compute_buffers(model, model)

@@ -30,3 +30,15 @@ class SummedLinear(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         pieces = x.split(self.widths, dim=-1)
         return torch.stack([part(piece) for part, piece in zip(self.parts, pieces, strict=True)]).sum(0)
+
+
+class GroupedLinear(nn.Module):
+    """A layer for each group of the input: [..., groups, inputs] -> [..., groups, outputs of one layer]."""
+
+    def __init__(self, parts: Sequence[nn.Module], in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.parts = nn.ModuleList(parts)
+        self.in_features, self.out_features = in_features, out_features
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.stack([part(group) for part, group in zip(self.parts, x.unbind(-2), strict=True)], dim=-2)

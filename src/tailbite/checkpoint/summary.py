@@ -9,8 +9,9 @@ import torch
 
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import check_format
-from tailbite.checkpoint.matching import Matching, StoredLayer
+from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.skeleton import empty_model
+from tailbite.checkpoint.stored_layer import StoredLayer
 from tailbite.checkpoint.unpacked_matching import check_unpacked
 from tailbite.trellis.linear.module import TrellisLinear
 

@@ -13,8 +13,11 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEFT_TO_THE_LOADER = 2**24  # missing weights that it may make up, and then reports by name
 
 
-def check_unpacked(model: PreTrainedModel, files: TensorFiles) -> None:
-    """Refuse tensors that `model`, which is on the meta device, would drop, and sizes that `files` cannot fill."""
+def check_unpacked(model: PreTrainedModel, files: TensorFiles) -> list[str]:
+    """Refuse tensors that `model`, which is on the meta device, would drop, and sizes that `files` cannot fill.
+
+    Returns the tensors that it may leave unread.
+    """
     steps, wanted = get_model_conversion_mapping(model), model.state_dict()
     renamings = [step for step in steps if isinstance(step, WeightRenaming)]
     converters = [step for step in steps if isinstance(step, WeightConverter)]
@@ -39,3 +42,4 @@ def check_unpacked(model: PreTrainedModel, files: TensorFiles) -> None:
     if sum(sizes.values()) > sum(stored.numel() for stored in files.meta.values()) + _LEFT_TO_THE_LOADER:
         name = max(sorted(sizes.keys() - matched), key=sizes.__getitem__)
         raise InputError(f"tensor {name} is missing, or smaller than config.json implies; {MEND}")
+    return sorted(unread.values())

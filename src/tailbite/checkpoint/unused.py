@@ -1,10 +1,12 @@
 """Which stored tensors a model may leave unread. Without any other, it would compute something else."""
 
+import logging
 import re
+from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from tailbite.errors import InputError
+from tailbite.errors import InputError, UnsupportedError
 
 MEND = "the checkpoint is damaged or its config.json belongs to another model"
 _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a name, up to its block's number
@@ -36,6 +38,37 @@ def dropped(model: PreTrainedModel, unread: list[str]) -> list[str]:
         if not (name in computed or block in drafts or _BESIDE.search(block) or _DERIVED.search(name))
         if not any(pattern.search(name) for pattern in optional)
     ]
+
+
+def refuse_unread(model: PreTrainedModel, unread: list[str], *, has_experts: bool) -> None:
+    """Of an EXL3 checkpoint. A packed layer may not go unread even in a tower, if the model has that tower."""
+    built = tuple(f"{path}." for path, _ in model.named_modules() if _BESIDE.search(path.rpartition(".")[2]))
+    unused = dropped(model, unread) + [name for name in unread if name.endswith(".trellis") and name.startswith(built)]
+    packed = [name for name in unused if name.endswith(".trellis")]
+    # A family with other experts comes first, since its other names may differ too.
+    if name := min(packed, key=lambda name: (".experts." not in name, "lm_head" not in name), default=None):
+        key = name.removesuffix(".trellis")
+        if key.endswith("lm_head") and not model.can_generate():
+            raise UnsupportedError(
+                f"EXL3 is read as a causal language model, not as {type(model).__name__}; "
+                "use AutoModelForCausalLM, and take its .model"
+            )
+        if ".experts." in key and not has_experts:
+            raise UnsupportedError(
+                f"{key} is an expert, but {type(model).__name__} has no experts that are MLPs of two or three linear "
+                "layers, the only kind that is supported yet"
+            )
+        raise InputError(f"tensor {name} has no linear layer in {type(model).__name__}; {MEND}")
+    if unused:
+        raise no_place(model, unused[0])
+
+
+def log_unread(names: Sequence[str]) -> None:
+    """Names each block or layer once."""
+    places = dict.fromkeys(found[0] if (found := _BLOCK.match(name)) else name for name in names)
+    if places:
+        listed = ", ".join(place + "*" * place.endswith(".") for place in places)
+        logging.getLogger("tailbite").info("%d tensors of the checkpoint are not read: %s", len(names), listed)
 
 
 def no_place(model: PreTrainedModel, name: str) -> InputError:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from tailbite.checkpoint.configuration import WRAPPERS
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import stored_names
@@ -37,6 +38,12 @@ def survey(model: str, revision: str | None = None) -> Survey:
         raise UnsupportedError(
             f"the experts of {model} are stored scaled down, which only tailbite.load undoes, not vLLM"
         )
+    if checkpoint.config.model_type in WRAPPERS:
+        raise UnsupportedError(f"only tailbite.load reads the architecture {checkpoint.config.model_type!r}, not vLLM")
+    if path := next((path for path in layout.experts if path not in layout.banks), None):
+        raise UnsupportedError(f"{path} are not plain gated MLPs, so only tailbite.load runs them, not vLLM")
+    if layout.zeros:
+        raise UnsupportedError(f"{layout.zeros[0]} is left out, which only tailbite.load makes up for, not vLLM")
     ours = set()  # of the checkpoint's keys
     for layer in (layer for layers in layout.linears.values() for layer in layers):
         if ".slice." in layer.key:

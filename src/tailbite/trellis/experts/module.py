@@ -26,6 +26,16 @@ def check_sizes(count: int, hidden: int, inner: int) -> None:
         raise UnsupportedError(f"experts of {hidden} x {inner} are not supported: 4 must divide both sizes")
 
 
+def check_routing(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> None:
+    if ids.dim() != 2 or ids.shape != weights.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
+        shapes = f"{list(ids.shape)} and {list(weights.shape)}"
+        raise InputError(f"the experts' ids and weights must both be [{x.shape[0]}, top_k], not {shapes}")
+    if ids.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
+        raise InputError(f"ids must be int32 or int64 and weights floats, not {ids.dtype} and {weights.dtype}")
+    if not x.device == ids.device == weights.device:
+        raise InputError(f"the input is on {x.device}, ids on {ids.device} and weights on {weights.device}")
+
+
 class Bank(PackedModule):
     """Experts that are coded alike, and so run in the same launches. `numbers` is that of `Experts`."""
 
@@ -86,13 +96,7 @@ class TrellisExperts(nn.Module):
     def forward(self, x: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
         """x [rows, hidden]; ids and weights [rows, top_k]. An id that names no expert adds nothing."""
         x, ids, weights = self.checked_input(x), top_k_index, top_k_weights
-        if ids.dim() != 2 or ids.shape != weights.shape or ids.shape[0] != x.shape[0] or not ids.shape[1]:
-            shapes = f"{list(ids.shape)} and {list(weights.shape)}"
-            raise InputError(f"the experts' ids and weights must both be [{x.shape[0]}, top_k], not {shapes}")
-        if ids.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
-            raise InputError(f"ids must be int32 or int64 and weights floats, not {ids.dtype} and {weights.dtype}")
-        if not x.device == ids.device == weights.device:
-            raise InputError(f"the input is on {x.device}, ids on {ids.device} and weights on {weights.device}")
+        check_routing(x, ids, weights)
         return refusing_gradient(self.mix(x, ids, weights), x, weights)
 
     def checked_input(self, x: torch.Tensor) -> torch.Tensor:
