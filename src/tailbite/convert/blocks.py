@@ -66,11 +66,12 @@ class BlockRunner:
         self._driver, self._source, self._ranks, self._tokens = driver, driver.source, ranks, rows.numel()
         source, batches = driver.source, list(enumerate(rows.split(max(1, tokens // rows.shape[1]))))
         self.numbers = [number for number, _ in ranks.mine(batches)]
-        size = rows.numel() * source.head.inputs * source.dtype.itemsize // ranks.count
+        self.batches = [batch for _, batch in ranks.mine(batches)]
+        size = rows.numel() * source.state_width * source.dtype.itemsize // ranks.count
         stays = states_stay_on_device(size, source.device)
         self.hidden: list[torch.Tensor] = []  # [rows, length, width] for each batch
         with source.loaded(source.outside_names()):
-            for _, batch in ranks.mine(batches):
+            for batch in self.batches:
                 hidden = driver.embed(batch)
                 self.hidden.append(
                     hidden if stays else torch.empty_like(hidden, device="cpu", pin_memory=True).copy_(hidden)
@@ -80,8 +81,8 @@ class BlockRunner:
         """Pass the hidden states through a block, which must be loaded."""
         widest = max((layer.inputs for layer in self._source.blocks[index] if layer.is_expert), default=0)
         with self._driver.borrowing(index, min(1, _BORROWED * widest / self._tokens)):
-            for hidden in self.hidden:
-                hidden.copy_(self._driver.block(index, hidden), non_blocking=True)
+            for hidden, batch in zip(self.hidden, self.batches, strict=True):
+                hidden.copy_(self._driver.block(index, hidden, batch), non_blocking=True)
 
     def gather(self, index: int, emphasis: Mapping[str, torch.Tensor]) -> list[InputGroup]:
         """`advance`, and sum the Hessians over all ranks. emphasis: by key, the weights of a row's first tokens."""

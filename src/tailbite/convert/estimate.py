@@ -55,7 +55,7 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     block = max(source.count(source.names(path)) for path in source.block_paths)
     ends = source.count(source.outside_names() + source.names(source.head.path)) * item
     logits = 16 * min(LOGITS_AT_ONCE[where.type], text.rows * text.length * source.vocabulary)
-    states = text.rows * text.length * width * item // ranks
+    states = text.rows * text.length * source.state_width * item // ranks
     stays = states_stay_on_device(states, where)
 
     hessians = sum(4 * inputs**2 for _, inputs in {(layer.path.rpartition(".")[0], layer.inputs) for layer in layers})
@@ -68,13 +68,13 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     if source.head in plan.units[-1]:
         stages.append(8 * source.head.padded_weights + 8 * width**2 + _search_bytes([source.head], where))
 
-    stash = text.probed_rows * text.length * width * item * len(source.blocks) // ranks
+    stash = text.probed_rows * text.length * source.state_width * item * len(source.blocks) // ranks
     saved = sum(2 * _output_hessian_entries(plan, layer) for layer in plan.layers) if text.probed_rows else 0
     if text.probed_rows:
         moments = sum(14 * _output_hessian_entries(plan, layer) for layer in layers)
         stages.append(2 * stash // len(source.blocks) + max(ends + logits, block * item + moments + batch))
     if effort.tuning_steps:
-        inputs = min(STEP_TOKENS, text.rows * text.length) * width * item * len(source.blocks)
+        inputs = min(STEP_TOKENS, text.rows * text.length) * source.state_width * item * len(source.blocks)
         whole = (source.count(source.text_names()) + source.head.padded_weights) * item
         stages.append(whole + inputs + states * ranks * stays + max(logits, 14 * block + batch))
     # Only an effort that holds the whole model anyway may let memory grow with the blocks.

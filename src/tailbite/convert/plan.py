@@ -18,7 +18,7 @@ from tailbite.convert.effort import Effort
 from tailbite.convert.output.inherited import public
 from tailbite.convert.rounding.allocation import UNQUANTIZED, allocate, allocate_by_cost
 from tailbite.convert.rounding.embedding import empty_embedding
-from tailbite.convert.source.layer import SourceLayer, type_in_block
+from tailbite.convert.source.layer import SourceLayer, stored_type
 from tailbite.convert.source.model import Source
 from tailbite.errors import InputError
 from tailbite.trellis.format.codebooks import MULTIPLIER
@@ -162,12 +162,10 @@ class ConversionPlan:
 
     def as_stored(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor that is not quantized, as the format keeps it: mostly in 16 bits, and padded if it is the head's."""
-        if tensor.is_floating_point():
-            in_block = name in self._block_names
-            is_foreign = not in_block and name not in self._text_names  # a vision tower's, say
-            keeps = tensor.dtype == torch.bfloat16 or (is_foreign and tensor.dtype == torch.float32)
-            usual = tensor.dtype if keeps else torch.float16
-            tensor = tensor.to((type_in_block(name, tensor) if in_block else None) or usual)
+        in_block = name in self._block_names
+        is_foreign = not in_block and name not in self._text_names  # a vision tower's, say
+        if tensor.is_floating_point() and not (is_foreign and tensor.dtype == torch.float32):
+            tensor = tensor.to(stored_type(name, tensor, in_block=in_block))
         if name.startswith(f"{self.source.head.path}."):
             wide = tensor.new_zeros([padded(size) for size in tensor.shape])
             wide[tuple(slice(size) for size in tensor.shape)] = tensor

@@ -86,7 +86,7 @@ def measure(
             with source.loaded(source.names(source.block_paths[index])):
                 for number, hidden in enumerate(runner.hidden):
                     with driver.watching(source.blocks[index], partial(moments.watch, hidden), outputs=True):
-                        gradients[number] = driver.backward(index, hidden, gradients[number])
+                        gradients[number] = driver.backward(index, hidden, runner.batches[number], gradients[number])
                 tensors = moments.finish(ranks)
                 costs = _costs(plan, runner, index, Measured((tensors, {})), ranks) if plan.effort.weighs_rates else {}
             yield index, (tensors, costs)

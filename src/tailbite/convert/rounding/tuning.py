@@ -138,7 +138,7 @@ class _Student:
             assert last.grad is not None
             gradient[piece] = last.grad
         for index in reversed(range(len(states))):
-            gradient = self._driver.backward(index, states.pop(), gradient)
+            gradient = self._driver.backward(index, states.pop(), tokens, gradient)
 
         slopes = torch.cat([torch.zeros_like(f) if f.grad is None else f.grad for f in self._factors.values()])
         for factor in self._factors.values():
@@ -159,7 +159,7 @@ class _Student:
         """Each block's input, and the last one's output."""
         states = [self._driver.embed(tokens)]
         for index in range(len(self._source.blocks)):
-            states.append(self._driver.block(index, states[-1]))
+            states.append(self._driver.block(index, states[-1], tokens))
         return states
 
     def _logits(self, hidden: torch.Tensor, original: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

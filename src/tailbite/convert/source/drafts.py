@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from tailbite.convert.source.layer import SourceLayer, stays_unpacked
-from tailbite.convert.source.stored import STACKS, ExpertPart, StoredTensors
+from tailbite.convert.source.stored import STACKS, Rows, StoredTensors
 from tailbite.errors import InputError
 
 _APART = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")  # under `mtp.`
@@ -74,6 +74,6 @@ def _cut(stored: StoredTensors, own: str, name: str) -> dict[str, str]:
     for number in range(count):
         for projection, span in spans.items():
             leaf = f"{number}.{projection}_proj.weight"
-            stored.adopt_part(cut := f"{own.rpartition('.')[0]}.{leaf}", own, ExpertPart(number, *span))
+            stored.adopt_part(cut := f"{own.rpartition('.')[0]}.{leaf}", own, Rows(*span, expert=number))
             names[cut] = f"{name.rpartition('.')[0]}.{leaf}"
     return names

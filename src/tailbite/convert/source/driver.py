@@ -11,9 +11,11 @@ from torch import nn
 from tailbite.convert.source.layer import SourceLayer
 from tailbite.convert.source.model import Source
 
+_SAMPLE_TOKENS = 8  # enough for DeepSeek-V4 to compress some, and so to call its indexer
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 # Gemma 4's blocks leave their keys and values in this argument. `Source` refuses the models in which any reads them.
 _SHARED_KEYS = "shared_kv_states"
+_TABLES = "attention_mask", "position_embeddings"  # which may come in a dict by the kind of layer, and are only read
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -34,7 +36,7 @@ class Driver:
         self._head = source.model.get_submodule(source.head.path)
         self._arguments: dict[tuple[int, ...], Arguments] = {}  # by block, rows and tokens
         self._aside = torch.zeros(())  # stands for whatever a block returns besides the hidden states
-        tokens = torch.zeros(1, 2, dtype=torch.int64)
+        self._tokens = tokens = torch.zeros(1, _SAMPLE_TOKENS, dtype=torch.int64)
         with source.loaded(source.outside_names()):
             self._results = self._count_results(tokens)
             self._sample = self.embed(tokens)
@@ -47,7 +49,7 @@ class Driver:
             first.append(hidden)
             if hidden is not first[0]:
                 raise self.source.unsupported("it computes between its blocks")
-            others = (*args, *(value for name, value in kwargs.items() if name != _SHARED_KEYS))
+            others = (*args, *(value for name, value in kwargs.items() if name not in (_SHARED_KEYS, *_TABLES)))
             if any(isinstance(value, MutableMapping) or value is self._aside for value in others):
                 raise self.source.unsupported("its blocks pass state to each other")
             self._arguments[index, *hidden.shape[:2]] = args, kwargs
@@ -56,18 +58,21 @@ class Driver:
         self._to_head(tokens, record)
         return first[0]
 
-    def block(self, index: int, hidden: torch.Tensor) -> torch.Tensor:
+    def block(self, index: int, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """The tokens are for blocks that choose their experts by them."""
         args, kwargs = self._arguments[index, *hidden.shape[:2]]
+        if kwargs.get("input_ids") is not None:
+            kwargs = kwargs | {"input_ids": tokens.to(self.source.device)}
         if kwargs.get(_SHARED_KEYS) is not None:
             kwargs = kwargs | {_SHARED_KEYS: type(kwargs[_SHARED_KEYS])()}  # or it would keep the last batch's alive
         output = self._blocks[index](hidden.to(self.source.device, non_blocking=True, copy=True), *args, **kwargs)
         return output if isinstance(output, torch.Tensor) else output[0]
 
-    def backward(self, index: int, hidden: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(self, index: int, hidden: torch.Tensor, tokens: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Run a block again, and turn the gradient at its output into that at its input."""
         hidden = hidden.to(self.source.device).detach().requires_grad_()
         with torch.enable_grad(), _repeatable():
-            self.block(index, hidden).backward(gradient)
+            self.block(index, hidden, tokens).backward(gradient)
         assert hidden.grad is not None
         return hidden.grad
 
@@ -93,7 +98,7 @@ class Driver:
         """A block's layers, grouped by the input that they share: those that are handed the very same tensor."""
         layers, inputs = self.source.blocks[index], {}
         with self.watching(layers, lambda path, x: inputs.update({path: x})), self.borrowing(index, 1):
-            self.block(index, self._sample)
+            self.block(index, self._sample, self._tokens)
         groups: dict[int, list[SourceLayer]] = {}
         for layer in layers:
             if layer.path not in inputs:

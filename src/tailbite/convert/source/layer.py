@@ -9,11 +9,12 @@ from tailbite.trellis.format.rotation import padded
 
 # Read only at 16 bits and unpadded: routers, the delta rule's gates, latent attention's expansion and its indexer.
 _UNPACKED = re.compile(
-    r"\.(mlp\.gate|shared_expert_gate|router\.proj|in_proj_(a|b|ba)|kv_b_proj|indexer\.(wk|weights_proj))$"
+    r"\.(mlp\.gate|shared_expert_gate|router\.proj|in_proj_(a|b|ba)|kv_b_proj|indexer\.wk|weights_proj)$"
 )
 _UNPACKED_IN = {"laguna": (".g_proj",)}
 _KEEP_TYPE = re.compile(
     r"\.(A_log|dt_bias|D|conv1d\.(weight|bias)|(linear_attn|mixer)\.norm\.weight|layer_scalar|per_expert_scale)$"
+    r"|_hc\.|\.hc_head\.|\.compressor\..*position_bias$"
 )
 
 
@@ -42,11 +43,13 @@ def stays_unpacked(path: str, model_type: str) -> bool:
     return bool(_UNPACKED.search(path)) or path.endswith(_UNPACKED_IN.get(model_type, ()))
 
 
-def type_in_block(name: str, tensor: torch.Tensor) -> torch.dtype | None:
-    """The stored type of a block's tensor of floats that is not packed, unless that is a norm's: bf16, or else fp16."""
-    if _KEEP_TYPE.search(name):
-        return torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+def stored_type(name: str, tensor: torch.Tensor, *, in_block: bool) -> torch.dtype:
+    """For a language model's tensor of floats that is not packed."""
+    own = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+    if _KEEP_TYPE.search(name) or (name.endswith(".sinks") and own == torch.float32):
+        return own
     if name.endswith(".e_score_correction_bias"):  # large beside its differences, which choose the experts
-        return torch.float16 if tensor.dtype == torch.float16 else torch.float32
-    is_matrix = tensor.dim() == 2 and name.endswith(".weight")
-    return torch.float16 if is_matrix or name.endswith((".router.bias", ".sinks")) else None
+        return torch.float16 if own == torch.float16 else torch.float32
+    is_matrix = in_block and tensor.dim() == 2 and name.endswith(".weight")
+    is_half = is_matrix or name.endswith((".router.bias", ".sinks")) or own != torch.bfloat16
+    return torch.float16 if is_half else own

@@ -11,15 +11,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from tailbite.checkpoint.experts import expert_paths
+from tailbite.checkpoint.experts import form_of
 from tailbite.checkpoint.folder import Checkpoint
-from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, block_paths, is_linear, linear_parts, stored_names
+from tailbite.checkpoint.naming import (
+    EXPERT_PROJECTIONS,
+    block_paths,
+    group_count,
+    is_linear,
+    linear_parts,
+    stored_names,
+)
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.checkpoint.unused import dropped, no_place
 from tailbite.convert.source.drafts import Drafts, draft_tensors
-from tailbite.convert.source.experts import SplitExperts
 from tailbite.convert.source.layer import SourceLayer, stays_unpacked
-from tailbite.convert.source.stored import ExpertSlice, StoredTensors, ahead, check_not_quantized
+from tailbite.convert.source.split import SplitExperts, SplitGroups
+from tailbite.convert.source.stored import Slice, StoredTensors, ahead, check_not_quantized
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.trellis.experts.module import check_sizes
 from tailbite.trellis.format.rotation import BLOCK
@@ -52,7 +59,7 @@ class Source:
             if getattr(self.config, field, None):
                 raise self.unsupported(f"its blocks {meaning} ({field} in config.json)")
         self._experts: dict[str, SplitExperts] = {}
-        stacks = self._split_experts()
+        stacks = self._split()
         head = self.model.get_output_embeddings()
         linears = [self._linears(path) for path in self.block_paths]
         if not all(linears) or not isinstance(head, nn.Linear):
@@ -90,6 +97,11 @@ class Source:
     def head_is_tied(self) -> bool:
         places = list(self._stored.places.values())
         return places.count(self._stored.places[f"{self.head.path}.weight"]) > 1
+
+    @property
+    def state_width(self) -> int:
+        """The numbers that pass between blocks for a token. DeepSeek-V4's residual has several streams."""
+        return self.head.inputs * getattr(self.config, "hc_mult", 1)
 
     def unsupported(self, reason: str) -> UnsupportedError:
         return UnsupportedError(f"the architecture {self.checkpoint.config.model_type!r} cannot be converted: {reason}")
@@ -218,18 +230,24 @@ class Source:
             tensor = nn.Parameter(tensor, False)
         setattr(self.model.get_submodule(path), leaf, tensor)
 
-    def _split_experts(self) -> dict[str, ExpertSlice]:
-        """Put `SplitExperts` into the model. Returns where each of their weights lies if the source stacks them."""
+    def _split(self) -> dict[str, Slice]:
+        """Take experts and grouped layers apart. Returns where each of their tensors lies if the source stacks them."""
         stored, stacks = stored_names(self.model, self.checkpoint.tensors), {}
-        for path in expert_paths(self.model):
-            found = (names for names in EXPERT_PROJECTIONS if f"{path}.0.{names[1]}.weight" in stored)
-            names = next(found, EXPERT_PROJECTIONS[self.config.model_type == "mixtral"])
-            split = self._experts[path] = SplitExperts(self.model.get_submodule(path), names)
-            check_sizes(len(split.routed), split.hidden, split.inner)
+        split: SplitExperts | SplitGroups
+        for path, module in list(self.model.named_modules()):
+            if form := form_of(module):
+                check_sizes(form.members, form.hidden, form.inner)
+                found = (names for names in EXPERT_PROJECTIONS if f"{path}.0.{names[1]}.weight" in stored)
+                names = next(found, EXPERT_PROJECTIONS[self.config.model_type == "mixtral"])
+                split = self._experts[path] = SplitExperts(module, form, names)
+            elif groups := group_count(module):
+                split = SplitGroups(module.weight, groups)
+            else:
+                continue
             stacks |= {f"{path}.{own}": each._replace(name=f"{path}.{each.name}") for own, each in split.slices.items()}
             self.model.set_submodule(path, split)
         if any("expert" in name and tensor.dim() > 2 for name, tensor in self.model.named_parameters()):
-            raise self.unsupported("its experts are not plain gated MLPs with SiLU or tanh-GELU and no bias")
+            raise self.unsupported("its experts are not MLPs of two or three linear layers")
         return stacks
 
     def _linears(self, root: str) -> list[str]:
@@ -241,12 +259,10 @@ class Source:
 
     def _layers(self, path: str) -> list[SourceLayer]:
         module: Any = self.model.get_submodule(path)
-        parent, dot, _ = self.output_name(f"{path}.weight").removesuffix(".weight").rpartition(".")
+        key, parts = self.output_name(f"{path}.weight").removesuffix(".weight"), linear_parts(self.model, path)
         facts = module.in_features, module.bias is not None, path.rsplit(".", 2)[0] in self._experts
-        return [
-            SourceLayer(parent + dot + part.key.rpartition(".")[2], path, part.start, part.stop, *facts)
-            for part in linear_parts(self.model, path)
-        ]
+        keys = [f"{key.rpartition('.')[0]}.{part.key.rpartition('.')[2]}" for part in parts] if parts[1:] else [key]
+        return [SourceLayer(key, path, part.start, part.stop, *facts) for key, part in zip(keys, parts, strict=True)]
 
     def _adopt_extras(self, unused: dict[str, str]) -> list[str]:
         """The tensors of a multimodal checkpoint for which the language model has no place. They are copied."""

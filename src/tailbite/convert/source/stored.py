@@ -16,13 +16,13 @@ from transformers.core_model_loading import WeightConverter, rename_source_key
 from tailbite.checkpoint.files import as_bytes
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import stored_names
-from tailbite.convert.source import mxfp4
+from tailbite.convert.source import narrow
 from tailbite.errors import InputError, UnsupportedError
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first, both are multiplied with it
+_BLOCKS = "_blocks"  # after the name of a stack in MXFP4
 _READ_AHEAD = 3
 STACKS = ".experts.gate_up_proj", ".experts.down_proj"
 # Of no use without the source's own kernels, or computed anew: FP8's scales for activations and caches, RoPE's table.
@@ -33,41 +33,39 @@ _STACKING = (
 )  # the steps of transformers' loader that change no value's place in a layer
 
 
-class ExpertPart(NamedTuple):
-    """Some outputs of one expert, in a tensor of all experts."""
+class Rows(NamedTuple):
+    """Some outputs of a matrix, or of one expert in a stack."""
 
-    number: int
     start: int
     stop: int
     step: int = 1
-    transposed: bool = False  # whether the stack is [experts, inputs, outputs]
+    expert: int | None = None
+    transposed: bool = False  # whether the inputs come first
 
-    def cut(self, stack: torch.Tensor) -> torch.Tensor:
-        return self.rows(stack[self.number])
-
-    def rows(self, expert: torch.Tensor) -> torch.Tensor:
-        return (expert.T if self.transposed else expert)[self.start : self.stop : self.step]
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        matrix = tensor if self.expert is None else tensor[self.expert]
+        return (matrix.T if self.transposed else matrix)[self.start : self.stop : self.step]
 
 
 @dataclass(frozen=True)
 class StoredAt:
     name: str  # in the checkpoint
     scale: str | None = None  # of a tensor in FP8 or MXFP4
-    part: ExpertPart | None = None
+    part: Rows | None = None
 
 
-class ExpertSlice(NamedTuple):
-    """A tensor of all experts, and the part of it that is one expert's weight or bias."""
+class Slice(NamedTuple):
+    """A tensor of all experts or groups, and the part of it that is one layer's weight or bias."""
 
     name: str
     shape: torch.Size
-    part: ExpertPart
+    part: Rows
 
 
 def check_not_quantized(checkpoint: Checkpoint) -> None:
     method = checkpoint.quantization.get("quant_method", "exl3" if checkpoint.is_exl3 else "unknown method")
-    is_fp8 = method in _FP8_METHODS and any(meta.dtype in _FP8 for meta in checkpoint.tensors.meta.values())
-    is_mxfp4 = method == "mxfp4" and any(name.endswith(mxfp4.SUFFIXES[0]) for name in checkpoint.tensors)
+    is_fp8 = method in _FP8_METHODS and any(meta.dtype in narrow.FP8 for meta in checkpoint.tensors.meta.values())
+    is_mxfp4 = method == "mxfp4" and any(name.endswith(_BLOCKS) for name in checkpoint.tensors)
     packed = any(name.endswith(("weight_packed", "weight_scale_2")) for name in checkpoint.tensors)
     if checkpoint.is_exl3 or (checkpoint.quantization and (packed or not (is_fp8 or is_mxfp4))):
         raise InputError(f"{checkpoint.folder} is already quantized ({method}); convert from the original model")
@@ -81,9 +79,9 @@ class StoredTensors:
         checkpoint: Checkpoint,
         model: PreTrainedModel,
         wanted: Mapping[str, torch.Tensor],
-        stacks: Mapping[str, ExpertSlice],
+        stacks: Mapping[str, Slice],
     ) -> None:
-        """wanted: the model's meta tensors. stacks: for an expert's weight, the stack that may hold it instead."""
+        """wanted: the model's meta tensors. stacks: for a layer's tensor, the stack that may hold it instead."""
         self._files, self._folder = checkpoint.tensors, checkpoint.folder
         self._block = checkpoint.quantization.get("weight_block_size")
         self._read_stack = lru_cache(2)(self._files.__getitem__)  # gate with up, and down
@@ -97,8 +95,8 @@ class StoredTensors:
             if found is None and name in stacks:
                 stack, shape, part = stacks[name]
                 found = self.names.get(stack)
-                if found is None and (blocks := self.names.get(stack + mxfp4.SUFFIXES[0])):
-                    self.places[name] = self._place_mxfp4(blocks, part, shape)
+                if found is None and (blocks := self.names.get(stack + _BLOCKS)):
+                    self.places[name] = self._place_blocks(blocks, part, shape)
                     continue
             if found is None:
                 if name not in stacks:
@@ -135,7 +133,7 @@ class StoredTensors:
         meta = self._files.meta[self.names[own]]
         self.places[own] = self._place(self.names[own], None, meta.shape, meta.is_floating_point())
 
-    def adopt_part(self, own: str, stack: str, part: ExpertPart) -> None:
+    def adopt_part(self, own: str, stack: str, part: Rows) -> None:
         """Give a name to one expert's part of an adopted stack."""
         self.places[own] = replace(self.places[stack], part=part)
 
@@ -145,9 +143,9 @@ class StoredTensors:
     def meta(self, name: str) -> torch.Tensor:
         place = self.places[name]
         meta = self._files.meta[place.name]
-        meta = place.part.cut(meta) if place.part else meta
-        if place.scale and meta.dtype == torch.uint8:
-            meta = meta.new_empty(len(meta), meta.shape[1] * mxfp4.GROUP)
+        meta = place.part.of(meta) if place.part else meta
+        if place.scale and meta.dtype in narrow.FP4:
+            meta = meta.new_empty(len(meta), 2 * meta[0].numel())
         return meta.bfloat16() if place.scale else meta
 
     def fetch(self, name: str) -> list[torch.Tensor]:
@@ -155,20 +153,22 @@ class StoredTensors:
         place = self.places[name]
         if not (part := place.part):
             return [self._files[each] for each in (place.name, place.scale) if each]
-        stack = (self._read_stack if self._files.meta[place.name].dim() > 2 else self._read_small)(place.name)
+        whole = (self._read_small if name.endswith(".bias") else self._read_stack)(place.name)
         if not place.scale:
-            return [part.cut(stack).contiguous()]
+            return [part.of(whole).contiguous()]
         scale = self._read_small(place.scale)
-        scale = scale[part.number] if scale.dim() else scale
-        scale = scale if stack.dtype == torch.uint8 else self._spread(scale, stack.shape[1:])
-        return [part.cut(stack).contiguous(), part.rows(scale).contiguous()]
+        scale = scale[part.expert] if scale.dim() and part.expert is not None else scale
+        scale = scale if whole.dtype in narrow.FP4 else narrow.spread(scale, whole.shape[-2:], self._block)
+        return [part.of(whole).contiguous(), part._replace(expert=None).of(scale).contiguous()]
 
     def decode(self, fetched: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-        """In the stored type, or from FP8 and MXFP4 in bf16."""
+        """In the stored type, or from FP8 and FP4 in bf16."""
         tensor, *scales = (each.to(device, non_blocking=True) for each in fetched)
-        if scales and tensor.dtype == torch.uint8:
-            return mxfp4.decode(tensor, scales[0])
-        return tensor.float().mul_(self._spread(scales[0], tensor.shape)).bfloat16() if scales else tensor
+        if not scales:
+            return tensor
+        if tensor.dtype in narrow.FP4:
+            return narrow.from_fp4(tensor, scales[0])
+        return tensor.float().mul_(narrow.spread(scales[0], tensor.shape, self._block)).bfloat16()
 
     def read_in_turn(self, names: Iterable[str], device: torch.device) -> Iterator[tuple[str, torch.Tensor, int]]:
         """Each tensor with the checksum of its stored bytes. Threads read a few ahead."""
@@ -190,60 +190,44 @@ class StoredTensors:
                     f"{self._folder} stores {name} fused with other tensors or in parts, which cannot be converted yet"
                 )
 
-    def _place_mxfp4(self, blocks: str, part: ExpertPart, wanted: torch.Size) -> StoredAt:
-        """In this form the outputs come first, whichever way the model holds the stack."""
-        count, outputs, inputs = (wanted[0], wanted[2], wanted[1]) if part.transposed else wanted
-        scales = blocks.removesuffix(mxfp4.SUFFIXES[0]) + mxfp4.SUFFIXES[1]
-        if scales not in self._files:
-            raise InputError(f"tensor {scales} is missing from {self._folder}; restore the source model")
-        groups = [count, outputs, inputs // mxfp4.GROUP]
-        for name, shape in (blocks, [*groups, mxfp4.GROUP // 2]), (scales, groups):
-            meta = self._files.meta[name]
-            if (meta.dtype, list(meta.shape)) != (torch.uint8, shape) or inputs % mxfp4.GROUP:
-                raise InputError(
-                    f"tensor {name} in {self._folder} is {meta.dtype} {list(meta.shape)}, which is not MXFP4 for the "
-                    f"{[count, outputs, inputs]} that config.json implies"
-                )
-        return StoredAt(blocks, scales, part._replace(transposed=False))
+    def _place_blocks(self, name: str, part: Rows, wanted: torch.Size) -> StoredAt:
+        """A stack in MXFP4, in which the outputs come first, whichever way the model holds it."""
+        *outer, inputs = (wanted[0], wanted[2], wanted[1]) if part.transposed else wanted
+        scale, groups = f"{name.removesuffix(_BLOCKS)}_scales", [*outer, inputs / narrow.FP4_GROUP]
+        self._check_fp4(name, [*groups, narrow.FP4_GROUP // 2], scale, groups)
+        return StoredAt(name, scale, part._replace(transposed=False))
 
-    def _place(self, name: str, part: ExpertPart | None, wanted: torch.Size, is_float: bool) -> StoredAt:
+    def _check_fp4(self, name: str, shape: list[float], scale: str, groups: list[float]) -> None:
+        if scale not in self._files:
+            raise InputError(f"tensor {scale} is missing from {self._folder}; restore the source model")
+        for each, sizes, types in (name, shape, narrow.FP4), (scale, groups, (torch.uint8, narrow.E8M0)):
+            if (meta := self._files.meta[each]).dtype not in types or list(meta.shape) != sizes:
+                raise InputError(
+                    f"tensor {each} in {self._folder} is {meta.dtype} {list(meta.shape)}, but in FP4 config.json "
+                    f"implies bytes [{', '.join(f'{size:g}' for size in sizes)}]"
+                )
+
+    def _place(self, name: str, part: Rows | None, wanted: torch.Size, is_float: bool) -> StoredAt:
         meta, where = self._files.meta[name], f"tensor {name} in {self._folder}"
+        beside = f"{name.removesuffix('.weight')}.scale"  # DeepSeek's name
+        if meta.dtype in narrow.FP4 and is_float and len(wanted) == 2 and beside in self._files:
+            self._check_fp4(name, [wanted[0], wanted[1] / 2], beside, [wanted[0], wanted[1] / narrow.FP4_GROUP])
+            return StoredAt(name, beside, part)
         if meta.shape != wanted:
             raise InputError(f"{where} has shape {list(meta.shape)}, but config.json implies {list(wanted)}")
-        if meta.dtype not in _FP8:
+        if meta.dtype not in narrow.FP8:
             if is_float and meta.dtype not in _FLOATS:
                 raise InputError(f"{where} has type {meta.dtype}; convert from FP8, fp16, bf16 or fp32")
             return StoredAt(name, None, part)
-        scale = next((name + suffix for suffix in _SCALES if name + suffix in self._files), None)
+        scale = next((each for each in (*(name + suffix for suffix in _SCALES), beside) if each in self._files), None)
         if scale is None:
             raise InputError(f"{where} is in FP8, but {name}_scale_inv is missing; restore the source model")
-        sizes = self._files.meta[scale]
-        is_stack = part is not None or name.endswith(STACKS)
+        sizes, is_stack = self._files.meta[scale], part.expert is not None if part else name.endswith(STACKS)
         sizes = sizes[0] if is_stack and sizes.shape[:1] == wanted[:1] else sizes
-        if sizes.dtype not in _FLOATS or len(wanted) != 2 + is_stack or not self._repeats(sizes, wanted[-2:]):
+        fits = len(wanted) == 2 + is_stack and narrow.repeats(sizes, wanted[-2:], self._block)
+        if sizes.dtype not in (*_FLOATS, narrow.E8M0) or not fits:
             raise UnsupportedError(f"{where} has scales of a shape or type that is not read; convert from the original")
         return StoredAt(name, scale, part)
-
-    def _repeats(self, scale: torch.Tensor, shape: torch.Size) -> list[int]:
-        """The rows and columns that one scale covers: the whole matrix, a row, a weight or a block. Or nothing."""
-        if scale.dim() > 2 or not scale.numel():
-            return []
-        counts = (*scale.shape, 1, 1)[:2]
-        even = [max(size // count, 1) for size, count in zip(shape, counts, strict=True)]
-        stated = self._block if isinstance(self._block, list) and len(self._block) == 2 else even
-        for block in (stated, even):
-            valid = all(type(n) is int and n > 0 for n in block)
-            if valid and tuple(-(-size // n) for size, n in zip(shape, block, strict=True)) == counts:
-                return [min(size, n) for size, n in zip(shape, block, strict=True)]
-        return []
-
-    def _spread(self, scale: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        if len(shape) == 3:
-            each = scale if scale.shape[:1] == shape[:1] else scale.expand(shape[0], *scale.shape)
-            return torch.stack([self._spread(one, shape[1:]) for one in each])
-        rows, columns = self._repeats(scale, shape)
-        grid = scale.float().reshape((*scale.shape, 1, 1)[:2])
-        return grid.repeat_interleave(rows, 0)[: shape[0]].repeat_interleave(columns, 1)[:, : shape[1]]
 
 
 def checksum(tensors: Iterable[torch.Tensor]) -> int:
