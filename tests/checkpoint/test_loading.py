@@ -191,9 +191,6 @@ DAMAGE = {
     "layers.2.mlp.up_proj.trellis has no": lambda t: t.update(pack("model.layers.2.mlp.up_proj", 128, 128)[0]),
     "q_norm.weight has no place": lambda t: t.update({"model.layers.1.self_attn.q_norm.weight": torch.ones(32)}),
     "is an expert, but Qwen2": lambda t: t.update(pack("model.layers.0.mlp.experts.0.up_proj", 128, 128)[0]),
-    "quantized embedding": lambda t: t.update(
-        {"model.embed_tokens.signs": torch.ones(1, 256), "model.embed_tokens.trellis": torch.ones(259, 65).short()}
-    ),
 }
 
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from exl3_checkpoints import edit_config, edit_tensors, pack, relative_error, remove_layer, write_exl3
+from exl3_checkpoints import edit_tensors, pack, relative_error, remove_layer, write_exl3
 from tiny_models import MIXTURES, tiny_model
 from transformers import AutoModelForCausalLM
 
@@ -98,10 +98,17 @@ def test_damage_is_named(tmp_path, message):
         tailbite.load(tmp_path, device="cpu")
 
 
-def test_inspection_counts_experts_and_refuses_another_activation(tmp_path):
+def test_inspection_counts_experts(tmp_path):
     write_exl3(tmp_path, "mixtral", expert_rates=(3,))
     groups = summarize(Checkpoint(tmp_path)).groups()
     assert [layer.bits for layer in groups["mlp.experts.*.w2"]] == [3] * 8
-    edit_config(tmp_path, hidden_act="relu")
-    with pytest.raises(tailbite.UnsupportedError, match="SiLU"):
-        summarize(Checkpoint(tmp_path))
+
+
+def test_experts_with_another_activation_run_one_by_one(tmp_path, device):
+    twin = write_exl3(tmp_path, "mixtral", expert_rates=(3, 4), hidden_act="relu")
+    model = tailbite.load(tmp_path, device=device, dtype=torch.float32 if device.type == "cpu" else torch.float16)
+    mlp = model.model.layers[0].mlp
+    assert mixture_of(mlp) is None
+    assert relative_error(model(TOKENS.to(device)).logits, twin(TOKENS).logits) < 6e-3
+    x, ids = torch.ones(1, 128, dtype=model.dtype, device=device), torch.tensor([[-1, 4]], device=device)
+    assert not mlp.experts(x, ids, x[:, :2]).any()

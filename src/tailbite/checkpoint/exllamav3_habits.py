@@ -2,7 +2,10 @@
 
 import logging
 from collections.abc import Container, Iterable
+from typing import Any
 
+import torch
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 # It divides the up projections of these families' routed experts, to keep their activations within fp16.
@@ -29,6 +32,36 @@ def adopt_window(model: PreTrainedModel) -> None:
         for holder in (model.config.get_text_config(), *model.modules()):
             if getattr(holder, "sliding_window", None):
                 holder.sliding_window += 1
+
+
+class _LateClamp(nn.Module):
+    """min(activation(gate), limit) * clamp(up), where DeepSeek-V4 has activation(min(gate, limit)) * clamp(up)."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.act_fn, self.limit = mlp.act_fn, mlp.limit
+
+    def forward(self, gate_up: torch.Tensor) -> torch.Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return self.act_fn(gate).clamp(max=self.limit) * up.clamp(-self.limit, self.limit)
+
+
+class _LateClampedMlp(nn.Module):
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+        self.gate = _LateClamp(mlp)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.gate(torch.cat([self.gate_proj(x), self.up_proj(x)], dim=-1)))
+
+
+def adopt_clamp(model: Any) -> None:
+    """Give a newly built DeepSeek-V4 the clamp of ExLlamaV3. At the published limit of 10 they differ by 5e-5."""
+    if _family(model.config) == "deepseek_v4":
+        for block in model.base_model.layers:
+            block.mlp.experts._apply_gate = _LateClamp(block.mlp.experts).forward
+            block.mlp.shared_experts = _LateClampedMlp(block.mlp.shared_experts).eval()
 
 
 def left_out(config: PreTrainedConfig, wanted: Iterable[str], stored: Container[str]) -> list[str]:

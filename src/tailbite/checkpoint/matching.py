@@ -13,15 +13,11 @@ from tailbite.checkpoint.experts import ExpertForm, form_of
 from tailbite.checkpoint.files import TensorFiles
 from tailbite.checkpoint.naming import EXPERT_PROJECTIONS, group_count, is_linear, linear_parts, stored_names
 from tailbite.checkpoint.split_linear import GroupedLinear, JoinedLinear, SummedLinear
-from tailbite.checkpoint.stored_layer import StoredLayer, check_tensor
+from tailbite.checkpoint.stored_layer import StoredEmbedding, StoredLayer, check_tensor
 from tailbite.checkpoint.unused import MEND, log_unread, refuse_unread
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.trellis.experts.module import check_sizes
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.tensors import SUFFIXES
-
-_PACKED = tuple(suffix for suffix in SUFFIXES if suffix != "scale")
-_READ = (*_PACKED, "weight")
 
 
 class ExpertBank(NamedTuple):
@@ -35,8 +31,8 @@ class Matching:
     """Where each weight of `model`, which is on the meta device, lies in `files`.
 
     Making one checks all names, shapes and types, unties the model's head if the checkpoint has its own, and gives the
-    model the checkpoint's window. `unread` has the checkpoint's tensors that the model does without, and `zeros` the
-    model's that the checkpoint does without.
+    model the checkpoint's window and clamp. `unread` has the checkpoint's tensors that the model does without, and
+    `zeros` the model's that the checkpoint does without.
     """
 
     def __init__(self, model: PreTrainedModel, files: TensorFiles) -> None:
@@ -46,10 +42,15 @@ class Matching:
         for name, meta in self.meta.items():
             key, _, suffix = name.rpartition(".")
             self._by_key[key][suffix] = meta
-        self._checked: dict[tuple[int, ...], nn.Module] = {}
-        self._refuse_unbuilt()
+        self._checked: dict[tuple[object, ...], nn.Module] = {}
         self.expert_divisor = exllamav3_habits.expert_divisor(model.config)
         exllamav3_habits.adopt_window(model)
+        exllamav3_habits.adopt_clamp(model)
+        self.embeddings: dict[str, list[StoredLayer]] = {
+            path: [StoredEmbedding.of(path, module)]
+            for path, module in model.named_modules()
+            if isinstance(module, nn.Embedding) and f"{path}.trellis" in self.meta
+        }
         self.tied = self._settle_ties(model)
         self.linears = {
             path: self._stored_layers(model, path)
@@ -67,7 +68,7 @@ class Matching:
         self.linears |= self._grouped
         self.forms = {path: form for path, module in model.named_modules() if (form := form_of(module))}
         self.experts = {path: self._stored_experts(path, form) for path, form in self.forms.items()}
-        self.replaced = self.linears | self.experts  # the stored layers of each module that is replaced whole
+        self.replaced = self.linears | self.experts | self.embeddings  # the stored layers of each module that goes
         self.others = {
             name: tensor
             for name, tensor in model.state_dict().items()
@@ -92,23 +93,22 @@ class Matching:
 
     def suffixes(self, layer: StoredLayer) -> list[str]:
         """Those of the tensors that are read for a layer."""
-        known = _PACKED if self.is_packed(layer) else ("weight", "bias")
-        return [suffix for suffix in known if suffix in self._by_key[layer.key]]
+        return layer.suffixes(self._by_key[layer.key])
 
     def is_packed(self, layer: StoredLayer) -> bool:
         return "trellis" in self._by_key[layer.key]
 
     def checked(self, layer: StoredLayer) -> nn.Module:
         """The layer on the meta device. Layers that are stored alike share one, so each kind is checked only once."""
-        stored = map(self._by_key[layer.key].get, _READ)
-        kind = layer.inputs, layer.outputs, layer.has_bias, *map(id, stored)  # alike meta tensors are one object
+        stored = ((suffix, id(meta)) for suffix, meta in self._by_key[layer.key].items())  # alike ones are one object
+        kind = type(layer), layer.inputs, layer.outputs, layer.has_bias, frozenset(stored)
         if kind not in self._checked:
             self._checked[kind] = layer.read(self.meta, torch.float16)
         return self._checked[kind]
 
     def joined(self, path: str, parts: Sequence[nn.Module]) -> nn.Module:
-        """What takes the place of the linear layer at `path`, given a module for each of its stored layers."""
-        layers = self.linears[path]
+        """What takes the place of the layer at `path`, given a module for each of its stored layers."""
+        layers = self.replaced[path]
         if path in self._grouped:
             return GroupedLinear(parts, layers[0].inputs, sum(layer.outputs for layer in layers))
         if path in self._summed:
@@ -126,15 +126,17 @@ class Matching:
     def _has_matrix(self, key: str) -> bool:
         return f"{key}.trellis" in self.meta or f"{key}.weight" in self.meta
 
-    def _refuse_unbuilt(self) -> None:
-        for key, stored in self._by_key.items():
-            if "signs" in stored and "trellis" in stored:
-                raise UnsupportedError(f"{key} is a quantized embedding, which is not read; convert with it at 16 bits")
-
     def _settle_ties(self, model: PreTrainedModel) -> dict[str, str]:
-        """Older converters leave the tie flag set beside a quantized head. The head that is stored wins."""
+        """Older converters leave the tie flag set beside a quantized head. The head that is stored wins.
+
+        A quantized embedding cannot serve as a head, so there the head is missed if it is not stored.
+        """
         tied = model.all_tied_weights_keys
-        separate = [name for name in tied if self._has_matrix(name.rpartition(".")[0])]
+        separate = [
+            name
+            for name, source in tied.items()
+            if self._has_matrix(name.rpartition(".")[0]) or source.rpartition(".")[0] in self.embeddings
+        ]
         for name in separate:
             del tied[name]
         if separate and not tied:

@@ -1,18 +1,20 @@
 """One matrix of an EXL3 checkpoint, packed or not, and the module that is made of it."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from tailbite.checkpoint.unused import MEND
-from tailbite.errors import InputError
+from tailbite.errors import InputError, UnsupportedError
+from tailbite.trellis.embedding import TrellisEmbedding
 from tailbite.trellis.format.rotation import padded
 from tailbite.trellis.linear.module import TrellisLinear
-from tailbite.trellis.linear.tensors import read_layer
+from tailbite.trellis.linear.tensors import SUFFIXES, read_layer
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_PACKED = tuple(suffix for suffix in SUFFIXES if suffix != "scale")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class StoredLayer:
     inputs: int
     outputs: int
     has_bias: bool
+
+    def suffixes(self, stored: Container[str]) -> list[str]:
+        """Of the suffixes that are stored under its key, those that are read."""
+        return [suffix for suffix in (_PACKED if "trellis" in stored else ("weight", "bias")) if suffix in stored]
 
     def read(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
         if f"{self.key}.trellis" not in tensors and f"{self.key}.weight" not in tensors:
@@ -42,6 +48,37 @@ class StoredLayer:
             cut = stored[tuple(slice(size) for size in parameter.shape)]
             setattr(layer, name, nn.Parameter(cut.to(dtype).contiguous(), requires_grad=False))
         return layer
+
+
+@dataclass(frozen=True)
+class StoredEmbedding(StoredLayer):
+    """A quantized table of `inputs` tokens, whose rows the model multiplies by `scale`."""
+
+    scale: float
+
+    @classmethod
+    def of(cls, path: str, module: nn.Embedding) -> "StoredEmbedding":
+        scale = 1.0 if type(module) is nn.Embedding else getattr(module, "scalar_embed_scale", None)
+        if scale is None or len(module.state_dict()) != 1 or module.max_norm is not None:
+            raise UnsupportedError(
+                f"{path} is quantized, which a {type(module).__name__} cannot be; convert with it at 16 bits"
+            )
+        return cls(path, module.num_embeddings, module.embedding_dim, False, scale)
+
+    def suffixes(self, stored: Container[str]) -> list[str]:
+        return [suffix for suffix in ("trellis", "signs") if suffix in stored]
+
+    def read(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
+        if f"{self.key}.signs" not in tensors:
+            raise InputError(f"tensor {self.key}.signs is missing; {MEND}")
+        trellis, signs = tensors[f"{self.key}.trellis"], tensors[f"{self.key}.signs"]
+        try:
+            table = TrellisEmbedding(trellis, signs, self.outputs, dtype=dtype, scale=self.scale)
+        except InputError as error:
+            raise InputError(f"{self.key}: {error}; {MEND}") from None
+        if table.num_embeddings != self.inputs:
+            raise InputError(f"tensor {self.key}.trellis has {table.num_embeddings} rows, not {self.inputs}; {MEND}")
+        return table
 
 
 def check_tensor(name: str, stored: torch.Tensor, wanted: torch.Tensor, *, may_be_padded: bool = False) -> None:

@@ -13,6 +13,7 @@ from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.checkpoint.stored_layer import StoredLayer
 from tailbite.checkpoint.unpacked_matching import check_unpacked
+from tailbite.trellis.embedding import TrellisEmbedding
 from tailbite.trellis.linear.module import TrellisLinear
 
 
@@ -44,6 +45,7 @@ class Summary:
     codebooks: list[str]
     quantization_config: dict[str, Any]
     layers: list[LayerSummary]
+    unread: list[str]  # the tensors that loading passes over, such as those of draft layers
 
     def groups(self) -> dict[str, list[LayerSummary]]:
         """The layers that play the same part in every block, and in every expert."""
@@ -61,13 +63,16 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     layers: list[LayerSummary] = []
     head: list[LayerSummary] = []
+    tables: list[LayerSummary] = []
     if checkpoint.is_exl3:
         matching = Matching(model, checkpoint.tensors)
         for path in matching.replaced:
             found = [_describe(matching, stored) for stored in matching.replaced[path]]
-            (head if model.get_submodule(path) is model.get_output_embeddings() else layers).extend(found)
+            is_head = model.get_submodule(path) is model.get_output_embeddings()
+            (tables if path in matching.embeddings else head if is_head else layers).extend(found)
+        unread = matching.unread
     else:
-        check_unpacked(model, checkpoint.tensors)
+        unread = check_unpacked(model, checkpoint.tensors)
     weights = sum(layer.weights for layer in layers)
     return Summary(
         folder=str(checkpoint.folder),
@@ -81,7 +86,8 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         head_bits=head[0].bits if head else None,
         codebooks=sorted({layer.codebook for layer in layers + head if layer.codebook}),
         quantization_config=checkpoint.quantization,
-        layers=layers + head,
+        layers=tables + layers + head,
+        unread=unread,
     )
 
 
@@ -92,7 +98,7 @@ def _unpacked_format(checkpoint: Checkpoint) -> str:
 
 def _describe(matching: Matching, stored: StoredLayer) -> LayerSummary:
     module = matching.checked(stored)
-    if isinstance(module, TrellisLinear):
+    if isinstance(module, TrellisLinear | TrellisEmbedding):
         size = sum(tensor.nbytes for tensor in module.state_dict().values())
         return LayerSummary(stored.key, stored.inputs, stored.outputs, module.bits, module.codebook, size)
     weight = matching.meta[f"{stored.key}.weight"]

@@ -29,6 +29,8 @@ def inspect(model: Model, as_json: AsJson = False, device: Device = None) -> Non
             ("Bits a weight", f"{summary.bits:.2f} in the blocks, {summary.stored_bits:.2f} with padding and scales")
         )
         facts.append(("Head", "tied to the embedding" if summary.head_bits is None else f"{summary.head_bits:g} bits"))
+    if summary.unread:
+        facts.append(("Not read", f"{len(summary.unread)} tensors, such as {summary.unread[0]}; --json lists them"))
     say_table(facts)
     if summary.layers:
         table = [("Layer", "In x out", "Bits (layers)", "Size")]

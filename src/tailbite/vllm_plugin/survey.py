@@ -42,6 +42,8 @@ def survey(model: str, revision: str | None = None) -> Survey:
         raise UnsupportedError(f"only tailbite.load reads the architecture {checkpoint.config.model_type!r}, not vLLM")
     if path := next((path for path in layout.experts if path not in layout.banks), None):
         raise UnsupportedError(f"{path} are not plain gated MLPs, so only tailbite.load runs them, not vLLM")
+    if path := next(iter(layout.embeddings), None):
+        raise UnsupportedError(f"{path} is a quantized embedding, which only tailbite.load reads, not vLLM")
     if layout.zeros:
         raise UnsupportedError(f"{layout.zeros[0]} is left out, which only tailbite.load makes up for, not vLLM")
     ours = set()  # of the checkpoint's keys

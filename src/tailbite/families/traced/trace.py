@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from tailbite.families.attention_hook import NewTokens, PagedOffset
 from tailbite.families.parts import NotFused
 from tailbite.families.probes import noise, stand_in
+from tailbite.trellis.embedding import TrellisEmbedding
 
 TOKENS = 2
 
@@ -64,7 +65,7 @@ class Trace:
         def answer(x: Tensor) -> Tensor:
             if path in self.calls:
                 raise NotFused(f"{path} is called twice")
-            if isinstance(module, nn.Embedding):
+            if isinstance(module, nn.Embedding | TrellisEmbedding):
                 shape = (*x.shape, module.embedding_dim)
             else:
                 shape = (*x.shape[:-1], getattr(module, "out_features", x.shape[-1]))
