@@ -134,7 +134,8 @@ class Source:
         if place.part:
             return f"{place.name.rpartition('.')[0]}.{'.'.join(name.split('.')[-3:])}"
         if name in self._stored.names:
-            return name if name.endswith(f".{place.name}") and not self._is_multimodal else place.name
+            is_bare = all(own.endswith(f".{self._stored.places[own].name}") for own in (name, self.embedding))
+            return name if is_bare and not self._is_multimodal else place.name
         # A tied head goes beside the decoder that it is tied to, if a loader would look for it there.
         parts = place.name.split(".")
         beside = [".".join([*parts[:depth], name]) for depth in range(len(parts))]

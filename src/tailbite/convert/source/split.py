@@ -15,7 +15,7 @@ class SplitExperts(nn.Module):
     def __init__(self, stacked: Any, form: ExpertForm, names: tuple[str, ...]) -> None:
         """names: those of an expert's gate, up and down layers. Experts that have no gate skip the first."""
         super().__init__()
-        self._activate, hidden, inner = form.activate, form.hidden, form.inner
+        self._form, hidden, inner = form, form.hidden, form.inner
         rows = {names[1]: ("up_proj", Rows(0, inner))}
         if form.has_gate:
             halves, turns = (Rows(0, inner), Rows(inner, 2 * inner)), (Rows(0, 2 * inner, 2), Rows(1, 2 * inner, 2))
@@ -52,7 +52,7 @@ class SplitExperts(nn.Module):
             if len(own) or len(borrowed):
                 *first, down = expert.children()
                 inputs = torch.cat([own, borrowed])
-                outputs.append(down(self._activate(*(layer(inputs) for layer in first)))[: len(own)])
+                outputs.append(down(self._form.activate(*(layer(inputs) for layer in first)))[: len(own)])
         chosen = torch.cat(outputs)[order.argsort()].view(*ids.shape, -1)
         return (chosen * weights[..., None].to(chosen.dtype)).sum(1)
 
