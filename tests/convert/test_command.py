@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 from xml.etree import ElementTree
 
+import published_models
 import pytest
 import torch
 import typer
@@ -46,6 +47,13 @@ def test_the_command_warns_and_closes_with_a_table(tmp_path):
     assert f"{float(rows[0]['error']):.4f}"[:5] in result.stdout
     labels = {element.text for element in ElementTree.parse(folder / "quantization_report.svg").iter()}
     assert {"Bits a weight", "q_proj", "down_proj"} <= labels
+
+
+def test_drafts_and_a_packed_embedding_are_foretold_and_reported(tmp_path):
+    source = published_models.write("glm4_moe", tmp_path / "source")
+    arguments = source, "-o", tmp_path / "out", "--bits", 8, "--embed-bits", 5
+    assert re.search(r"^Embedding +5 bits\nDrafts +20 layers at 4 bits$", invoke(*arguments, "--dry-run").stdout, re.M)
+    assert re.search(r"^draft layers +20 +4\.00 .*\nembedding +1 +5\.00 ", invoke(*arguments).stdout, re.M)
 
 
 @pytest.mark.filterwarnings("ignore:tailbite will run")

@@ -28,6 +28,25 @@ def header_of(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, int
     return struct.pack("<Q", len(text)) + text, offsets
 
 
+def _no_shorter(header: bytes, file: Path, offsets: Mapping[str, int]) -> bytes:
+    """The header, padded to the length of the file's own if that lays the same tensors out alike.
+
+    Saved blocks then stay in place when a later release writes a shorter name for a type, as F16 for a router's BF16.
+    """
+    try:
+        with file.open("rb") as stream:
+            (length,) = struct.unpack("<Q", stream.read(8))
+            old = json.loads(stream.read(min(length, 2 * len(header))))
+        alike = {name: entry["data_offsets"][0] for name, entry in old.items() if name != "__metadata__"} == offsets
+    except (OSError, struct.error, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return header
+    return (
+        struct.pack("<Q", length) + header[8:].ljust(length)
+        if alike and len(header) - 8 < length < 2 * len(header)
+        else header
+    )
+
+
 class ShardWriter:
     """Lays out all files from the tensors' shapes and types; the values come in any order, or are there."""
 
@@ -96,6 +115,7 @@ class ShardWriter:
 
     def _start(self, file: Path, tensors: Mapping[str, torch.Tensor]) -> None:
         header, offsets = header_of(tensors)
+        header = _no_shorter(header, file, offsets)
         end = len(header) + sum(meta.nbytes for meta in tensors.values())
         file.touch()
         with file.open("r+b") as stream:

@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from tailbite.convert.rounding.scales import GAINS
 from tailbite.errors import InputError
+from tailbite.trellis.embedding import ring_words
 from tailbite.trellis.format.packing import POSITIONS
 from tailbite.trellis.format.rotation import BLOCK, rotate
 from tailbite.trellis.search import search_tiles
@@ -19,7 +20,7 @@ def empty_embedding(key: str, shape: torch.Size, bits: int) -> dict[str, torch.T
     groups = -(-shape[1] // POSITIONS)
     return {
         f"{key}.signs": torch.empty(groups, POSITIONS, dtype=torch.float16, device="meta"),
-        f"{key}.trellis": torch.empty(shape[0], groups * (1 + 16 * bits), dtype=torch.int16, device="meta"),
+        f"{key}.trellis": torch.empty(shape[0], groups * ring_words(bits), dtype=torch.int16, device="meta"),
     }
 
 

@@ -7,7 +7,7 @@ import torch
 
 from tailbite.trellis.format.rotation import padded
 
-# Read only at 16 bits and unpadded: routers, the delta rule's gates, latent attention's expansion, an indexer's weights.
+# Read only at 16 bits and unpadded: routers, the delta rule's gates, MLA's expansion and an indexer's weights.
 _UNPACKED = re.compile(r"\.(mlp\.gate|shared_expert_gate|router\.proj|in_proj_(a|b|ba)|kv_b_proj|weights_proj)$")
 _UNPACKED_IN = {"laguna": (".g_proj",)}
 _KEEP_TYPE = re.compile(

@@ -46,6 +46,9 @@ class Source:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         check_not_quantized(checkpoint)
         self.checkpoint, self.device = checkpoint, device
+        for field, meaning in _BETWEEN_BLOCKS.items():
+            if getattr(checkpoint.config.get_text_config(), field, None):
+                raise self.unsupported(f"its blocks {meaning} ({field} in config.json)")
         # bf16 has the range for any activation; on a CPU it is slow.
         self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         self.model = empty_model(checkpoint.config, self.dtype)
@@ -55,9 +58,6 @@ class Source:
         self.block_paths = block_paths(self.model)
         if not self.block_paths:
             raise self.unsupported("it has no single list of decoder blocks")
-        for field, meaning in _BETWEEN_BLOCKS.items():
-            if getattr(self.config, field, None):
-                raise self.unsupported(f"its blocks {meaning} ({field} in config.json)")
         self._experts: dict[str, SplitExperts] = {}
         stacks = self._split()
         head = self.model.get_output_embeddings()
