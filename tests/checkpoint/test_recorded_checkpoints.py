@@ -1,5 +1,6 @@
 """Checkpoints that ExLlamaV3 and earlier releases wrote give the logits that were recorded with them."""
 
+import json
 import logging
 import shutil
 from pathlib import Path
@@ -43,6 +44,36 @@ def test_a_family_gives_exllamav3s_logits(shared, device, family):
     for model in tailbite.load(folder, device=device, dtype=dtype), theirs:
         assert position_error(model, golden["input_ids"], golden["logits"]) < 0.01
     assert summarize(checkpoint).unread == sorted(n for n in checkpoint.tensors if n.startswith(UNREAD.get(family, ())))
+
+
+def copy_model(folder, target):
+    for file in ("config.json", "model.safetensors"):
+        shutil.copyfile(folder / file, target / file)
+
+
+def test_a_qwen3_vl_mixture_of_equal_experts_gives_the_dense_models_logits(shared, tmp_path):
+    def multiply(tensors):
+        for name in [name for name in tensors if "language_model" in name and ".mlp." in name]:
+            tensor, (mlp, _, rest) = tensors.pop(name), name.partition(".mlp.")
+            tensors.update({f"{mlp}.mlp.experts.{number}.{rest}": tensor.clone() for number in range(3)})
+            tensors[f"{mlp}.mlp.gate.weight"] = torch.eye(3, 128).half()
+
+    copy_model(shared / "golden/families/qwen3_vl", tmp_path)
+    edit_tensors(tmp_path, multiply)
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    text |= {"model_type": "qwen3_vl_moe_text", "num_experts": 3, "num_experts_per_tok": 2}
+    edit_config(tmp_path, model_type="qwen3_vl_moe", text_config=text | {"moe_intermediate_size": 128})
+    golden = load_file(shared / "golden/families/qwen3_vl-logits.safetensors")
+    assert position_error(tailbite.load(tmp_path, device="cpu"), golden["input_ids"], golden["logits"]) < 0.01
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "mistral3"])
+def test_a_plain_wrapper_loads_too(shared, tmp_path, family):
+    config = Checkpoint(shared / "golden/families" / family).config
+    del config.quantization_config
+    twin, tokens = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval(), torch.arange(12)[None]
+    twin.save_pretrained(tmp_path)
+    assert relative_error(tailbite.load(tmp_path, device="cpu")(tokens).logits, twin(tokens).logits.detach()) < 1e-5
 
 
 def image_inputs(family):
@@ -102,8 +133,7 @@ DAMAGE = {
 @pytest.mark.parametrize("message", DAMAGE)
 def test_damage_to_a_family_is_named(shared, tmp_path, message):
     family, change = DAMAGE[message]
-    for file in ("config.json", "model.safetensors"):
-        shutil.copyfile(shared / "golden/families" / family / file, tmp_path / file)
+    copy_model(shared / "golden/families" / family, tmp_path)
     edit_tensors(tmp_path, change)
     with pytest.raises(tailbite.InputError, match=message):
         tailbite.load(tmp_path, device="cpu")
@@ -118,8 +148,7 @@ def test_what_is_made_up_or_passed_over_is_logged(shared, caplog, family, words)
 
 def test_only_exllamav3s_deepseek_is_clamped_after_the_activation(shared, tmp_path):
     folder, gate, up = shared / "golden/families/deepseek_v4", torch.tensor([[5.0]]), torch.tensor([[-3.0]])
-    for file in ("config.json", "model.safetensors"):
-        shutil.copyfile(folder / file, tmp_path / file)
+    copy_model(folder, tmp_path)
     edit_config(tmp_path, quantization_config={"quant_method": "exl3", "version": "tailbite 0.1.0"})
     theirs, ours = (tailbite.load(each, device="cpu").model.layers[0].mlp.experts for each in (folder, tmp_path))
     assert theirs.activate(gate, up) == -4

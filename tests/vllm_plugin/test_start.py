@@ -71,3 +71,9 @@ def test_survey_refuses_what_would_go_wrong_in_silence(tmp_path):
 def test_experts_that_vllm_would_not_scale_back_are_refused(shared):
     with pytest.raises(tailbite.UnsupportedError, match="scaled down"):
         survey(str(shared / "golden/families/laguna"))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "deepseek_v4", "minimax_m2", "mistral3", "qwen3_vl"])
+def test_families_that_only_load_serves_are_refused(shared, family):
+    with pytest.raises(tailbite.UnsupportedError, match="not vLLM"):
+        survey(str(shared / "golden/families" / family))

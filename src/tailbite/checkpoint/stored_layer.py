@@ -28,7 +28,8 @@ class StoredLayer:
 
     def suffixes(self, stored: Container[str]) -> list[str]:
         """Of the suffixes that are stored under its key, those that are read."""
-        return [suffix for suffix in (_PACKED if "trellis" in stored else ("weight", "bias")) if suffix in stored]
+        is_dense = "weight" in stored and "trellis" not in stored
+        return [suffix for suffix in (("weight", "bias") if is_dense else _PACKED) if suffix in stored]
 
     def read(self, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype) -> nn.Module:
         if f"{self.key}.trellis" not in tensors and f"{self.key}.weight" not in tensors:
