@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tailbite.checkpoint.config_limits import SCALARS
+from tailbite.checkpoint.rope_settings import adopt_rotary_dim
 from tailbite.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def build_config(file: Path, settings: dict[str, Any], tensors: int) -> "PreTrai
     log.addFilter(below_errors)  # it would print the whole configuration before it raises
     try:
         config = kind.from_dict(settings)
+        adopt_rotary_dim(config)
         if config.model_type == "ministral" and config.head_dim is None:  # which only Mistral's class works out
             config.head_dim = config.hidden_size // config.num_attention_heads
         if isinstance(text := config.get_text_config(), dict):

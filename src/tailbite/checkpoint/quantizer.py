@@ -14,6 +14,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from tailbite.checkpoint.rope_settings import adopt_rotary_dim, settle_rope
 from tailbite.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class Exl3Quantizer(HfQuantizer):
             raise UnsupportedError("EXL3 weights cannot be offloaded; give a device_map with GPUs only, or none")
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
-        """The hook that sees the configuration before the weights are looked for. It lifts the guard."""
+        """The hook that sees the configuration before the model is built. It lifts the guard."""
+        adopt_rotary_dim(config)
         if getattr(config, _GUARD, None) == _ADVICE:
             delattr(config, _GUARD)
         return config
@@ -132,7 +134,6 @@ def _refuse_misread_rope(config: PreTrainedConfig, file: Path, tensors: int) -> 
     """No hook comes before transformers has read config.json, and has dropped one of two forms of rotary settings."""
     from tailbite.checkpoint.configuration import build_config
     from tailbite.checkpoint.files import read_json
-    from tailbite.checkpoint.rope_settings import settle_rope
 
     if not file.is_file() or (settled := settle_rope(file, raw := read_json(file))) == raw:
         return
