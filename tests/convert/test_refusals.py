@@ -92,7 +92,7 @@ def test_bad_tensors_are_named(source, tmp_path, name, change, message):
     [
         ({"quantization_config": {"quant_method": "gptq"}}, r"already quantized \(gptq\)"),
         ({"model_type": "unheard_of"}, "does not know the architecture"),
-        ({"model_type": "gpt_oss", "rope_parameters": None}, "experts are not plain"),
+        ({"model_type": "llama4_text", "rope_parameters": None}, "experts are not MLPs"),
         ({"model_type": "gpt2"}, "not made of linear layers"),
         ({"hidden_act": "unheard_of"}, "config.json"),
         ({"num_hidden_layers": 0}, "no single list of decoder blocks"),

@@ -23,7 +23,7 @@ def round_uncalibrated(
         parts[f"drafts-{draft_checksum}"] = lambda: _drafts(plan, notify)
     if plan.packed_embedding:
         parts["embedding"] = lambda: _embedding(plan, notify)
-    reports = []
+    reports: list[dict[str, object]] = []
     for name, make in parts.items():
         if (done := ledger.restore(name)) is None:
             tensors, done = make()

@@ -32,7 +32,7 @@ class Drafts:
             path, key, meta = own.removesuffix(".weight"), name.removesuffix(".weight"), stored.meta(own)
             if path != own and meta.dim() == 2 and not stays_unpacked(path, model_type):
                 facts = f"{path}.bias" in self.names, ".experts." in path
-                self.layers.append(SourceLayer(key, path, 0, *meta.shape, *facts))
+                self.layers.append(SourceLayer(key, path, 0, meta.shape[0], meta.shape[1], *facts))
 
     def check_shapes(self, stored: StoredTensors, blocks: Mapping[str, torch.Tensor], hidden: int) -> None:
         """Each tensor must have the shape of its like in one of the model's blocks."""

@@ -233,7 +233,8 @@ class Source:
 
     def _split(self) -> dict[str, Slice]:
         """Take experts and grouped layers apart. Returns where each of their tensors lies if the source stacks them."""
-        stored, stacks = stored_names(self.model, self.checkpoint.tensors), {}
+        stored = stored_names(self.model, self.checkpoint.tensors)
+        stacks: dict[str, Slice] = {}
         split: SplitExperts | SplitGroups
         for path, module in list(self.model.named_modules()):
             if form := form_of(module):

@@ -17,7 +17,7 @@ def from_fp4(packed: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     return values[codes.int()].mul_(scales.view(E8M0).float()[..., None]).flatten(-2).bfloat16()
 
 
-def repeats(scale: torch.Tensor, shape: torch.Size, stated: object) -> list[int]:
+def repeats(scale: torch.Tensor, shape: tuple[int, ...], stated: object) -> list[int]:
     """The rows and columns that one scale of FP8 covers: the whole matrix, a row, a weight or a block. Or nothing.
 
     stated: the block's size in config.json.
@@ -33,7 +33,7 @@ def repeats(scale: torch.Tensor, shape: torch.Size, stated: object) -> list[int]
     return []
 
 
-def spread(scale: torch.Tensor, shape: torch.Size, stated: object) -> torch.Tensor:
+def spread(scale: torch.Tensor, shape: tuple[int, ...], stated: object) -> torch.Tensor:
     """The fp32 scale of each weight of an FP8 matrix, or of a stack of them."""
     if len(shape) == 3:
         each = scale if scale.shape[:1] == shape[:1] else scale.expand(shape[0], *scale.shape)
