@@ -1,8 +1,12 @@
 """Where ExLlamaV3 stores or runs a family otherwise than transformers, and its files do not say so."""
 
-from transformers import PreTrainedConfig, PreTrainedModel
+import logging
+from collections.abc import Container, Iterable
+from typing import Any
 
-from tailbite.errors import UnsupportedError
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 # It divides the up projections of these families' routed experts, to keep their activations within fp16.
 _EXPERT_DIVISORS = {"laguna": 128, "mistral4": 128}
@@ -30,10 +34,43 @@ def adopt_window(model: PreTrainedModel) -> None:
                 holder.sliding_window += 1
 
 
-def refuse_left_out(config: PreTrainedConfig, name: str) -> None:
-    """Name the cause of a missing tensor that a new download would lack too."""
-    if config.model_type == "minimax_m2" and name.endswith(".e_score_correction_bias"):
-        raise UnsupportedError(
-            f"the routing bias {name} is missing, since ExLlamaV3 leaves it out of MiniMax-M2, and such files are not "
-            "supported yet; convert the original with `tailbite quantize`"
-        )
+class _LateClamp(nn.Module):
+    """min(activation(gate), limit) * clamp(up), where DeepSeek-V4 has activation(min(gate, limit)) * clamp(up)."""
+
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.act_fn, self.limit = mlp.act_fn, mlp.limit
+
+    def forward(self, gate_up: torch.Tensor) -> torch.Tensor:
+        gate, up = gate_up.chunk(2, dim=-1)
+        return self.act_fn(gate).clamp(max=self.limit) * up.clamp(-self.limit, self.limit)
+
+
+class _LateClampedMlp(nn.Module):
+    def __init__(self, mlp: Any) -> None:
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+        self.gate = _LateClamp(mlp)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.down_proj(self.gate(torch.cat([self.gate_proj(x), self.up_proj(x)], dim=-1)))
+
+
+def adopt_clamp(model: Any) -> None:
+    """Give a newly built DeepSeek-V4 the clamp of ExLlamaV3. At the published limit of 10 they differ by 5e-5."""
+    if _family(model.config) == "deepseek_v4":
+        for block in model.base_model.layers:
+            block.mlp.experts._apply_gate = _LateClamp(block.mlp.experts).forward
+            block.mlp.shared_experts = _LateClampedMlp(block.mlp.shared_experts).eval()
+
+
+def left_out(config: PreTrainedConfig, wanted: Iterable[str], stored: Container[str]) -> list[str]:
+    """The tensors that ExLlamaV3 does not write and takes as zero: MiniMax-M2's routing biases, if none is stored."""
+    biases = [name for name in wanted if name.endswith(".e_score_correction_bias")]
+    if _family(config) != "minimax_m2" or not biases or any(name in stored for name in biases):
+        return []
+    logging.getLogger("tailbite").warning(
+        "ExLlamaV3 left the routing biases out of this MiniMax-M2, so it may choose other experts than the original; "
+        "`tailbite quantize` keeps them"
+    )
+    return biases

@@ -14,6 +14,7 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from tailbite.checkpoint.rope_settings import adopt_rotary_dim, settle_rope
 from tailbite.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class Exl3Quantizer(HfQuantizer):
             raise UnsupportedError("EXL3 weights cannot be offloaded; give a device_map with GPUs only, or none")
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
-        """The hook that sees the configuration before the weights are looked for. It lifts the guard."""
+        """The hook that sees the configuration before the model is built. It lifts the guard."""
+        adopt_rotary_dim(config)
         if getattr(config, _GUARD, None) == _ADVICE:
             delattr(config, _GUARD)
         return config
@@ -89,10 +91,19 @@ class Exl3Quantizer(HfQuantizer):
         for module in model.modules():  # some would initialise the weights of the layers that have just gone
             if not module._non_persistent_buffers_set:
                 module._is_hf_initialized = True
-        linears = [layer.key for layers in self._matching.linears.values() for layer in layers]
-        keys = "|".join(map(re.escape, [*linears, *self._matching.experts]))
+        matching = self._matching
+        layers = (layer for path in matching.replaced.keys() - matching.experts for layer in matching.replaced[path])
+        own = {*matching.replaced, *(layer.key for layer in layers)}
+        # Where transformers renames only a `weight`, a packed layer's tensors keep their stored names.
+        own |= {
+            matching.names[f"{key}.trellis"].removesuffix(".trellis")
+            for key in own
+            if f"{key}.trellis" in matching.names
+        }
+        keys = "|".join(map(re.escape, sorted(own)))
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), rf"^({keys})\."}
-        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), r"\.reserved_bytes$"}
+        absent = r"\.reserved_bytes$", *map(re.escape, matching.zeros)
+        model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *absent}
 
     def _process_model_after_weight_loading(self, model: "PreTrainedModel", **kwargs: Any) -> "PreTrainedModel":
         from tailbite.checkpoint.assembly import read_weights
@@ -123,7 +134,6 @@ def _refuse_misread_rope(config: PreTrainedConfig, file: Path, tensors: int) -> 
     """No hook comes before transformers has read config.json, and has dropped one of two forms of rotary settings."""
     from tailbite.checkpoint.configuration import build_config
     from tailbite.checkpoint.files import read_json
-    from tailbite.checkpoint.rope_settings import settle_rope
 
     if not file.is_file() or (settled := settle_rope(file, raw := read_json(file))) == raw:
         return

@@ -22,7 +22,7 @@ from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounding.hessian import OutputHessian
 from tailbite.convert.rounding.matrix import RoundingProblem, sensitivity
 from tailbite.convert.source.driver import Driver
-from tailbite.convert.source.model import SourceLayer
+from tailbite.convert.source.layer import SourceLayer
 
 # Later tokens attend to a row's first ones so much that, in SmolLM2's values, those weigh up to 20000 times as much.
 # They count in the input Hessian by their weight, and are left out of the output Hessian, which they would swamp.
@@ -86,7 +86,7 @@ def measure(
             with source.loaded(source.names(source.block_paths[index])):
                 for number, hidden in enumerate(runner.hidden):
                     with driver.watching(source.blocks[index], partial(moments.watch, hidden), outputs=True):
-                        gradients[number] = driver.backward(index, hidden, gradients[number])
+                        gradients[number] = driver.backward(index, hidden, runner.batches[number], gradients[number])
                 tensors = moments.finish(ranks)
                 costs = _costs(plan, runner, index, Measured((tensors, {})), ranks) if plan.effort.weighs_rates else {}
             yield index, (tensors, costs)
