@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -57,7 +58,7 @@ class DeltaRule:
 
     def _gates(self, x: Tensor, norm: Norm | None, batch: Batch) -> Gates | GateWeights:
         layers, widths = self.gates.layers, [self._rule.sizes.group] * 2
-        weights: list[Tensor] = [layer.weight for layer in layers if type(layer) is nn.Linear and layer.bias is None]
+        weights = [cast(Tensor, layer.weight) for layer in layers if type(layer) is nn.Linear and layer.bias is None]
         inner_norm = norm.fusable(x) if norm else None
         if len(weights) == len(layers) and (inner_norm or not norm) and takes_weights(x, weights, batch):
             b, a = self._parts([weight.t() for weight in weights], widths)
