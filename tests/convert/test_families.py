@@ -54,8 +54,9 @@ def published(family, folder):
 def original(family, folder):
     """The same weights, decoded by the writer and run by transformers."""
     auto = AutoModelForImageTextToText if family in ("mistral3", "qwen3_vl") else AutoModelForCausalLM
-    model = auto.from_pretrained(published_models.write(family, folder, plain=True), dtype=torch.float32)
-    return model.requires_grad_(False)
+    published_models.write(family, folder, plain=True)
+    config = Checkpoint(folder).config if family == "minimax_m2" else None  # transformers 5.17 ignores its rotary_dim
+    return auto.from_pretrained(folder, config=config, dtype=torch.float32).requires_grad_(False)
 
 
 def error(folder, model):
