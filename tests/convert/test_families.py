@@ -46,8 +46,6 @@ def whatever_the_rate(tensors):
 
 
 def published(family, folder):
-    if family == "deepseek_v4" and "F8_E8M0" not in DTYPES:
-        pytest.skip("files with tensors of the type F8_E8M0 are not opened")
     return published_models.write(family, folder)
 
 

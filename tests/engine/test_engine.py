@@ -419,6 +419,22 @@ def test_a_warm_engine_captures_nothing_more(model):
         assert model.device.type == "cpu" or engine.statistics().captures == captures
 
 
+def test_a_warm_engine_that_runs_ahead_ends_each_request_at_its_last_token(model):
+    with Engine(model, tiny_tokenizer(), cache_tokens=512, max_batch=3) as engine:
+        # A CPU takes the order of work that a GPU has after its warm-up.
+        engine._worker.call(
+            lambda scheduler: vars(scheduler.runner).update(runs_ahead=True, is_warm=True, _undivided=False)
+        ).result()
+        prompts = [text(row % 6, 20 + 30 * row, row) for row in range(7)]
+        streams = [engine.stream(prompt, max_new_tokens=2 + len(prompt) % 50, **GREEDY) for prompt in prompts]
+        bound = engine.stream("a", regex="1,2")
+        for prompt, stream in zip(prompts, streams, strict=True):
+            assert len(list(stream)) >= len(stream.answer.tokens) == 2 + len(prompt) % 50
+            assert_greedy(model, prompt, stream.answer)
+        assert (bound.result().text, bound.answer.finish_reason) == ("1,2", "stop")
+        assert engine.statistics().pages_in_use == 0
+
+
 def test_an_engine_that_is_closed_or_dropped_ends_its_thread():
     threads, engine = threading.active_count(), Engine(tiny_model())
     stream = engine.stream([5], max_new_tokens=4000, **GREEDY)

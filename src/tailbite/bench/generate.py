@@ -83,7 +83,8 @@ def _bytes(module: torch.nn.Module) -> int:
 def _bytes_a_step(model: PreTrainedModel) -> int:
     """The weights that a step must read: no embeddings, and at least one token's share of the experts."""
     experts = [module for path, module in model.named_modules() if path.endswith(".experts")]
-    idle = 1 - model.config.num_experts_per_tok / model.config.num_local_experts if experts else 0
+    count = getattr(model.config, "num_local_experts", None) or getattr(model.config, "num_experts", 1)
+    idle = 1 - model.config.num_experts_per_tok / count if experts else 0
     return _bytes(model) - _bytes(model.get_input_embeddings()) - int(idle * sum(map(_bytes, experts)))
 
 

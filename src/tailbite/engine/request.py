@@ -35,7 +35,7 @@ class Request:
     prompt_logprobs: int | None = None  # how many alternatives each token of the prompt gets
 
     # For a caller who keeps a batch in step.
-    allowed: int = 1 << 62  # new tokens, for now
+    allowed: int = 1 << 62  # new tokens, for now; the scheduler makes it 0 at the last token
     forced: int | None = None  # the token that it gives whatever its logits say
     lead: int = 0  # by how much the longest text of the batch is longer
 

@@ -4,6 +4,7 @@ In that order a GPU always has a step to work on while the host reads tokens, ma
 A step takes its input tokens from the device, so a request that ends has been run one token further, in vain.
 """
 
+from collections import deque
 from collections.abc import Sequence as Items
 from contextlib import suppress
 from typing import NamedTuple, Protocol
@@ -14,7 +15,7 @@ from torch import Tensor
 from tailbite.engine.admissions import Admissions
 from tailbite.engine.grammar import masks_of
 from tailbite.engine.planning import Work, plan
-from tailbite.engine.request import Listener, Request
+from tailbite.engine.request import Request
 from tailbite.engine.sampler import Choice, Chosen, Draw, Sampler
 from tailbite.engine.scores import Scores, score
 from tailbite.errors import CapacityError, InputError
@@ -68,7 +69,7 @@ class Scheduler:
         self.running: list[Request] = []
         self.runner, self._sampler, self.admissions = runner, sampler, admissions
         self._awaited = _Awaited([], None, [])
-        self._unannounced: list[Listener] = []
+        self._unsettled: deque[tuple[Request, str | None]] = deque()
 
     @property
     def is_busy(self) -> bool:
@@ -107,7 +108,8 @@ class Scheduler:
             works = self._with_room(plan(self.running, self.runner.limits, self.runner.memory.most_at_once))
             involved = [work.request for work in works]
             logits = self._queue(works) if works else None
-            self._announce()
+            while self._unsettled:
+                self._settle(*self._unsettled.popleft())
             self._read()
             if logits is not None:
                 self._choose(works, logits)
@@ -118,10 +120,12 @@ class Scheduler:
                 raise
             self._recover(self.admissions, involved, error)
 
-    def _announce(self) -> None:
-        for listener in self._unannounced:
-            listener.announce()
-        self._unannounced.clear()
+    def _settle(self, request: Request, reason: str | None) -> None:
+        """What remains to be done for a token that has been read."""
+        if reason:
+            self.end(request, reason)
+        else:
+            request.listener.announce()
 
     def _with_room(self, works: list[Work]) -> list[Work]:
         """When pages run out, the youngest requests are set back until the others fit."""
@@ -154,7 +158,7 @@ class Scheduler:
         for work in works:
             request, (_, start, _, count, *_) = work
             row += count
-            if request.ended:
+            if request.ended or not request.allowed:
                 continue
             if request.is_scoring and (
                 targets := request.tokens[start + 1 : min(work.end + 1, request.history.prompt_length)]
@@ -188,13 +192,12 @@ class Scheduler:
                     raise
                 self.end(request, "error", error)
             else:
-                if reason:
-                    self.end(request, reason)
-                elif self.runner.is_warm and self.runner.runs_ahead and request.written > 1:
-                    # Woken now, many callers would hold the interpreter while the card runs out of work.
-                    self._unannounced.append(request.listener)
+                request.allowed = 0 if reason else request.allowed
+                # Waking callers and remembering texts would keep the host from queuing the next step in time.
+                if self.runner.is_warm and self.runner.runs_ahead and request.written > 1:
+                    self._unsettled.append((request, reason))
                 else:
-                    request.listener.announce()
+                    self._settle(request, reason)
 
     @staticmethod
     def _accept(request: Request, chosen: Chosen) -> str | None:

@@ -28,7 +28,8 @@ _BYSTANDERS = {"position_ids", "cache_position", "token_type_ids", "mm_token_typ
 class PagedOffset(int):
     """The number of cached columns. Its type is all that tells a mask function which cache is in use."""
 
-    tell_padding: Callable[[torch.Tensor | None], None]  # for the layers that come before the first with attention
+    def tell_padding(self, mask: torch.Tensor | None) -> None:
+        """A cache may replace this, for the layers that come before the first with attention."""
 
 
 class _Opaque:

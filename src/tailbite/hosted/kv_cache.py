@@ -121,7 +121,7 @@ class KVCache(Cache):
     @torch.compiler.disable
     def get_query_offset(self, layer_idx: int = 0) -> int:
         offset = PagedOffset(self.batch.columns)
-        offset.tell_padding = partial(setattr, self, "_padding")
+        vars(offset)["tell_padding"] = partial(setattr, self, "_padding")
         return offset
 
     def has_previous_state(self, *_: Any, **__: Any) -> bool:
@@ -151,7 +151,7 @@ class KVCache(Cache):
     def recur(self, module: Any, x: torch.Tensor) -> torch.Tensor:
         """What a recurrent module gives for x [batch, new, hidden], which advances its states here."""
         if module.layer_idx == 0:
-            self.batch.begin(*x.shape[:2], self._padding)
+            self.batch.begin(len(x), x.shape[1], self._padding)
         out = self.batch.mix(module.layer_idx, delta_rule(module), x.flatten(0, 1))
         if module.layer_idx == len(self.layers) - 1:
             self.batch.commit()
