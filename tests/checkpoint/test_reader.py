@@ -9,7 +9,7 @@ from tiny_models import tiny_model
 
 import tailbite
 from tailbite.bench.loading import load_case
-from tailbite.checkpoint import matching, reader
+from tailbite.checkpoint import reader, stored_layer
 from tailbite.checkpoint.files import TensorFiles
 from tailbite.checkpoint.reader import Reader, Wanted
 from tailbite.trellis.linear.tensors import unpack_signs
@@ -99,9 +99,9 @@ def test_an_interruption_leaves_no_thread(files, device, monkeypatch):
 
 def test_a_mixture_takes_few_reads_and_no_module_for_each_expert(tmp_path, monkeypatch):
     write_exl3(tmp_path, "qwen3_moe", num_experts=32)
-    reads, layers, read, read_layer = [], [], reader._read, matching.read_layer
+    reads, layers, read, read_layer = [], [], reader._read, stored_layer.read_layer
     monkeypatch.setattr(reader, "_read", lambda *given: reads.append(read(*given)))
-    monkeypatch.setattr(matching, "read_layer", lambda key, *a, **k: layers.append(key) or read_layer(key, *a, **k))
+    monkeypatch.setattr(stored_layer, "read_layer", lambda key, *a, **k: layers.append(key) or read_layer(key, *a, **k))
     tailbite.load(tmp_path, device="cpu")
     assert len(reads) < 20 and sum(".experts." in key for key in layers) <= 3
 

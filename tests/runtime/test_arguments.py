@@ -33,7 +33,7 @@ def declared(name, source):
     fields = []
     for kind, names in re.findall(r"(?:const )?(\w+)(?:<.*?>)?([^;]+);", body):
         for field in names.split(","):
-            own = "*" if "*" in field else kind if kind in KINDS.values() else declared(kind, source)
+            own = "*" if "*" in field.split("[")[0] else kind if kind in KINDS.values() else declared(kind, source)
             fields.append((re.search(r"\w+", field)[0], "[" in field, own))
     return fields
 

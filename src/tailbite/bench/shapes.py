@@ -22,9 +22,6 @@ _FIELDS = (
     "vocab_size", "max_position_embeddings",
 )  # fmt: skip
 _QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-_QWEN3_5_EXPERTS = {
-    "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
-}  # fmt: skip
 _PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # in checkpoints too
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "smollm2-135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, 8192), {}),
@@ -35,7 +32,6 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 6144, 32, 4, 128, 151936, 40960), _QWEN3_EXPERTS),
     "qwen3.5-9b": ("qwen3_5_text", (32, 4096, 12288, 16, 4, 256, 248320, 262144), {"linear_num_value_heads": 32}),
     "qwen3.5-27b": ("qwen3_5_text", (64, 5120, 17408, 24, 4, 256, 248320, 262144), {"linear_num_value_heads": 48}),
-    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", (40, 2048, 512, 16, 2, 256, 248320, 262144), _QWEN3_5_EXPERTS),
     "mixtral-8x7b": ("mixtral", (32, 4096, 14336, 32, 8, 128, 32000, 32768), {}),
 }
 
