@@ -128,8 +128,7 @@ class Batch:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Stores k and v, and attends. All are [rows, heads, size]; `options` are those of `tailbite.attend`."""
-        if (current := self._pass) is None:
-            raise UnsupportedError("this model does not run its layers once each, in order; use its own cache")
+        current = self._begun()
         keys = self._fitting(layer, k, v, options.get("window"))
         if keys.exact is not None and current.new > 1:
             current.rings[keys] = keys.exact.clone()
@@ -145,17 +144,21 @@ class Batch:
 
     def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
         """Runs a recurrent mixer on x [rows, hidden]. Padding gives zeros."""
-        if self._pass is None:
-            raise UnsupportedError("this model does not run its layers once each, in order; use its own cache")
+        current = self._begun()
         state, out = self.memory.pools.layers[layer], torch.zeros_like(x)
         wanted = {name: shape for name, (shape, _) in mixer.needs(x, None, packed=False).recurrent.items()}
         if x.device != state.device or wanted != {name: held.shape[1:] for name, held in state.recurrent.items()}:
             raise InputError("the KVCache was made for another model or device; make a new one")
-        for steps, rows in self._pass.parts:
+        for steps, rows in current.parts:
             own = slice(None) if rows is None else rows[x.device]
             with torch.autocast(x.device.type, enabled=False):
                 out[own] = mixer(x[own], steps[x.device], state)
         return out
+
+    def _begun(self) -> _Pass:
+        if self._pass is None:
+            raise UnsupportedError("this model does not run its layers once each, in order; use its own cache")
+        return self._pass
 
     def _fitting(self, layer: int, k: Tensor, v: Tensor, window: int | None) -> PagedLayer:
         """What a configuration says of a layer only foresees what its code brings."""
@@ -200,11 +203,11 @@ class Batch:
 
     def truncate(self, columns: int) -> None:
         """Keeps the first `columns`."""
-        if not self.can_truncate(columns) and self.memory.recurrent:
-            raise UnsupportedError(
-                "this model's recurrent layers cannot go back; reset the cache and pass the whole text"
-            )
         if not self.can_truncate(columns):
+            if self.memory.recurrent:
+                raise UnsupportedError(
+                    "this model's recurrent layers cannot go back; reset the cache and pass the whole text"
+                )
             raise CapacityError(
                 f"the cache cannot go back to {columns} tokens: the pages behind its sliding window are freed; "
                 f"crop at most {BEHIND_WINDOW} tokens, or reset it and pass the whole text"
