@@ -11,7 +11,7 @@ from tailbite.families import mixtures
 from tailbite.families.probes import activation_of, rms_of
 from tailbite.families.rotary import rope_of
 from tailbite.layers.attention import Attention
-from tailbite.layers.block import Block, Mlp
+from tailbite.layers.block import Block, Mixer, Mlp
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.linear import Linear
 from tailbite.layers.mlp import GatedMlp, Mixture, OpaqueMlp
@@ -39,6 +39,7 @@ class Parts:
         self.model, self.body, self.config = model, model.get_decoder(), model.config.get_text_config()
         self._used: set[nn.Module | tuple[nn.Module, str]] = set()
         self._ropes: dict[str | None, Rope] = {}
+        self.replaced: dict[nn.Module, Mixer] = {}
 
     def checked(self, build: Callable[["Parts"], Decoder]) -> Decoder:
         """Refuses a model that has a parameter which `build` leaves unused."""
@@ -61,6 +62,11 @@ class Parts:
         """All of a module, or only the parameters that are named."""
         self._used.update([(module, name) for name in parameters] or [module])
         return module
+
+    def replacing(self, module: nn.Module, mixer: Mixer) -> Mixer:
+        """For a module that keeps more than keys and values. With a KVCache, the model's own code runs `mixer` too."""
+        self.replaced[module] = mixer
+        return mixer
 
     def linear(self, *modules: nn.Module, gate: str | None = None) -> Linear:
         return Linear([self.use(module) for module in modules], gate)
