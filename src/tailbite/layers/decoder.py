@@ -63,15 +63,19 @@ class Decoder:
     def __call__(self, inputs: Sequence[Tensor], step: Step, states: Sequence[LayerState]) -> Tensor:
         """[the step's logit rows, vocabulary], before the cap."""
         x, turns, placed = inputs[0], inputs[1:], None
-        picks = step.shape.prompts > 0
-        for block, state in zip(self.blocks, states, strict=True):
+        picks, images = step.shape.prompts > 0, step.images
+        for number, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
             if placed is None or state.device != x.device:
                 x, turns = x.to(state.device), [half.to(state.device) for half in turns]
                 here = step if state.device == step.buffer.device else step.on(state.device)
-                placed = replace(
-                    here, turns=dict(zip(self.ropes, zip(turns[::2], turns[1::2], strict=True), strict=True))
-                )
-            x = block(x, placed, state, placed.logit_rows if picks and block is self.blocks[-1] else None)
+                pairs = zip(turns[::2], turns[1::2], strict=True)
+                placed = replace(here, turns=dict(zip(self.ropes, pairs, strict=True)), images=images)
+            rows = placed.logit_rows if picks and block is self.blocks[-1] else None
+            if images is None or number >= len(images.added):
+                x = block(x, placed, state, rows)
+            else:
+                x = block(x, placed, state).index_add_(0, images.rows.to(x.device), images.added[number].to(x.device))
+                x = x if rows is None else x.index_select(0, rows)
         x = x.to(self.device)
         return joined(self.head([x], norm=self.norm)) if len(x) else x
 

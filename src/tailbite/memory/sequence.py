@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence as Items
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 @dataclass(eq=False)
@@ -26,3 +26,5 @@ class Chunk(NamedTuple):
     logits: int = 0  # how many of the last tokens need theirs; a single token gets them in any case
     horizon: int = 0  # the length of the whole text, by which some kinds of RoPE choose their frequencies
     source: int = -1  # for a single token that the host has not seen: its place among those that were last chosen
+    shift: int = 0  # what RoPE adds to its positions: with M-RoPE an image takes fewer of them than it has tokens
+    images: Items[Any] = ()  # those of which it has tokens

@@ -67,6 +67,14 @@ class Prompts(NamedTuple):
     returned: Any  # the same for the way back
 
 
+class ImageRows(NamedTuple):
+    """What the tokens of images bring beside their embeddings. No graph holds a step that has any."""
+
+    rows: Tensor
+    added: Items[Tensor]  # [len(rows), hidden] for each of the first blocks, to be added to its result
+    ahead: Tensor | None  # int32 [all rows]: how many later tokens each row sees in the layers that look both ways
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """Its views are tensors; while it is filled, on the host, they are arrays."""
@@ -84,6 +92,7 @@ class Step:
     singles: Singles
     prompts: Prompts
     turns: Mapping[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # each RoPE's cos and sin, [rows, n]
+    images: ImageRows | None = None
 
     @classmethod
     def over(cls, buffer: Any, shape: Shape, ring: Ring | None, tables: int) -> "Step":
@@ -142,8 +151,8 @@ def _places(shape: Shape, ring: Ring | None, tables: int) -> list[tuple[slice, t
 def describe(chunks: Items[Chunk], shape: Shape, ring: Ring | None, tables: Items[PageTable]) -> Step:
     """The step on the host. Its chunks have their pages, and those of one token come first."""
     step = Step.over(np.zeros(_places(shape, ring, len(tables))[-1][0].stop, np.int32), shape, ring, len(tables))
-    facts = [(c.sequence.seat, c.start, len(c.tokens), c.logits, c.horizon, c.source) for c in chunks]
-    seats, starts, counts, logits, horizons, sources = np.array(facts, np.int64).reshape(-1, 6).T
+    facts = [(c.sequence.seat, c.start, len(c.tokens), c.logits, c.horizon, c.source, c.shift) for c in chunks]
+    seats, starts, counts, logits, horizons, sources, shifts = np.array(facts, np.int64).reshape(-1, 7).T
     singles, ends = int((counts == 1).sum()), counts.cumsum()
     rows = int(counts.sum())
     own, positions = seats.repeat(counts), np.arange(rows) + (starts + counts - ends).repeat(counts)
@@ -161,6 +170,7 @@ def describe(chunks: Items[Chunk], shape: Shape, ring: Ring | None, tables: Item
         step.ring_slots[:rows] = ring.slots(own, positions)
     if shape.prompts:
         _describe_prompts(step, tables, singles, seats[singles:], starts[singles:], counts[singles:])
+    step.positions[:rows] += shifts.repeat(counts)
     return step
 
 
