@@ -39,7 +39,6 @@ class Parts:
         self.model, self.body, self.config = model, model.get_decoder(), model.config.get_text_config()
         self._used: set[nn.Module | tuple[nn.Module, str]] = set()
         self._ropes: dict[str | None, Rope] = {}
-        self.replaced: dict[nn.Module, Mixer] = {}
 
     def checked(self, build: Callable[["Parts"], Decoder]) -> Decoder:
         """Refuses a model that has a parameter which `build` leaves unused."""
@@ -63,9 +62,11 @@ class Parts:
         self._used.update([(module, name) for name in parameters] or [module])
         return module
 
-    def replacing(self, module: nn.Module, mixer: Mixer) -> Mixer:
-        """For a module that keeps more than keys and values. With a KVCache, the model's own code runs `mixer` too."""
-        self.replaced[module] = mixer
+    def replacing(self, module: nn.Module, mixer: Mixer, *, results: int = 1) -> Mixer:
+        """For a block's child that keeps more than keys and values. With a KVCache, its own code runs `mixer` too.
+
+        `results` is the length of the tuple that the module returns, or 1 for a bare tensor.
+        """
         return mixer
 
     def linear(self, *modules: nn.Module, gate: str | None = None) -> Linear:
