@@ -10,7 +10,7 @@ from tiny_models import HYBRIDS, tiny_model
 import tailbite
 from tailbite import Engine, KVCache
 from tailbite.families.choice import fused
-from tailbite.families.parts import NotFused
+from tailbite.families.parts import NotFused, Parts
 
 GREEDY = {"temperature": 0, "stop_tokens": ()}
 
@@ -39,6 +39,13 @@ def assert_likeliest(model, prompt, tokens):
     assert behind.max() <= (2e-3 if model.dtype == torch.float32 else 0.03)
 
 
+def feed(model, cache, tokens, mask):
+    positions, found = (mask.cumsum(1) - 1).clamp(min=0), []
+    for a, b in (0, 20), (20, 21), (21, 59), (59, 60):
+        found.append(model(tokens[:, a:b], mask[:, :b], positions[:, a:b], past_key_values=cache).logits)
+    return torch.cat(found, 1).float().log_softmax(-1).cpu()
+
+
 @pytest.mark.parametrize("architecture", HYBRIDS)
 def test_prompts_in_chunks_beside_answers_give_transformers_logits(device, architecture):
     assert_agrees(placed(hybrid(architecture), device), prompts=(3, 90, 41), chunk=37)
@@ -48,11 +55,7 @@ def test_prompts_in_chunks_beside_answers_give_transformers_logits(device, archi
 def test_the_models_own_code_takes_a_kv_cache_with_padding(model, bits):
     cache, tokens, mask = KVCache(model, bits=bits), TOKENS[:2, :60].to(model.device), torch.ones(2, 60, dtype=int)
     mask[1, :9] = 0
-    mask = mask.to(model.device)
-    positions, found = (mask.cumsum(1) - 1).clamp(min=0), []
-    for a, b in (0, 20), (20, 21), (21, 59), (59, 60):
-        found.append(model(tokens[:, a:b], mask[:, :b], positions[:, a:b], past_key_values=cache).logits)
-    found = torch.cat(found, 1).float().log_softmax(-1).cpu()
+    found = feed(model, cache, tokens, mask.to(model.device))
     limit = 2e-3 if (bits, model.dtype) == (16, torch.float32) else 0.06
     for row, start in enumerate((0, 9)):
         assert (found[row, start:] - logprobs(model, TOKENS[row, start:60].tolist())).abs().max() < limit
@@ -123,8 +126,38 @@ def test_a_next_turn_computes_only_what_is_new_and_at_most_a_page(model, bits):
         assert all(abs(v - row[t]) < limit for row, each in zip(expected, answer.logprobs) for t, v in each.top)  # noqa: B905
 
 
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_replaced_module_may_have_pages_and_a_rope_and_return_a_tuple(device, monkeypatch, bits):
+    def attention(parts, module, *given, **named):
+        return parts.replacing(module, usual(parts, module, *given, **named), results=2)
+
+    model, usual, seen = hybrid().to(device), Parts.attention, []  # in fp32 on a GPU too
+    tokens, mask = TOKENS[:2, :60].to(device), torch.ones(2, 60, dtype=int, device=device)
+    mask[1, :9] = 0
+    expected = feed(model, KVCache(model, bits=bits), tokens, mask)
+    monkeypatch.setattr(Parts, "attention", attention)
+    model.model.layers[1].self_attn.k_proj.register_forward_hook(lambda _, given, __: seen.append(given[0].shape[-2]))
+    monkeypatch.setattr(KVCache, "update", None)
+    found = feed(model, KVCache(model, bits=bits), tokens, mask)
+    assert (found - expected)[mask.bool().cpu()].abs().max() < (2e-3 if (bits, device.type) == (16, "cpu") else 0.03)
+    assert sum(seen) == mask.sum()
+
+
+def test_a_new_text_sees_a_model_that_has_changed():
+    model, text = hybrid(), TOKENS[:1, :20]
+    cache = KVCache(model, bits=16)
+    model(text, past_key_values=cache)
+    cache.reset()
+    model.model.layers[0].linear_attn.A_log += 2
+    torch.testing.assert_close(model(text, past_key_values=cache).logits, model(text).logits, atol=1e-3, rtol=0)
+    with pytest.raises(tailbite.InputError, match="another model"):
+        model(text, past_key_values=KVCache(hybrid(linear_value_head_dim=16)))
+
+
 def test_a_parameter_with_no_place_is_named():
     model = hybrid()
     model.model.layers[0].linear_attn.conv1d.bias = torch.nn.Parameter(torch.ones(256))
     with pytest.raises(NotFused, match=r"conv1d\.bias"):
         fused(model)
+    with pytest.raises(tailbite.UnsupportedError, match=r"conv1d\.bias"):
+        KVCache(model)

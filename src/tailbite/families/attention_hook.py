@@ -28,9 +28,6 @@ _BYSTANDERS = {"position_ids", "cache_position", "token_type_ids", "mm_token_typ
 class PagedOffset(int):
     """The number of cached columns. Its type is all that tells a mask function which cache is in use."""
 
-    def tell_padding(self, mask: torch.Tensor | None) -> None:
-        """A cache may replace this, for the layers that come before the first with attention."""
-
 
 class _Opaque:
     """Stands where a model may expect a tensor, and says why it is none."""
@@ -90,7 +87,6 @@ def install(model: Any) -> None:
 def _mask(replaced: str, **arguments: Any) -> Any:
     if not isinstance(arguments.get("q_offset"), PagedOffset):
         return ALL_MASK_ATTENTION_FUNCTIONS[replaced](**arguments)
-    arguments["q_offset"].tell_padding(arguments.get("attention_mask"))
     window = arguments.get("local_size")
     expressible = arguments["mask_function"] is causal_mask_function or _is_window(window, **arguments)
     return Visibility(arguments.get("attention_mask"), window, expressible)

@@ -1,6 +1,7 @@
 """What the layers of a model need of a memory when its own code runs them, and the models that pages cannot serve."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint.placement import device_of
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.families import qwen3_5
+from tailbite.families.choice import FAMILIES
 from tailbite.families.llama import WITHOUT_WINDOWS
+from tailbite.families.parts import NotFused
+from tailbite.families.replaced import Replaced
 from tailbite.memory.centring import key_drift
 from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
@@ -25,9 +28,21 @@ def _working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float16 if dtype == torch.float32 and device.type == "cuda" else dtype
 
 
-def needs_of(model: PreTrainedModel, *, packed: bool) -> list[Needs]:
+def working_needs(needs: list[Needs]) -> list[Needs]:
+    return [
+        replace(each, pages=replace(each.pages, dtype=_working_dtype(each.pages.dtype, each.device)))
+        if each.pages
+        else each
+        for each in needs
+    ]
+
+
+def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool) -> list[Needs]:
     """For `packed` pages each layer's projections of keys and values run once, on noise."""
-    config, decoder = _decoder_config(model), model.get_decoder()
+    if replaced:
+        narrowed = model.dtype == torch.float32 and any(tensor.is_cuda for tensor in model.parameters())
+        return working_needs(replaced.needs(packed=packed or narrowed))
+    config, decoder = model.config.get_text_config(), model.get_decoder()
     context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
     window = None if config.model_type in WITHOUT_WINDOWS else getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
@@ -35,10 +50,6 @@ def needs_of(model: PreTrainedModel, *, packed: bool) -> list[Needs]:
     drifts: dict[tuple[str, int, torch.device], Tensor | None] = {}
     layers = []
     for number, (kind, block) in enumerate(zip(kinds, _blocks(decoder, config.num_hidden_layers), strict=False)):
-        if kind == "linear_attention":
-            like = torch.empty(0, device=resolve_device(device_of(block)))
-            layers.append(qwen3_5.delta_rule(block.linear_attn).needs(like, None, packed=packed))
-            continue
         (heads, size), device = _head_shape(config, number), resolve_device(device_of(block))
         if (key := (kind, size, device)) not in drifts:
             rates: Tensor | None = buffers.get(f"{kind}_inv_freq", buffers.get("inv_freq"))
@@ -105,23 +116,28 @@ def _blocks(decoder: nn.Module, count: int) -> list[nn.Module]:
     return list(blocks or [decoder] * count)
 
 
-def _decoder_config(model: PreTrainedModel) -> PreTrainedConfig:
+def replaced_in(model: PreTrainedModel) -> Replaced | None:
+    """None if all layers keep plain keys and values. Refuses a model that keeps more, unless its family runs that."""
     if not hasattr(model, "_can_set_attn_implementation"):
         raise InputError(f"KVCache takes a transformers model, not {type(model).__name__}")
     config = model.config.get_text_config()
-    has_delta_rule = config.model_type in qwen3_5.MODEL_TYPES and config.hidden_act in qwen3_5.ACTIVATIONS
-    served = {*_LAYER_TYPES, "linear_attention"} if has_delta_rule else _LAYER_TYPES
-    other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - served)
-    unserved = {
+    other_layers = sorted(set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES)
+    features = {
         "an encoder": model.config.is_encoder_decoder or getattr(config, "add_cross_attention", False),
         "no attention heads": not getattr(config, "num_attention_heads", None),
         "latent attention (MLA)": getattr(config, "kv_lora_rank", None),
         "layers that share keys and values": getattr(config, "num_kv_shared_layers", None),
         f"layers of type {', '.join(other_layers)}": other_layers,
+        "compressed attention": getattr(config, "compress_rates", None),
     }
-    for feature, present in unserved.items():
-        if present:
-            raise UnsupportedError(
-                f"{type(model).__name__} has {feature}, which KVCache does not serve; use transformers' own cache"
-            )
-    return config
+    if (feature := next((name for name, present in features.items() if present), None)) is None:
+        return None
+    try:
+        if model.config.model_type in FAMILIES and (replaced := Replaced(model)).places:
+            return replaced
+        since = ""
+    except NotFused as reason:
+        since = f" since {reason}"
+    raise UnsupportedError(
+        f"{type(model).__name__} has {feature}, which KVCache does not serve{since}; use transformers' own cache"
+    )

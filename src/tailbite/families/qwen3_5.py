@@ -3,14 +3,12 @@
 For text, the three positions of their RoPE are equal, and it is a plain one.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from tailbite.families.parts import NotFused, Parts
 from tailbite.layers.block import Block
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.delta import DeltaRule
-from tailbite.layers.linear import Linear
 
 MODEL_TYPES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
 ACTIVATIONS = ("silu", "swish")  # after the convolution
@@ -24,10 +22,7 @@ def _block(parts: Parts, layer: Any) -> Block:
     if (module := getattr(layer, "linear_attn", None)) is None:
         mixer: Any = parts.attention(layer.self_attn, parts.rope(), gated=True)
     else:
-        mixer = delta_rule(module, parts.linear)
-        parts.use(module, "A_log", "dt_bias")
-        parts.use(module.conv1d, "weight")
-        parts.use(module.norm, "weight")
+        mixer = parts.replacing(module, _delta_rule(parts, module))
     if hasattr(layer.mlp, "experts"):
         mlp = parts.softmax_mixture(layer.mlp, normalize=getattr(layer.mlp.gate, "norm_topk_prob", True))
     else:
@@ -35,9 +30,13 @@ def _block(parts: Parts, layer: Any) -> Block:
     return Block(mixer, mlp, parts.norm(layer.input_layernorm), parts.norm(layer.post_attention_layernorm))
 
 
-def delta_rule(module: Any, linear: Callable[..., Linear] = lambda *modules: Linear(modules)) -> DeltaRule:
+def _delta_rule(parts: Parts, module: Any) -> DeltaRule:
     if module.activation not in ACTIVATIONS:
         raise NotFused(f"its convolution is followed by {module.activation}")
+    parts.use(module, "A_log", "dt_bias")
+    parts.use(module.conv1d, "weight")
+    parts.use(module.norm, "weight")
+    linear = parts.linear
     if by_key_head := hasattr(module, "in_proj_qkvz"):
         inputs, gates = linear(module.in_proj_qkvz), linear(module.in_proj_ba)
     else:

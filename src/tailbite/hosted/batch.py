@@ -3,10 +3,12 @@
 Rows are batch-major: row = sequence * new + column.
 """
 
+from collections.abc import Callable
 from collections.abc import Sequence as Items
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -103,9 +105,10 @@ class Batch:
         real = self.padding.real_among(new, mask)
         counts = [new] * batch if real is None else real.sum(1).tolist()
         ends = [sequence.length + count for sequence, count in zip(self.sequences, counts, strict=True)]
-        if self.max_tokens is not None and max(ends) > self.max_tokens:
+        longest = max(ends)
+        if self.max_tokens is not None and longest > self.max_tokens:
             raise CapacityError(
-                f"the cache is full: it holds {self.max_tokens} tokens a sequence, and {max(ends)} are needed; "
+                f"the cache is full: it holds {self.max_tokens} tokens a sequence, and {longest} are needed; "
                 "raise max_tokens or shorten the input"
             )
         self.memory.extend(self.sequences, ends)
@@ -115,7 +118,8 @@ class Batch:
             rows = number * new + (np.arange(new) if real is None else np.flatnonzero(real[number]))
             cut = min(self.memory.most_at_once(sequence) or count, count)
             for part, start, own in zip(parts, (0, cut), (rows[:cut], rows[cut:]), strict=True):
-                part += [(Chunk(sequence, sequence.length + start, bytes(len(own))), own)] if len(own) else []
+                chunk = Chunk(sequence, sequence.length + start, bytes(len(own)), horizon=longest)
+                part += [(chunk, own)] if len(own) else []
             current.crossing += [sequence] if cut < count else []
         current.parts = [self._part(part, batch * new) for part in parts if part]
 
@@ -128,31 +132,37 @@ class Batch:
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
         """Stores k and v, and attends. All are [rows, heads, size]; `options` are those of `tailbite.attend`."""
-        current = self._begun()
+        self._begun()
         keys = self._fitting(layer, k, v, options.get("window"))
-        if keys.exact is not None and current.new > 1:
-            current.rings[keys] = keys.exact.clone()
-        if len(current.parts) == 1 and current.parts[0].rows is None:
-            return keys.attend(current.parts[0].steps[keys.device], q, k, v, **options)
-        out = q.new_zeros(*q.shape[:2], v.shape[2])
-        for number, (steps, rows) in enumerate(current.parts):
-            if number:
-                self.memory.pools.bank_of(keys).centre([sequence.seat for sequence in current.crossing])
-            own = slice(None) if rows is None else rows[keys.device]
-            out[own] = keys.attend(steps[keys.device], q[own], k[own], v[own], **options)
-        return out
+        return self._by_parts(layer, partial(keys.attend, **options), (q, k, v), (*q.shape[:2], v.shape[2]))
 
     def mix(self, layer: int, mixer: Mixer, x: Tensor) -> Tensor:
-        """Runs a recurrent mixer on x [rows, hidden]. Padding gives zeros."""
-        current = self._begun()
-        state, out = self.memory.pools.layers[layer], torch.zeros_like(x)
-        wanted = {name: shape for name, (shape, _) in mixer.needs(x, None, packed=False).recurrent.items()}
-        if x.device != state.device or wanted != {name: held.shape[1:] for name, held in state.recurrent.items()}:
-            raise InputError("the KVCache was made for another model or device; make a new one")
-        for steps, rows in current.parts:
-            own = slice(None) if rows is None else rows[x.device]
-            with torch.autocast(x.device.type, enabled=False):
-                out[own] = mixer(x[own], steps[x.device], state)
+        """Runs a mixer on x [rows, hidden] and the layer's state."""
+        state = self.memory.pools.layers[layer]
+
+        def run(step: Step, x: Tensor) -> Tensor:
+            turns = cast(dict[object, tuple[Tensor, Tensor]], step.turns)  # filled once for all layers
+            for rope in (rope for rope in mixer.ropes if rope not in turns):
+                cos, sin = rope(step.positions.to(rope.rates.device), step.horizons.to(rope.rates.device))
+                turns[rope] = cos.to(x.device), sin.to(x.device)
+            return mixer(x, step, state)
+
+        with torch.autocast(x.device.type, enabled=False):
+            return self._by_parts(layer, run, (x.contiguous(),), x.shape)
+
+    def _by_parts(self, layer: int, run: Callable[..., Tensor], inputs: Items[Tensor], shape: Items[int]) -> Tensor:
+        """run(step, *inputs) for each part of the pass. Padding gives zeros."""
+        current, state = self._begun(), self.memory.pools.layers[layer]
+        if (keys := state.keys) and keys.exact is not None and current.new > 1:
+            current.rings[keys] = keys.exact.clone()
+        if len(current.parts) == 1 and current.parts[0].rows is None:
+            return run(current.parts[0].steps[state.device], *inputs)
+        out = inputs[0].new_zeros(shape)
+        for number, (steps, rows) in enumerate(current.parts):
+            if number and keys:
+                self.memory.pools.bank_of(keys).centre([sequence.seat for sequence in current.crossing])
+            own = slice(None) if rows is None else rows[state.device]
+            out[own] = run(steps[state.device], *(each[own] for each in inputs))
         return out
 
     def _begun(self) -> _Pass:

@@ -11,12 +11,12 @@ from tailbite.cache import Bits
 from tailbite.cache.formats import parse_bits
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.families.attention_hook import NewTokens, PagedOffset, install
-from tailbite.families.needs import needs_of
-from tailbite.families.qwen3_5 import delta_rule
+from tailbite.families.needs import needs_of, replaced_in
 from tailbite.hosted import cached_text
 from tailbite.hosted.batch import Batch
-from tailbite.hosted.recurrence import route
+from tailbite.hosted.replacing import route
 from tailbite.hosted.watching import watch
+from tailbite.layers.block import Mixer
 
 _DRAFT_TOKENS = 64  # an assistant starts with 20, and may go on to draft more
 
@@ -60,15 +60,18 @@ class KVCache(Cache):
     def __init__(
         self, model: PreTrainedModel, *, bits: Bits = 4, max_tokens: int | None = None, exact_tokens: int | None = None
     ) -> None:
-        needs = needs_of(model, packed=parse_bits(bits) != (16, 16))
+        replaced = replaced_in(model)
+        needs = needs_of(model, replaced, packed=parse_bits(bits) != (16, 16))
         self.batch = Batch(needs, bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)
         self.bits = self.batch.memory.bits
         super().__init__(layers=[_Layer(self.batch) for _ in needs])
-        self._padding: torch.Tensor | None = None  # the mask of the pass that is about to begin
+        self.padding_mask: torch.Tensor | None = None  # of the pass that is about to begin, if it has replaced modules
+        busy = [number for number, each in enumerate(needs) if each.pages]
+        busy += [place.layer for place in replaced.places.values()] if replaced else []
+        self._first, self._last = min(busy), max(busy)  # the layers that begin and commit a pass
         install(model)
-        for block, each in zip(getattr(model.get_decoder(), "layers", ()), needs, strict=False):
-            if each.recurrent:
-                route(block.linear_attn)
+        if replaced:
+            route(model, replaced)
         watch(model)
 
     def __repr__(self) -> str:
@@ -120,9 +123,7 @@ class KVCache(Cache):
 
     @torch.compiler.disable
     def get_query_offset(self, layer_idx: int = 0) -> int:
-        offset = PagedOffset(self.batch.columns)
-        vars(offset)["tell_padding"] = partial(setattr, self, "_padding")
-        return offset
+        return PagedOffset(self.batch.columns)
 
     def has_previous_state(self, *_: Any, **__: Any) -> bool:
         return self.batch.columns > 0
@@ -130,7 +131,7 @@ class KVCache(Cache):
     @torch.compiler.disable
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
         """Nothing is written yet: only the attention function learns which tokens are padding."""
-        depth = None if layer_idx else len(self.layers)
+        depth = len(self.layers) if layer_idx == self._first else None
         new = NewTokens(partial(self._attend, layer_idx), key_states, value_states, depth)
         return new, new
 
@@ -139,21 +140,21 @@ class KVCache(Cache):
     ) -> torch.Tensor:
         """Store k and v, and attend. All are [batch, heads, new, size]; the result is [batch, new, heads, size]."""
         batch, _, new, _ = q.shape
-        if index == 0:
+        if index == self._first:
             self.batch.begin(batch, new, mask)
         out = self.batch.attend(index, _rows(q), _rows(k), _rows(v), **options)
-        if index == len(self.layers) - 1:
+        if index == self._last:
             self.batch.commit()
         return out.view(batch, new, *out.shape[1:])
 
     @torch.compiler.disable
     @torch.no_grad()
-    def recur(self, module: Any, x: torch.Tensor) -> torch.Tensor:
-        """What a recurrent module gives for x [batch, new, hidden], which advances its states here."""
-        if module.layer_idx == 0:
-            self.batch.begin(len(x), x.shape[1], self._padding)
-        out = self.batch.mix(module.layer_idx, delta_rule(module), x.flatten(0, 1))
-        if module.layer_idx == len(self.layers) - 1:
+    def mix(self, index: int, mixer: Mixer, x: torch.Tensor) -> torch.Tensor:
+        """What the mixer of a layer gives for x [batch, new, hidden], which it adds to what that layer keeps here."""
+        if index == self._first:
+            self.batch.begin(len(x), x.shape[1], self.padding_mask)
+        out = self.batch.mix(index, mixer, x.flatten(0, 1))
+        if index == self._last:
             self.batch.commit()
         return out.view(x.shape)
 

@@ -23,13 +23,13 @@ def watch(model: PreTrainedModel) -> None:
             model.prepare_inputs_for_generation = _StepInputs(model)
 
 
-def _paged(arguments: dict[str, Any]) -> Cache | None:
+def paged_cache(arguments: dict[str, Any]) -> Cache | None:
     cache = arguments.get("cache", arguments.get("past_key_values"))
     return cache if isinstance(getattr(cache, "batch", None), Batch) else None
 
 
 def _note_pass(model: PreTrainedModel, given: tuple[Any, ...], arguments: dict[str, Any]) -> None:
-    if (cache := _paged(arguments)) is None:
+    if (cache := paged_cache(arguments)) is None:
         return
     tokens, embedded = given[0] if given else arguments.get("input_ids"), arguments.get("inputs_embeds")
     cached, mask = cache.get_seq_length(), arguments.get("attention_mask")
@@ -64,7 +64,7 @@ class _StepInputs:
         return type(model).prepare_inputs_for_generation.__get__(model)
 
     def __call__(self, input_ids: Tensor, *given: Any, **arguments: Any) -> dict[str, Any]:
-        if (cache := _paged(arguments)) is None:
+        if (cache := paged_cache(arguments)) is None:
             return self._usual(input_ids, *given, **arguments)
         model, columns, cached = self._model(), input_ids.shape[1], cache.get_seq_length()
         new, keyword = arguments.get("next_sequence_length"), cache_keyword(model)

@@ -43,21 +43,21 @@ class DeltaRule:
         return []
 
     def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
-        return Needs(like.device, recurrent=States.needs(self._rule.sizes))
+        return Needs(like.device, recurrent=States.needs(self._sizes))
 
     def __call__(
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         batch = Batch(step.singles.lengths, step.seats, step.prompts.starts, step.prompts.seats)
         gates = self._gates(x, norm, batch)
-        widths = [self.key_size] * 2 + [self._rule.sizes.group * self.value_size] * 2
+        widths = [self.key_size] * 2 + [self._sizes.group * self.value_size] * 2
         tokens = Tokens(*self._parts(self.inputs([x], norm=norm), widths))
         out = advance(self._rule, tokens, gates, States(**state.recurrent), batch)
         del tokens  # a prompt's are large
         return joined(self.output([out], residual=residual))
 
     def _gates(self, x: Tensor, norm: Norm | None, batch: Batch) -> Gates | GateWeights:
-        layers, widths = self.gates.layers, [self._rule.sizes.group] * 2
+        layers, widths = self.gates.layers, [self._sizes.group] * 2
         weights = [cast(Tensor, layer.weight) for layer in layers if type(layer) is nn.Linear and layer.bias is None]
         inner_norm = norm.fusable(x) if norm else None
         if len(weights) == len(layers) and (inner_norm or not norm) and takes_weights(x, weights, batch):
@@ -70,7 +70,10 @@ class DeltaRule:
         return by_key_head(columns, self.key_heads, widths, interleaved=self.by_key_head)
 
     @cached_property
-    def _rule(self) -> Rule:
+    def _sizes(self) -> Sizes:
         group, taps = self.value_heads // self.key_heads, self.convolution.shape[-1]
-        sizes = Sizes(self.key_heads, group, self.key_size, self.value_size, taps)
-        return Rule.of(sizes, self.convolution, self.a_log, self.dt_bias, self.norm_weight, self.epsilon)
+        return Sizes(self.key_heads, group, self.key_size, self.value_size, taps)
+
+    @cached_property
+    def _rule(self) -> Rule:
+        return Rule.of(self._sizes, self.convolution, self.a_log, self.dt_bias, self.norm_weight, self.epsilon)
