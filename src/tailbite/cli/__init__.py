@@ -12,6 +12,7 @@ from tailbite.cli.bench import bench
 from tailbite.cli.evaluate import evaluate
 from tailbite.cli.generate import chat, generate
 from tailbite.cli.inspect import inspect
+from tailbite.cli.options import ungrouped
 from tailbite.cli.output import note, say
 from tailbite.cli.quantize import quantize
 from tailbite.cli.start import INTERRUPTED, started
@@ -29,7 +30,7 @@ _COMMANDS = {
     "bench": bench,
 }
 for _name, _command in _COMMANDS.items():
-    app.command(_name)(started(_command))  # type: ignore[arg-type]
+    app.command(_name)(started(ungrouped(_command)))  # type: ignore[arg-type]
 
 
 @app.callback(invoke_without_command=True)

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tailbite.cli.options import CacheBits, Device, DeviceMap, Model
+from tailbite.cli.loader import Loader
+from tailbite.cli.options import Loading, MaxNewTokens, Model, Samplers, System
 from tailbite.cli.output import note, say, size
 from tailbite.errors import CapacityError, InputError
 
@@ -18,14 +19,7 @@ if TYPE_CHECKING:
 
 _MOST_CHARACTERS = 1 << 23
 _UNTIMED = 4  # tokens that wait for the prompt, for kernels to compile and for a capture
-
-System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
-CacheTokens = Annotated[int | None, typer.Option(min=1, help="Fix the paged cache at this size. Default: it grows.")]
-MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
-Temperature = Annotated[float, typer.Option(help="0 takes the likeliest token.")]
-TopK = Annotated[int | None, typer.Option(help="Sample among this many tokens.")]
-TopP = Annotated[float, typer.Option(help="Sample among the likeliest tokens that hold this much probability.")]
-Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+_GREEDY, _LIVELY = Samplers(temperature=0.0, top_p=1.0), Samplers(temperature=0.7, top_p=0.9)
 
 
 def generate(
@@ -35,15 +29,10 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")
     ] = False,
-    cache_bits: CacheBits = None,
-    cache_tokens: CacheTokens = None,
     max_new_tokens: MaxNewTokens = 256,
-    temperature: Temperature = 0.0,
-    top_k: TopK = None,
-    top_p: TopP = 1.0,
-    seed: Seed = None,
-    device: Device = None,
-    device_map: DeviceMap = None,
+    samplers: Samplers = _GREEDY,
+    *,
+    loading: Loading,
 ) -> None:
     """Answer one prompt."""
     from tailbite.engine.checks import count_steps
@@ -54,13 +43,12 @@ def generate(
         raise InputError("--prompt is empty; give the text to answer")
     if raw and system is not None:
         raise InputError("--system needs the chat template; leave out --raw")
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    session = _Session(model, device, device_map, cache_bits, cache_tokens, sampling)
+    session = _Session(model, loading, samplers.options())
     if raw or (system is None and not session.tokenizer.chat_template):
         tokens = encode_text(session.tokenizer, prompt)
     else:
         tokens = encode_chat(session.tokenizer, [*_opening(system), {"role": "user", "content": prompt}])
-    count_steps(session.checkpoint.config, cache_tokens, len(tokens), max_new_tokens)  # a refusal comes before loading
+    count_steps(session.config, loading.cache_tokens, len(tokens), max_new_tokens)  # a refusal comes before loading
     with session:
         stream = session.ask(tokens, max_new_tokens)
         for piece in stream:
@@ -71,21 +59,15 @@ def generate(
 def chat(
     model: Model,
     system: System = None,
-    cache_bits: CacheBits = None,
-    cache_tokens: CacheTokens = None,
     max_new_tokens: MaxNewTokens = 1024,
-    temperature: Temperature = 0.7,
-    top_k: TopK = None,
-    top_p: TopP = 0.9,
-    seed: Seed = None,
-    device: Device = None,
-    device_map: DeviceMap = None,
+    samplers: Samplers = _LIVELY,
+    *,
+    loading: Loading,
 ) -> None:
     """Talk with a model, one line a message."""
     from tailbite.engine.text import encode_chat
 
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    session = _Session(model, device, device_map, cache_bits, cache_tokens, sampling)
+    session = _Session(model, loading, samplers.options())
     messages = _opening(system)
     encode_chat(session.tokenizer, [*messages, {"role": "user", "content": "Hello"}])  # a refusal comes before loading
     with session:
@@ -119,33 +101,21 @@ def _turn(session: "_Session", messages: list[dict[str, str]], line: str, most: 
     return [*asked, {"role": "assistant", "content": "".join(shown)}]
 
 
-class _Session:
-    """Making it checks all that can be checked without reading a weight. Entering it loads the model."""
+class _Session(Loader):
+    """Entering it loads the model."""
 
-    def __init__(
-        self, model: str, device: str | None, device_map: str | None, bits: str | None, cache_tokens: int | None,
-        sampling: dict[str, Any],
-    ) -> None:  # fmt: skip
-        from tailbite.cache.formats import parse_bits
-        from tailbite.checkpoint.folder import Checkpoint
-        from tailbite.checkpoint.placement import requested
-        from tailbite.engine.sampling import Sampling
-
-        Sampling(**sampling)
-        self._bits, self.cache_tokens = parse_bits(16 if bits is None else bits), cache_tokens
-        self._device, self._device_map, self._sampling = device, device_map, sampling
-        requested(device, device_map)
-        self.checkpoint = Checkpoint(model)
-        self.checkpoint.config  # noqa: B018  an unsupported architecture is named before its tokenizer fails
-        self.tokenizer = self.checkpoint.tokenizer()
+    def __init__(self, model: str, loading: Loading, sampling: dict[str, Any]) -> None:
+        super().__init__(model, loading)
+        self._sampling = sampling
 
     def __enter__(self) -> None:
-        from tailbite.checkpoint.loading import load
         from tailbite.engine.api import Engine
 
-        model = load(self.checkpoint, device=self._device, device_map=self._device_map)
+        model = self.load()
         self._weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        self._engine = Engine(model, self.tokenizer, cache_bits=self._bits, cache_tokens=self.cache_tokens, max_batch=1)
+        self._engine = Engine(
+            model, self.tokenizer, cache_bits=self.cache_bits, cache_tokens=self.cache_tokens, max_batch=1
+        )
 
     def __exit__(self, *_: object) -> None:
         self._engine.close()
