@@ -11,6 +11,7 @@ from torch import nn
 import tailbite
 from tailbite.bench.shapes import random_model
 from tailbite.families.choice import FAMILIES, decoder_of
+from tailbite.families.parts import NotFused
 from tailbite.families.traced.tracer import traced
 from tailbite.hosted import own_code
 
@@ -40,7 +41,6 @@ PLAIN = {
     "norms across heads": ("olmo2", {}),
     "interleaved rotary": ("glm4", {}),
     "parallel halves": ("cohere", {}),
-    "queries scaled far on": ("ministral3", {"max_position_embeddings": 1 << 18}),
     "other names": ("gpt2", {}),
 }
 
@@ -122,6 +122,12 @@ def test_other_blocks_run_through_their_own_code(case, monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "tailbite"):
         assert torch.equal(greedy(model, prompt), expected)
     assert decoder_of(model) is None and "is not fused" in caplog.text
+
+
+def test_a_trace_notices_queries_that_are_scaled_only_far_on():
+    model = tiny_model("ministral3", max_position_embeddings=1 << 18)
+    with pytest.raises(NotFused):
+        traced(model, list(model.modules()))
 
 
 def test_changes_to_a_model_are_noticed():

@@ -17,7 +17,7 @@ _LOADING = ("attn_implementation", "experts_implementation", "transformers_weigh
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")  # left over from training
 _RESERVED = ("self", "sub_configs", "attribute_map")
 # Language models with a tower for images, which transformers does not list among its causal language models.
-WRAPPERS = ("mistral3", "qwen3_vl", "qwen3_vl_moe")
+WRAPPERS = ("idefics3", "smolvlm", "mistral3", "qwen3_vl", "qwen3_vl_moe")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 

@@ -8,14 +8,22 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from tailbite.families import gemma, glm4_moe, llama, qwen3_5
+from tailbite.checkpoint.configuration import WRAPPERS
+from tailbite.families import gemma, gemma4, glm4_moe, laguna, llama, minimax_m2, qwen3_5
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
 
-FAMILIES: dict[str, Callable[[Parts], Decoder]] = {
-    name: family.build for family in (llama, gemma, glm4_moe, qwen3_5) for name in family.MODEL_TYPES
-}
+_MODULES = (
+    gemma,
+    gemma4,
+    glm4_moe,
+    laguna,
+    llama,
+    minimax_m2,
+    qwen3_5,
+)
+FAMILIES: dict[str, Callable[[Parts], Decoder]] = {name: each.build for each in _MODULES for name in each.MODEL_TYPES}
 _KNOWN_CODE = ("transformers.", "torch.", "tailbite.")
 
 
@@ -40,7 +48,8 @@ def fused(model: PreTrainedModel) -> Decoder:
     # A family knows transformers' code. Adapters bring classes of their own, and kernel libraries patch whole classes.
     forwards = {inspect.unwrap(kind.forward) for kind in {type(module) for module in modules}}
     known = all(getattr(forward, "__module__", "").startswith(_KNOWN_CODE) for forward in forwards)
-    if known and (build := FAMILIES.get(model.config.model_type)):
+    config = model.config.get_text_config() if model.config.model_type in WRAPPERS else model.config
+    if known and (build := FAMILIES.get(config.model_type)):
         return Parts(model).checked(build)
     return traced(model, modules)
 

@@ -3,9 +3,11 @@
 Gemma 2 caps its scores. Gemma 3 norms its heads instead, and has a RoPE for each kind of layer.
 """
 
+from functools import partial
 from typing import Any
 
 from tailbite.families.parts import Parts
+from tailbite.layers.attention import Attention
 from tailbite.layers.block import Block
 from tailbite.layers.decoder import Decoder
 
@@ -23,7 +25,7 @@ def _block(parts: Parts, layer: Any, kind: str) -> Block:
     if parts.config.model_type == "gemma2":
         attention = parts.attention(module, parts.rope(), window=window, soft_cap=module.attn_logit_softcapping)
     else:
-        attention = parts.attention(module, parts.rope(kind), window=window)
+        attention = parts.attention(module, parts.rope(kind), partial(Attention, two_way=True), window=window)
     return Block(
         attention,
         parts.mlp(layer.mlp),

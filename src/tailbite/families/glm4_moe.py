@@ -16,4 +16,4 @@ def build(parts: Parts) -> Decoder:
 def _block(parts: Parts, layer: Any) -> Block:
     attention = parts.attention(layer.self_attn, parts.rope())
     mlp = parts.sigmoid_mixture(layer.mlp) if hasattr(layer.mlp, "experts") else parts.mlp(layer.mlp)
-    return Block(attention, mlp, parts.norm(layer.input_layernorm), parts.norm(layer.post_attention_layernorm))
+    return parts.block(layer, attention, mlp)

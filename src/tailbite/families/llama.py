@@ -1,13 +1,19 @@
 """Llama's block, and the models that change little of it: a bias, head norms, a window, experts or no positions."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from tailbite.families.parts import Parts
+from tailbite.layers.attention import Attention
+from tailbite.layers.attention_variants import SharpeningAttention
 from tailbite.layers.block import Block
 from tailbite.layers.decoder import Decoder
 
-WITHOUT_WINDOWS = ("llama", "arcee")  # their code ignores a sliding_window in the configuration
-MODEL_TYPES = (*WITHOUT_WINDOWS, "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3")
+# Their code ignores a sliding_window in the configuration.
+WITHOUT_WINDOWS = ("llama", "arcee", "qwen3_vl_text", "qwen3_vl_moe_text")
+_WINDOWS_BY_LAYER = ("qwen2", "qwen2_moe", "qwen3", "smollm3")
+MODEL_TYPES = (*WITHOUT_WINDOWS, *_WINDOWS_BY_LAYER, "mistral", "ministral3", "mixtral", "phi3", "qwen3_moe")
 
 
 def build(parts: Parts) -> Decoder:
@@ -16,16 +22,25 @@ def build(parts: Parts) -> Decoder:
 
 def _block(parts: Parts, layer: Any, number: int) -> Block:
     rope = parts.rope() if getattr(layer.self_attn, "use_rope", True) else None
-    attention = parts.attention(layer.self_attn, rope, window=_window(parts.config, number))
+    attention = parts.attention(layer.self_attn, rope, _variant(parts.config), window=_window(parts.config, number))
     if hasattr(layer.mlp, "experts"):
         mlp = parts.softmax_mixture(layer.mlp, normalize=getattr(layer.mlp.gate, "norm_topk_prob", True))
     else:
         mlp = parts.mlp(layer.mlp)
-    return Block(attention, mlp, parts.norm(layer.input_layernorm), parts.norm(layer.post_attention_layernorm))
+    return parts.block(layer, attention, mlp)
+
+
+def _variant(config: Any) -> Callable[..., Attention]:
+    if config.model_type != "ministral3":
+        return Attention
+    rope = config.rope_parameters
+    return partial(
+        SharpeningAttention, slope=rope["llama_4_scaling_beta"], period=rope["original_max_position_embeddings"]
+    )
 
 
 def _window(config: Any, number: int) -> int | None:
     if config.model_type in WITHOUT_WINDOWS:
         return None
-    by_layer = config.model_type in ("qwen2", "qwen2_moe", "qwen3", "smollm3")
+    by_layer = config.model_type in _WINDOWS_BY_LAYER
     return config.sliding_window if not by_layer or config.layer_types[number] == "sliding_attention" else None

@@ -42,7 +42,8 @@ class Parts:
 
     def checked(self, build: Callable[["Parts"], Decoder]) -> Decoder:
         """Refuses a model that has a parameter which `build` leaves unused."""
-        if not getattr(self.config, "is_causal", True) or getattr(self.config, "use_bidirectional_attention", False):
+        both_ways = getattr(self.config, "use_bidirectional_attention", False)
+        if not getattr(self.config, "is_causal", True) or (both_ways and both_ways != "vision"):
             raise NotFused("its attention looks both ways")
         try:
             decoder = build(self)
@@ -81,16 +82,22 @@ class Parts:
             self._ropes[layer_type] = rope_of(self.body.rotary_emb, layer_type, self.model.device)
         return self._ropes[layer_type]
 
-    def attention(self, module: Any, rope: Rope | None, *, gated: bool = False, **options: Any) -> Attention:
-        """Of a module with the usual names. `options` are those of `tailbite.attend`."""
-        norms = (self.norm(module.q_norm), self.norm(module.k_norm)) if "q_norm" in module._modules else None
-        if norms and not (rope and norms[0].rms and norms[1].rms and norms[0].rms[0] == norms[1].rms[0]):
-            raise NotFused("its queries and keys are normed in an unusual way")
-        inputs = self.linear(*(getattr(module, name) for name in named(module, QKV) or QKV[0]))
+    def attention(
+        self, module: Any, rope: Rope | None, kind: Callable[..., Attention] = Attention, **options: Any
+    ) -> Attention:
+        """Of a module with the usual names. `options` are those of `tailbite.attend`.
+
+        `kind` makes a variant. Norms that have been given to it already are not head norms.
+        """
+        norms = None
+        if "q_norm" in module._modules and module.q_norm not in self._used:
+            norms = self.norm(module.q_norm), self.norm(module.k_norm)
+            if not (rope and norms[0].rms and norms[1].rms and norms[0].rms[0] == norms[1].rms[0]):
+                raise NotFused("its queries and keys are normed in an unusual way")
+        inputs = self.linear(*filter(None, (getattr(module, name) for name in named(module, QKV) or QKV[0])))
         heads = module.o_proj.in_features // module.head_dim
         key_heads, options = heads // module.num_key_value_groups, {"scale": module.scaling, **options}
-        output = self.linear(module.o_proj)
-        return Attention(inputs, output, heads, key_heads, module.head_dim, rope, norms, options, gated)
+        return kind(inputs, self.linear(module.o_proj), heads, key_heads, module.head_dim, rope, norms, options)
 
     def mlp(self, module: Any) -> Mlp:
         """Gated if it is just the usual layers around an activation that the kernels have."""
@@ -116,6 +123,10 @@ class Parts:
             return OpaqueMlp(self.use(module))
         self._used.update(child for child in module.children() if child is not expert)
         return Mixture(router, module.experts, shared)
+
+    def block(self, layer: Any, mixer: Mixer, mlp: Mlp) -> Block:
+        """With Llama's two norms."""
+        return Block(mixer, mlp, self.norm(layer.input_layernorm), self.norm(layer.post_attention_layernorm))
 
     @property
     def layers(self) -> list[Any]:

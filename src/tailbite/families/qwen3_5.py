@@ -6,6 +6,7 @@ For text, the three positions of their RoPE are equal, and it is a plain one.
 from typing import Any
 
 from tailbite.families.parts import NotFused, Parts
+from tailbite.layers.attention_variants import GatedAttention
 from tailbite.layers.block import Block
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.delta import DeltaRule
@@ -20,7 +21,7 @@ def build(parts: Parts) -> Decoder:
 
 def _block(parts: Parts, layer: Any) -> Block:
     if (module := getattr(layer, "linear_attn", None)) is None:
-        mixer: Any = parts.attention(layer.self_attn, parts.rope(), gated=True)
+        mixer: Any = parts.attention(layer.self_attn, parts.rope(), GatedAttention)
     else:
         mixer = parts.replacing(module, _delta_rule(parts, module))
     if hasattr(layer.mlp, "experts"):

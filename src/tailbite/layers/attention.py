@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
@@ -17,14 +18,17 @@ from tailbite.memory.state import LayerState
 from tailbite.memory.step import Step
 from tailbite.rowwise.output_gate import gate_heads
 
+# The queries, keys and values, each [rows, heads, size], and what `_gate` takes if the result has a gate.
+Heads = tuple[Tensor, Tensor, Tensor, Tensor | None]
+
 
 @dataclass(eq=False)
 class Attention:
     """output(attend(rope(head norms(inputs(x)))))
 
     The outputs of `inputs`, side by side, are the queries, keys and values. `options` are those of `tailbite.attend`.
-    The head norms are RMS norms with one epsilon, and come only with a RoPE. If it is `gated`, each head's query is
-    followed by a gate, whose sigmoid multiplies the head's result.
+    The head norms are RMS norms with one epsilon, and come only with a RoPE. With `two_way`, the tokens of an image
+    see each other. The variants replace `_project`, `_scaled` or `_gate`.
     """
 
     inputs: Linear
@@ -35,7 +39,7 @@ class Attention:
     rope: Rope | None
     head_norms: tuple[Norm, Norm] | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    gated: bool = False
+    two_way: bool = False
 
     @property
     def ropes(self) -> list[Rope]:
@@ -45,7 +49,7 @@ class Attention:
         drift = self.rope.drift(self.size, like.device) if self.rope and packed else None
         magnitudes = Magnitudes()
         if packed and norm:
-            _, keys, values = self._heads(self.inputs([noise_like(like, like.shape[-1])], norm=norm))
+            _, keys, values, _ = self._project(noise_like(like, like.shape[-1]), norm)
             turning = drift[1] * self.rope.context if self.rope and drift is not None else None
             magnitudes = measure(keys, values, turning, normed=bool(self.head_norms))
         pages = PageNeeds(
@@ -57,13 +61,23 @@ class Attention:
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         assert state.keys is not None
-        q, k, v = self._heads(self.inputs([x], norm=norm))
-        q, gates = q.view(len(q), self.heads, 2, self.size).unbind(2) if self.gated else (q, None)
+        q, k, v, gates = self._project(x, norm)
+        q = self._scaled(q, step)
         rotary = Rotary(q, *step.turns[self.rope], **self._norm_weights) if self.rope else None
         attended = state.keys.attend(step, q, k, v, rotary=rotary, **self.options)
         del q, k, v, rotary  # a prompt's are large
-        attended = attended if gates is None else gate_heads(attended, gates)
+        attended = attended if gates is None else self._gate(attended, gates)
         return joined(self.output([attended.flatten(1)], residual=residual))
+
+    def _project(self, x: Tensor, norm: Norm | None) -> Heads:
+        q, k, v = self._split(self.inputs([x], norm=norm), [self.heads, self.key_heads, self.key_heads])
+        return q, k, v, None
+
+    def _scaled(self, q: Tensor, step: Step) -> Tensor:
+        return q
+
+    def _gate(self, attended: Tensor, gates: Tensor) -> Tensor:
+        return gate_heads(attended, gates)
 
     @cached_property
     def _norm_weights(self) -> dict[str, Any]:
@@ -74,14 +88,12 @@ class Attention:
             found |= {name: weight.float() + offset if offset else weight, "eps": epsilon}
         return found
 
-    def _heads(self, columns: Columns) -> Sequence[Tensor]:
-        """Views [rows, heads, size] of the queries, keys and values. Each tensor ends where one of these does."""
-        counts, rows = [self.heads * (1 + self.gated), self.key_heads, self.key_heads], columns[0].shape[0]
-        if len(columns) not in (2, 3):
-            return joined(columns).view(rows, -1, self.size).split_with_sizes(counts, 1)
-        views = [each.view(rows, -1, self.size) for each in columns]
-        if len(views) == 3:
-            return views
-        if views[0].shape[1] == counts[0]:
-            return views[0], *views[1].chunk(2, 1)
-        return *views[0].split_with_sizes(counts[:2], 1), views[1]
+    def _split(self, columns: Columns, counts: list[int]) -> Sequence[Tensor]:
+        """Views [rows, heads, size] with so many heads each. Each tensor of `columns` ends where one of these does."""
+        if len(columns) > len(counts):
+            columns = [joined(columns)]
+        views: list[Tensor] = []
+        for each in (column.view(len(column), -1, self.size) for column in columns):
+            own = counts[len(views) :]
+            views += each.split_with_sizes(own[: list(accumulate(own)).index(each.shape[1]) + 1], 1)
+        return views
