@@ -63,6 +63,29 @@ def test_window_cap_and_sinks(backend, shape):
     check(q, kv, soft_cap=2.0, sinks=torch.randn(3).to(backend), **options)
 
 
+@pytest.mark.parametrize("layout", [{}, {"exact": (4, 32), "centred": True, "bits": (4, 4)}], ids=["plain", "kept"])
+@pytest.mark.parametrize("window", [None, 20])
+def test_queries_that_see_ahead(backend, layout, window):
+    q, kv, options = paged_batch(backend, [70, 2, 9], [110, 40, 9], heads=1, group=2, size=32, window=window, **layout)
+    ahead = ints([0] * 5 + [*range(59, -1, -1)] + [2, 1, 0, -3, 99] + [1, 0] + [8] * 9, backend)
+    check(q, kv, ahead=ahead, **options)
+
+
+def test_seeing_ahead_is_a_mask_of_blocks_within_the_window():
+    q, k, v = torch.randn(3, 12, 2, 8)
+    image, age = torch.tensor([0, 0, 1, 1, 1, 1, 1, 0, 2, 2, 2, 0]), torch.arange(12)[:, None] - torch.arange(12)
+    mask = ((age >= 0) | ((image[:, None] == image) & (image > 0))) & (age < 3)
+    out = attend(q, (k, v), ahead=torch.tensor([0, 0, 4, 3, 2, 1, 0, 0, 2, 1, 0, 0]), window=3)
+    torch.testing.assert_close(out, attend(q, (k, v), causal=False, mask=mask))
+
+
+@pytest.mark.parametrize(("bits", "queries"), [((4, 7), 1), ((3, "fp8"), 5)], ids=str)
+def test_heads_of_512_with_exact_tokens_and_centring(backend, bits, queries):
+    layout = {"heads": 1, "group": 8, "size": 512, "page_size": 64, "exact": (4, 32), "centred": True}
+    q, kv, options = paged_batch(backend, [queries], [75], bits=bits, **layout)
+    check(q, kv, **options)
+
+
 def test_alibi_from_the_row_inside_a_soft_cap(backend):
     q, kv, options = paged_batch(backend, *MIXED, heads=1, group=3, size=32)
     check(q, kv, alibi=alibi_slopes(3, backend), alibi_from_row=True, soft_cap=3.0, **options)

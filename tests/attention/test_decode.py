@@ -27,11 +27,14 @@ CASES = {
     "plain": {"size": 64, "group": 3, "dtype": torch.bfloat16, "turned": 64, "normed": True, "window": 50, "cap": 2.0},
     "planes": {"bits": (7, 3), **KEPT, "size": 64, "group": 9, "turned": 32, "window": 200, "sinks": True},
     "wide": {"bits": (2, 8), "exact": (0, 70), "size": 256, "group": 1, "flat_table": True},
+    "adjacent": {"bits": (4, 4), **KEPT, "size": 64, "turned": 32, "normed": True, "adjacent": True},
 }
 LENGTHS = [290, 1, 0, 37]
 
 
-def batch(device, *, turned=0, normed=False, cap=None, sinks=False, lengths=LENGTHS, seats=None, **layout):
+def batch(
+    device, *, turned=0, normed=False, adjacent=False, cap=None, sinks=False, lengths=LENGTHS, seats=None, **layout
+):
     """The arguments of one step. The request of length 0 is padding."""
     q, kv, options = paged_batch(device, [1] * len(lengths), lengths, **({"heads": 1, "group": 2} | layout))
     pages, requests, last = kv.pages, torch.arange(len(lengths), device=device), (kv.lengths - 1).clamp(min=0)
@@ -50,6 +53,8 @@ def batch(device, *, turned=0, normed=False, cap=None, sinks=False, lengths=LENG
     if turned:
         angles, weights = torch.rand(len(q), turned).to(device) * 6, torch.rand(2, q.shape[2]).to(q) + 0.5
         norms = {"query_norm": weights[0], "key_norm": weights[1].float(), "eps": 1e-2} if normed else {}
+        if adjacent:
+            norms |= {"adjacent": True, "value_norm": torch.rand(v.shape[2]).to(q) + 0.5}
         written["rotary"] = Rotary(q, angles.cos().to(q), angles.sin().to(q), **norms)
     return (q, k, v, slots.masked_fill(kv.lengths == 0, -1), kv), written, options
 
@@ -59,6 +64,7 @@ def expected_step(q, k, v, slots, kv, *, requests=None, exact_slots=None, rotary
     kv = deepcopy(kv)
     if rotary:
         q, k = rotary.apply(q, rotary.query_norm), rotary.apply(k, rotary.key_norm)
+        v = rotary.normed(v, rotary.value_norm)
     targets = [(kv.exact.pages, exact_slots, k, v)] if kv.exact else []
     if centring := kv.centring:
         k = (k - centring.key_mean[requests]) / centring.key_spread[requests] * centring.gains[0]

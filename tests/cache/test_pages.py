@@ -125,6 +125,30 @@ def test_one_write_turns_queries_and_keys_and_makes_the_copy(backend, size, turn
         torch.testing.assert_close(packed[1:], rows[1:], atol=0.03, rtol=0)
 
 
+@pytest.mark.parametrize(("size", "turned", "adjacent"), [(512, 512, False), (64, 64, True), (40, 24, True)])
+def test_one_write_norms_values_and_turns_adjacent_pairs(backend, size, turned, adjacent):
+    q, k = torch.randn(5, 3, size).to(backend, torch.float16).split([2, 1], 1)
+    v, weights = (3 * torch.randn(5, 1, 512)).to(q), torch.rand(512).to(backend) + 0.5
+    angles, key_norm = torch.rand(5, turned // 2).to(backend) * 6, weights[:size] if turned == size else None
+    expected = [q.double(), k.double(), torch.nn.functional.rms_norm(v.double(), (512,), weights.double(), 1e-6)]
+    for x, weight in zip(expected, (None, key_norm), strict=False):
+        if adjacent:
+            x[..., :turned] = x[..., :turned].unflatten(2, (-1, 2)).mT.flatten(2).clone()
+        if weight is not None:
+            x.copy_(torch.nn.functional.rms_norm(x, (size,), weight.double(), 1e-6))
+        pairs = torch.complex(*x[..., :turned].chunk(2, -1)) * torch.exp(1j * angles.double())[:, None]
+        x[..., :turned] = torch.cat([pairs.real, pairs.imag], -1)
+
+    waves = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
+    rotary = Rotary(q, *waves, key_norm=key_norm, value_norm=weights, adjacent=adjacent)
+    defined = rotary.apply(q, None), rotary.apply(k, key_norm), rotary.normed(v, weights)
+    pages, copy = (Pages.allocate(1, 8, 1, size, value_size=512, bits=bits, device=backend) for bits in (8, 16))
+    slots = torch.arange(5, device=backend)
+    pages.write(k, v, slots, copy=(copy, slots), rotary=rotary)
+    torch.testing.assert_close([(q, *copy.read(slots)), defined], [[x.half() for x in expected]] * 2)
+    torch.testing.assert_close(pages.read(slots), defined[1:], atol=0.05, rtol=0)
+
+
 def test_extreme_rows(backend):
     """A bf16 outlier beyond fp16, a constant, zeros, and a NaN that stays in its own group."""
     rows = torch.rand(4, 1, 64) * 5 - 1

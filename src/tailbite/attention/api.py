@@ -33,6 +33,7 @@ def attend(
     query_starts: [requests + 1]; request r owns these rows of q, and rows that none owns are not written.
         By default the rows divide evenly. A request's queries are its last positions.
     causal: a query sees no later key; true by default.
+    ahead: [tokens]; each query also sees so many of the tokens that follow it in its request, as within an image.
     window: a query sees its own token and the window - 1 before it (and later ones, unless causal).
     scale: multiplies q . k, with q_scale and k_scale; by default 1 / sqrt(size). v_scale multiplies the output.
     soft_cap: scores become soft_cap * tanh(score / soft_cap).

@@ -25,6 +25,7 @@ def describe(
     *,
     query_starts: Tensor | None = None,
     causal: bool = True,
+    ahead: Tensor | None = None,
     window: int | None = None,
     scale: float | None = None,
     q_scale: Scale = None,
@@ -57,6 +58,8 @@ def describe(
         check_indices("query_starts", query_starts, (requests + 1,), device)
     elif tokens % requests if requests else tokens:
         raise InputError(f"q has {tokens} rows for {requests} requests; pass query_starts to say how they divide")
+    if ahead is not None:
+        check_indices("ahead", ahead, (tokens,), device)
     if window is not None and (not isinstance(window, int | Integral) or window < 1):
         raise InputError(f"window counts the query's own token, so it must be a whole number from 1, not {window!r}")
     if soft_cap is not None and not 0 < soft_cap < float("inf"):
@@ -83,7 +86,7 @@ def describe(
         None if window is None else min(int(window), MAX_LENGTH), scale, tuple(score_scales),
         _scale("v_scale", v_scale, device), None if soft_cap is None else float(soft_cap),
         _per_head("sinks", sinks, q), mask, _per_head("alibi", alibi, q), rope, split,
-        alibi is not None and bool(alibi_from_row),
+        alibi is not None and bool(alibi_from_row), ahead if causal else None,
     )  # fmt: skip
 
 

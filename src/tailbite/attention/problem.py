@@ -52,6 +52,7 @@ class Problem:
     rope: Rope | None
     split: bool
     alibi_from_row: bool
+    ahead: Tensor | None  # only if causal
 
     @cached_property
     def each_request(self) -> list[Request]:
@@ -80,7 +81,16 @@ class Problem:
         """The keys that causality and the window leave to at least one of these queries of the request."""
         offset = request.length - request.queries
         start = 0 if self.window is None else max(offset + rows.start - self.window + 1, 0)
+        if self.ahead is not None and rows:
+            return range(start, int(self.last_seen(request, rows).max()) + 1)
         return range(start, offset + rows.stop if self.causal else request.length)
+
+    def last_seen(self, request: Request, rows: range) -> Tensor:
+        """The last position that each of these queries of the request sees."""
+        positions = torch.arange(rows.start, rows.stop, device=self.q.device) + (request.length - request.queries)
+        if self.ahead is not None:
+            positions += self.ahead[request.rows][rows.start : rows.stop].clamp(0, request.queries)
+        return positions.clamp(max=request.length - 1) if self.causal else positions.fill_(request.length - 1)
 
     def slots(self, request: Request, positions: Tensor) -> Tensor:
         size = self.pages.page_size

@@ -44,7 +44,7 @@ def _one_request(problem: Problem, request: Request) -> tuple[Tensor, Tensor]:
     rows, keys = torch.arange(len(q), device=q.device), torch.arange(request.length, device=q.device)
     positions = request.length - len(q) + rows
     age = positions[:, None] - keys
-    visible = (age >= 0) | (not problem.causal)
+    visible = keys <= problem.last_seen(request, range(len(q)))[:, None]
     if problem.window is not None:
         visible &= age < problem.window
     if problem.mask is not None:

@@ -28,12 +28,13 @@ _VALUES_PER_MICROSECOND = 150
 # The numbers of a job. A place is its keys' and its values' stores, a view of its slots, and its page size.
 SLOTS, PAGE_SIZE, PLACE_FIELDS = 2 * STORE_FIELDS, 2 * STORE_FIELDS + VIEW_FIELDS, 2 * STORE_FIELDS + VIEW_FIELDS + 1
 PAGES, COPY, VIEWS = range(ARGUMENTS, ARGUMENTS + 3 * PLACE_FIELDS, PLACE_FIELDS)
-KEYS, VALUES, REQUESTS, QUERIES, COS, SIN, QUERY_NORM, KEY_NORM, COUNTS = range(
-    VIEWS, VIEWS + 9 * VIEW_FIELDS, VIEW_FIELDS
+KEYS, VALUES, REQUESTS, QUERIES, COS, SIN, QUERY_NORM, KEY_NORM, VALUE_NORM, COUNTS = range(
+    VIEWS, VIEWS + 10 * VIEW_FIELDS, VIEW_FIELDS
 )
 (
-    TOKENS, HEADS, KEY_SIZE, VALUE_SIZE, MEMBERS, TURNED, REQUEST_COUNT, KEY_MEAN, VALUE_MEAN, KEY_SPREAD, FACTORS,
-) = range(COUNTS, COUNTS + 11)  # fmt: skip
+    TOKENS, HEADS, KEY_SIZE, VALUE_SIZE, MEMBERS, TURNED, ADJACENT, REQUEST_COUNT, KEY_MEAN, VALUE_MEAN, KEY_SPREAD,
+    FACTORS,
+) = range(COUNTS, COUNTS + 12)  # fmt: skip
 KEY_GAIN, VALUE_GAIN, EPS = range(3)  # the float64 numbers at FACTORS
 ROW = 4 * MAX_HEAD_SIZE  # bytes of scratch memory for a head. There are five: the head, a spare, cos, sin, a norm
 
@@ -50,11 +51,12 @@ def write(transfer: Transfer) -> None:
     ]
     tokens, heads, size = keys.shape
     if rotary is None:
-        job += *[0] * 5 * VIEW_FIELDS, tokens, heads, size, values.shape[2], 0, 0
+        job += *[0] * 6 * VIEW_FIELDS, tokens, heads, size, values.shape[2], 0, 0, 0
     else:
-        for tensor in (rotary.queries, rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm):
+        for tensor in (rotary.queries, rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm, rotary.value_norm):
             job += view_fields(tensor)
         job += tokens, heads, size, values.shape[2], rotary.queries.shape[1] // heads, rotary.cos.shape[1]
+        job += [int(rotary.adjacent)]
     if centring is None:
         job += 0, 0, 0, 0
     else:
@@ -78,11 +80,8 @@ def _kernel() -> Kernel:
 
 
 @subroutine
-def _turn(job: Any, norm: int, floats: int) -> None:
-    """Rotary.apply on the head at `floats`, before its rounding."""
-    size, half = job[KEY_SIZE], job[TURNED] // 2
+def _normalize(job: Any, norm: int, size: int, floats: int) -> None:
     x, weight = pointer(floats, np.float32), pointer(floats + 4 * ROW, np.float32)
-    cos, sin = pointer(floats + 2 * ROW, np.float32), pointer(floats + 3 * ROW, np.float32)
     if job[norm]:
         load_numbers(job[norm], job[norm + 1], size, floats + 4 * ROW)
         squares = 0.0
@@ -91,6 +90,19 @@ def _turn(job: Any, norm: int, floats: int) -> None:
         shrink = np.float32(1 / np.sqrt(squares / size + pointer(job[FACTORS], np.float64)[EPS]))
         for i in range(size):
             x[i] = x[i] * shrink * weight[i]
+
+
+@subroutine
+def _turn(job: Any, norm: int, floats: int) -> None:
+    """Rotary.apply on the head at `floats`, before its rounding."""
+    half, x, spare = job[TURNED] // 2, pointer(floats, np.float32), pointer(floats + ROW, np.float32)
+    cos, sin = pointer(floats + 2 * ROW, np.float32), pointer(floats + 3 * ROW, np.float32)
+    if job[ADJACENT]:
+        for i in range(half):
+            x[i], spare[i] = x[2 * i], x[2 * i + 1]
+        for i in range(half):
+            x[i + half] = spare[i]
+    _normalize(job, norm, job[KEY_SIZE], floats)
     for i in range(half):
         low, high = x[i], x[i + half]
         x[i], x[i + half] = low * cos[i] - high * sin[i], high * cos[i + half] + low * sin[i + half]
@@ -143,8 +155,11 @@ def _write(job: Any) -> None:
             for side in range(2):
                 rows, size = KEYS + side * VIEW_FIELDS, job[KEY_SIZE + side]
                 load_numbers(job[rows], address(job, rows, token, head, zero), size, floats)
-                if side == 0 and job[TURNED]:
-                    _turn(job, integer(KEY_NORM), floats)
+                if job[VALUE_NORM if side else TURNED]:
+                    if side:
+                        _normalize(job, integer(VALUE_NORM), size, floats)
+                    else:
+                        _turn(job, integer(KEY_NORM), floats)
                     store_numbers(job[rows], floats, size, floats + ROW)
                     load_numbers(job[rows], floats + ROW, size, floats)
                 _put(job, integer(COPY), side, token, head, _saturated(job, side, floats))

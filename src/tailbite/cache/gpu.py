@@ -46,6 +46,7 @@ class Arguments(NamedTuple):
     query_norm: Tensor | None
     key_norm: Tensor | None
     eps: float
+    value_norm: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Settings:
     page_size: int
     overlap: bool
     turned: int  # dimensions that RoPE turns
+    adjacent: bool
     key_size: int
     key_block: int
     key_bits: int
@@ -80,14 +82,15 @@ def plan(writing: bool, transfer: Transfer, card: Card) -> Launch:
     steps = MOST_STEPS if blocks * heads > 64 * card.processors else 1
     key_mean, key_spread, value_mean = (None, None, None) if centring is None else centring.tensors
     key_gain, value_gain = (1.0, 1.0) if centring is None else centring.gains
-    key_copy = value_copy = copy_slots = queries = cos = sin = query_norm = key_norm = None
-    copy_pages, copy_page_size, group, turned, eps = 0, 1, 0, 0, 0.0
+    key_copy = value_copy = copy_slots = queries = cos = sin = query_norm = key_norm = value_norm = None
+    copy_pages, copy_page_size, group, turned, eps, adjacent = 0, 1, 0, 0, 0.0, False
     if copy is not None:
         key_copy, value_copy, copy_slots = strided(copy.keys.data), strided(copy.values.data), copy.slots
         copy_pages, copy_page_size, _, _ = copy.keys.data.shape
     if rotary is not None:
         queries, cos, sin = strided(rotary.queries), strided(rotary.cos), strided(rotary.sin)
-        query_norm, key_norm, eps = rotary.query_norm, rotary.key_norm, float(rotary.eps)
+        query_norm, key_norm, value_norm = rotary.query_norm, rotary.key_norm, rotary.value_norm
+        eps, adjacent = float(rotary.eps), rotary.adjacent
         group, turned = rotary.queries.shape[1] // heads, rotary.cos.shape[1]
     arguments = Arguments(
         key_rows=key_rows, key_data=key_data, key_scales=key_scales,
@@ -98,10 +101,10 @@ def plan(writing: bool, transfer: Transfer, card: Card) -> Launch:
         key_gain=float(key_gain), value_gain=float(value_gain),
         key_copy=key_copy, value_copy=value_copy, copy_slots=copy_slots,
         copy_capacity=copy_pages * copy_page_size, copy_page_size=copy_page_size,
-        queries=queries, cos=cos, sin=sin, query_norm=query_norm, key_norm=key_norm, eps=eps,
+        queries=queries, cos=cos, sin=sin, query_norm=query_norm, key_norm=key_norm, eps=eps, value_norm=value_norm,
     )  # fmt: skip
     overlap = card.overlaps and not INTERPRETED
-    settings = _settings(writing, step_rows, page_size, overlap, turned, *key_format, *value_format)
+    settings = _settings(writing, step_rows, page_size, overlap, turned, adjacent, *key_format, *value_format)
     grid = (-(-blocks // steps) * heads, 2 + group, 1)
     return Launch(kernel.copy_rows, grid, arguments, settings, WARPS, STAGES, overlap)
 

@@ -23,13 +23,13 @@ def copy_rows(a: tl.tuple, C: tl.constexpr) -> None:
     first = tl.program_id(0) // a.heads * a.steps * C.rows
     if tl.program_id(1) == 0:
         _copy_side(
-            a, a.key_rows, a.key_data, a.key_scales, a.key_copy, a.key_mean, a.key_spread, a.key_gain, a.cos, first,
-            head, C.key_size, C.key_block, C.key_bits, C.key_fp8, C,
+            a, a.key_rows, a.key_data, a.key_scales, a.key_copy, a.key_mean, a.key_spread, a.key_gain, a.cos,
+            a.key_norm, first, head, C.key_size, C.key_block, C.key_bits, C.key_fp8, C,
         )  # fmt: skip
     elif tl.program_id(1) == 1:
         _copy_side(
-            a, a.value_rows, a.value_data, a.value_scales, a.value_copy, a.value_mean, None, a.value_gain, None, first,
-            head, C.value_size, C.value_block, C.value_bits, C.value_fp8, C,
+            a, a.value_rows, a.value_data, a.value_scales, a.value_copy, a.value_mean, None, a.value_gain, None,
+            a.value_norm, first, head, C.value_size, C.value_block, C.value_bits, C.value_fp8, C,
         )  # fmt: skip
     elif a.queries is not None:
         for step in range(a.steps):
@@ -43,7 +43,7 @@ def copy_rows(a: tl.tuple, C: tl.constexpr) -> None:
 @triton.jit
 def _copy_side(
     a: tl.tuple, rows: tl.tuple, data: tl.tuple, scales: tl.tuple, copy: tl.tuple, mean: tl.tensor, spread: tl.tensor,
-    gain: tl.tensor, cos: tl.tuple, first: tl.tensor, head: tl.tensor,
+    gain: tl.tensor, cos: tl.tuple, norm: tl.tensor, first: tl.tensor, head: tl.tensor,
     SIZE: tl.constexpr, BLOCK: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
     for step in range(a.steps):
@@ -52,9 +52,12 @@ def _copy_side(
         at, real = _in_rows(rows, token, head), where[3]
         if C.writing:
             if cos is not None:
-                x = _load_turned(a, at, token, a.key_norm, C)
+                x = _load_turned(a, at, token, norm, C)
             else:
                 x = load_rows(at, real if copy is None else token < a.tokens, SIZE, BLOCK)
+                if norm is not None:
+                    wide, column = x.to(tl.float32), tl.arange(0, BLOCK)
+                    x = (wide * _shrink(a, wide, SIZE) * tl.load(norm + column, column < SIZE, 0.0)).to(x.dtype)
             if copy is not None:
                 second = _locate(a.copy_slots + token, token < a.tokens, head, a.copy_capacity, a.copy_page_size)
                 _store_rows(_in_pages(copy, second), x, second[3], SIZE)
@@ -97,14 +100,24 @@ def _load_turned(a: tl.tuple, at: tl.tensor, token: tl.tensor, norm: tl.tuple, C
     """Rotary.apply on the rows at these pointers."""
     live, column = token < a.tokens, tl.arange(0, C.key_block)
     own, partner = load_rows(at, live, C.key_size, C.key_block), (column + C.turned // 2) % C.turned
-    x, other = own.to(tl.float32), tl.load(at[:, None] + partner, live[:, None], 0.0).to(tl.float32)
+    partner_at = partner
+    if C.adjacent:
+        own_at = tl.where(column < C.turned, column % (C.turned // 2) * 2 + column // (C.turned // 2), column)
+        own = tl.load(at[:, None] + own_at, live[:, None] & (column < C.key_size), 0.0)
+        partner_at = (own_at ^ 1) % C.turned
+    x, other = own.to(tl.float32), tl.load(at[:, None] + partner_at, live[:, None], 0.0).to(tl.float32)
     if norm is not None:
-        shrink = tl.rsqrt(tl.sum(x * x, 1) / C.key_size + a.eps)[:, None]
+        shrink = _shrink(a, x, C.key_size)
         x *= shrink * tl.load(norm + column, column < C.key_size, 0.0)
         other *= shrink * tl.load(norm + partner)
     cos = load_rows(_in_rows(a.cos, token, 0), live, C.turned, C.key_block)
     sin = load_rows(_in_rows(a.sin, token, 0), live, C.turned, C.key_block)
     return tl.where(column < C.turned, x * cos + tl.where(column < C.turned // 2, -other, other) * sin, x).to(own.dtype)
+
+
+@triton.jit
+def _shrink(a: tl.tuple, x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(tl.sum(x * x, 1) / SIZE + a.eps)[:, None]
 
 
 @triton.jit

@@ -48,8 +48,9 @@ def write(transfer: Transfer) -> None:
         None if rotary is None else rotary.queries,
         [keys, values, place.slots, None if copy is None else copy.slots, requests],
         [] if centring is None else list(centring.tensors),
-        [] if rotary is None else [rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm],
+        [] if rotary is None else [rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm, rotary.value_norm],
         0.0 if rotary is None else rotary.eps, *((1.0, 1.0) if centring is None else centring.gains),
+        rotary is not None and rotary.adjacent,
     )  # fmt: skip
 
 
@@ -61,7 +62,7 @@ def _write(
     key_data: Tensor, key_scales: Tensor | None, value_data: Tensor, value_scales: Tensor | None,
     key_copy: Tensor | None, value_copy: Tensor | None, queries: Tensor | None,
     inputs: list[Tensor | None], statistics: list[Tensor], rotation: list[Tensor | None], eps: float,
-    key_gain: float, value_gain: float,
+    key_gain: float, value_gain: float, adjacent: bool,
 ) -> None:  # fmt: skip
     keys, values, slots, copy_slots, requests, *rotation_given = cast(list[Tensor], inputs + rotation)
     stores = Store(key_data, key_scales, size=keys.shape[2]), Store(value_data, value_scales, size=values.shape[2])
@@ -69,7 +70,16 @@ def _write(
     if key_copy is not None and value_copy is not None:
         copy = PageSlots(Store(key_copy), Store(value_copy), copy_slots)
     if queries is not None:
-        cos, sin, query_norm, key_norm = rotation_given
-        rotary = Rotary(queries, cos, sin, query_norm=query_norm, key_norm=key_norm, eps=eps)
+        cos, sin, query_norm, key_norm, value_norm = rotation_given
+        rotary = Rotary(
+            queries,
+            cos,
+            sin,
+            query_norm=query_norm,
+            key_norm=key_norm,
+            value_norm=value_norm,
+            eps=eps,
+            adjacent=adjacent,
+        )
     centring = Centring(statistics[0], statistics[1], statistics[2], (key_gain, value_gain)) if statistics else None
     run(True, Transfer(PageSlots(*stores, slots), keys, values, centring, requests, copy, rotary))

@@ -93,7 +93,7 @@ class Pages:
 
         centring: is taken off first; `requests` [tokens] says whose statistics each row takes.
         copy: 16-bit pages and slots that get the rows too, with no centring: the exact tokens.
-        rotary: is applied to the keys before all else, and to its queries.
+        rotary: is applied to the keys and values before all else, and to its queries.
         """
         ops.write(self.transfer(keys, values, slots, centring=centring, requests=requests, copy=copy, rotary=rotary))
 
@@ -117,7 +117,7 @@ class Pages:
                 raise InputError("copy must be pages of 16 bits, not packed or FP8 ones")
             second = PageSlots(copy[0].keys, copy[0].values, copy[1])
         if rotary is not None:
-            rotary.check(keys)
+            rotary.check(keys, values)
         return Transfer(PageSlots(self.keys, self.values, slots), keys, values, centring, requests, second, rotary)
 
     def read(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tailbite.cache import Centring, Pages
 from tailbite.cache.formats import Store
-from tailbite.memory.centring import estimate, gain
+from tailbite.memory.centring import gain
 from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.page_table import PAGE_SIZE, PageTable
 from tailbite.memory.state import PagedLayer
@@ -100,15 +100,13 @@ class Bank:
         """Estimates the statistics of seats whose rings hold the whole sample, and then writes that to the pages."""
         assert self.ring is not None and self.centring is not None
         ring, first, at_once = self.ring, self.layers[0], max(_SAMPLES // len(self.layers), 1)
-        drift = first.needs.drift
-        drift = drift if drift is not None and drift.shape[1] == first.needs.key_size else None
         for start in range(0, len(seats), at_once):
             some = np.array(seats[start : start + at_once])
             rows, slots = self._places(some.repeat(ring.latest), np.tile(np.arange(ring.first, ring.kept), len(some)))
             samples = self.seated[0][:, rows[: len(some) * ring.latest : ring.latest], ring.first : ring.kept].flatten(
                 0, 1
             )
-            for statistic, found in zip(self.centring.tensors, estimate(*first.halves(samples), drift), strict=True):
+            for statistic, found in zip(self.centring.tensors, first.statistics(samples), strict=True):
                 statistic[rows[:: ring.latest]] = found
             self.pages.write(*first.halves(samples.flatten(0, 1)), slots, centring=self.centring, requests=rows)
 

@@ -11,6 +11,7 @@ from tailbite.attention import ExactTokens, PagedKV, append_and_attend, attend
 from tailbite.cache import Centring, Pages, Rotary
 from tailbite.cache.codes import LARGEST
 from tailbite.cache.formats import Width
+from tailbite.memory.centring import estimate
 from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.page_table import PAGE_SIZE
@@ -57,6 +58,12 @@ class PagedLayer:
         """The keys and the values of exact rows."""
         return rows[..., : self.needs.key_size], rows[..., self.needs.key_size :]
 
+    def statistics(self, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The tensors of a Centring, from the exact rows [sequences, tokens, ...] that are their samples."""
+        drift = self.needs.drift
+        fits = drift is not None and drift.shape[1] == self.needs.key_size
+        return estimate(*self.halves(samples), drift if fits else None)
+
     def attend(
         self, step: Step, q: Tensor, k: Tensor, v: Tensor, *, rotary: Rotary | None = None, **options: Any
     ) -> Tensor:
@@ -66,7 +73,10 @@ class PagedLayer:
             q, k = q / key_scale, k * key_scale
         elif key_scale != 1:
             k, options = k * key_scale, {**options, "k_scale": 1 / key_scale}
-        v = v if value_scale == 1 else v * value_scale
+        if value_scale != 1 and rotary is not None and rotary.value_norm is not None:
+            rotary = replace(rotary, value_norm=rotary.value_norm.float() * value_scale)
+        elif value_scale != 1:
+            v = v * value_scale
         if not given == k.dtype == v.dtype == dtype:  # an fp32 model on a GPU, or autocast
             q, k, v = ((x.clamp(-LARGEST, LARGEST) if dtype == torch.float16 else x).to(dtype) for x in (q, k, v))
         if step.shape.prompts:
@@ -107,16 +117,40 @@ class PagedLayer:
                 k, v, step.slots[self.table], centring=centring, requests=step.seats, copy=copy, rotary=rotary
             )
             self.exact[prompts.returned[0]] = borrowed[prompts.returned[1]]
-            exact = self._exact_tokens(borrowed[:wide].unflatten(0, (shape.prompts, -1)))
+            rings = borrowed[:wide].unflatten(0, (shape.prompts, -1))
+            if centring is not None and step.images is not None and step.images.ahead is not None:
+                self._centre_within(step, rings)
+            exact = self._exact_tokens(rings)
         if centring is not None:
             key_mean, key_spread, value_mean = (tensor.index_select(0, prompts.seats) for tensor in centring.tensors)
             centring = replace(centring, key_mean=key_mean, key_spread=key_spread, value_mean=value_mean)
         # Idle rows are never written, and must not bring NaN to a router.
         out = (q.new_zeros if shape.singles else q.new_empty)(*q.shape[:2], v.shape[2])
         if shape.singles:  # first, since the rows of idle singles may be a prompt's
-            attend(q[: shape.singles], self._singles(step), out=out[: shape.singles], **options)
+            attend(q[: shape.singles], self._singles(step), out=out[: shape.singles], **options | {"ahead": None})
         table = prompts.tables[self.table]
         view = PagedKV(
             self.pages, table, prompts.lengths, table_starts=prompts.table_starts, exact=exact, centring=centring
         )
         return attend(q, view, query_starts=prompts.starts, out=out, **options)
+
+    @torch.autocast("cpu", enabled=False)
+    def _centre_within(self, step: Step, rings: Tensor) -> None:
+        """`Bank.centre` for the prompts that pass the end of their sample, as an image that cannot be cut makes them.
+
+        Their borrowed rings have not gone round, so row j holds token j. All those are written to the pages again.
+        """
+        assert self.ring is not None and self.centring is not None
+        prompts, ring, seats = step.prompts, self.ring, step.prompts.seats.long()
+        passing = (prompts.lengths - prompts.starts.diff() < ring.kept) & (prompts.lengths > ring.kept)
+        estimated = self.statistics(rings[:, ring.first : ring.kept])
+        for statistic, found in zip(self.centring.tensors, estimated, strict=True):
+            # Idle prompts share a seat with another, so the new rows are sent by way of a spare one.
+            wider = torch.cat([statistic, statistic[:1]]).index_copy_(0, seats.where(passing, len(statistic)), found)
+            statistic.copy_(wider[:-1])
+        positions, table = torch.arange(rings.shape[1], device=self.device), prompts.tables[self.table]
+        pages = table[(prompts.table_starts[:-1, None] + positions // PAGE_SIZE).clamp(max=len(table) - 1)]
+        held = passing[:, None] & (positions < prompts.lengths[:, None])
+        slots = (pages * PAGE_SIZE + positions % PAGE_SIZE).where(held, -1).flatten()
+        requests = seats[:, None].expand_as(held).flatten().contiguous()
+        self.pages.write(*self.halves(rings.flatten(0, 1)), slots, centring=self.centring, requests=requests)

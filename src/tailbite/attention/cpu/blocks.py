@@ -79,12 +79,13 @@ class _QueryBlock:
         problem, request, exact = self.problem, self.request, self.problem.exact
         seen = problem.keys_seen(request, self.rows)
         first, latest = (0, 0) if exact is None else (exact.first, exact.latest)
-        for piece in _pieces(max(seen.start, first), seen.stop - latest):
+        own_stop = request.length - request.queries + self.rows.stop
+        for piece in _pieces(max(seen.start, first), seen.stop if exact is None else own_stop - latest):
             keys = torch.arange(piece.start, piece.stop)
             scores, values = self._read(problem.pages, problem.slots(request, keys), keys, paged=True)
             yield self._bias_and_mask(scores, keys, paged=True), values, True
         if exact is not None and seen:
-            recent = max(seen.start, first, seen.stop - len(self.rows) + 1 - latest)
+            recent = max(seen.start, first, own_stop - len(self.rows) + 1 - latest)
             keys = torch.tensor([*range(seen.start, min(first, seen.stop)), *range(recent, seen.stop)])
             scores, values = self._read(exact.pages, exact.slots(request.seat, keys), keys, paged=False)
             yield self._bias_and_mask(scores, keys, paged=False), values, False
@@ -119,7 +120,7 @@ class _QueryBlock:
             by_head.masked_fill_(~problem.mask_at(self.request, rows, keys), -torch.inf)
         if len(self.rows) > 1:  # a single query was given only the keys that it sees
             age = self.positions[:, None] - keys
-            hidden = age < 0 if problem.causal else torch.zeros_like(age, dtype=torch.bool)
+            hidden = keys > problem.last_seen(self.request, self.rows)[:, None]
             if problem.window is not None:
                 hidden |= age >= problem.window
             if exact is not None:

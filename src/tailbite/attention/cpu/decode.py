@@ -47,7 +47,7 @@ Scratch: TypeAlias = tuple[int, int, int, int]  # the addresses of those numbers
 
 
 def serves(problem: Problem) -> bool:
-    return problem.mask is None and problem.alibi is None and problem.rope is None
+    return all(option is None for option in (problem.mask, problem.alibi, problem.rope, problem.ahead))
 
 
 def run(problem: Problem, requests: list[Request], out: Tensor, lse: Tensor | None) -> None:

@@ -69,6 +69,7 @@ class Arguments(NamedTuple):
     weights: Address
     seats: Tensor | None
     last_seat: int
+    value_norm: Tensor | None
 
 
 _NO_ROWS, _NO_VIEW = Rows(), View()

@@ -39,13 +39,26 @@ template <int NORM> __device__ void load_turned(Head& x, const Arguments& a, int
     float squares = 0;
     UNROLL for (int j = 0; j < GROUPS; j++) {
       const int i = 32 * j + lane_id(), partner = (i + TURNED / 2) % TURNED, column = min(i, TURNED - 1);
-      float other = number(row, partner);
+      const auto place = [](int i) { return ADJACENT && i < TURNED ? i % (TURNED / 2) * 2 + i / (TURNED / 2) : i; };
+      if (ADJACENT) x[j] = number(row, place(i));
+      float other = number(row, place(partner));
       squares += x[j] * x[j];
       if constexpr (NORM > 0) x[j] *= number<NORM>(norm, i), other *= number<NORM>(norm, partner);
       const float cos = number<COS_KIND>(a.cos.at(request, 0), column), sin = number<SIN_KIND>(a.sin.at(request, 0), column);
       if (i < TURNED) x[j] = x[j] * cos + (i < TURNED / 2 ? -other : other) * sin;
     }
     const float shrink = NORM > 0 ? rsqrtf(warp_sum(squares) / SIZE + float(a.eps)) : 1;
+    UNROLL for (float& value : x) value = to_float<BF16>(to_pair<BF16>(value * shrink, 0));
+  }
+}
+
+// Rotary.normed on a value.
+__device__ inline void load_value(Head& x, const Arguments& a, const u8* row) {
+  load_head(x, row);
+  if constexpr (VALUE_NORM_KIND > 0) {
+    float squares = 0;
+    UNROLL for (int j = 0; j < GROUPS; j++) squares += x[j] * x[j], x[j] *= number<VALUE_NORM_KIND>(a.value_norm, 32 * j + lane_id());
+    const float shrink = rsqrtf(warp_sum(squares) / SIZE + float(a.eps));
     UNROLL for (float& value : x) value = to_float<BF16>(to_pair<BF16>(value * shrink, 0));
   }
 }
@@ -299,7 +312,7 @@ struct Recent {
 
   __device__ void prepare(int warp) {
     if (!APPENDING || warp < WARPS - 2) return;
-    if (warp % 2) load_head(fresh, a.values.at(request, key_head()));
+    if (warp % 2) load_value(fresh, a, a.values.at(request, key_head()));
     else load_turned<KEY_NORM_KIND>(fresh, a, request, a.keys.at(request, key_head()), a.key_norm);
     UNROLL for (int j = 0; j < GROUPS; j++)
       reinterpret_cast<u16*>(shared_memory<Shared>().fresh[warp % 2])[32 * j + lane_id()] = to_pair<BF16>(fresh[j], 0);

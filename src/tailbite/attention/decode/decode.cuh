@@ -31,6 +31,7 @@ struct Arguments {
   float2* weights;  // [heads, parts]: the largest score in units of log2, and the sum of the weights
   const int* seats;
   i64 last_seat;
+  const void* value_norm;
 
   __device__ int recent_part(int request) const { return int(budget + requests) + request; }
   __device__ u32 part_at(int head, int part) const { return head * recent_part(RECENT ? requests : 0) + part; }

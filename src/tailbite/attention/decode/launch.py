@@ -99,7 +99,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
     else:
         exact_keys, exact_values = view_of(exact.pages.keys.data), view_of(exact.pages.values.data)
         exact_pages, exact_rows, first, latest = exact.pages.count, exact.pages.page_size, exact.first, exact.latest
-    cos, sin, query_norm, key_norm = _rotary_tensors(transfer)
+    cos, sin, query_norm, key_norm, value_norm = _rotary_tensors(transfer)
     key_mean, key_spread, value_mean = (None, None, None) if centring is None else centring.tensors
     key_gain, value_gain = (1.0, 1.0) if centring is None else centring.gains
     arguments = Arguments(
@@ -116,7 +116,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
         key_gain=float(key_gain), value_gain=float(value_gain), eps=0.0 if rotary is None else float(rotary.eps),
         scale=problem.scale, v_factor=float(problem.v_scale), soft_cap=problem.soft_cap or 0.0,
         sums=scratch, weights=Address(scratch.data_ptr() + 4 * parts * heads * size),
-        seats=problem.seats, last_seat=(count_seats(exact, centring) or 1) - 1,
+        seats=problem.seats, last_seat=(count_seats(exact, centring) or 1) - 1, value_norm=value_norm,
     )  # fmt: skip
     attend_parts.launch(q.device, (chunks, parts), arguments)
     merge_parts.launch(q.device, (heads, requests), arguments)
@@ -124,7 +124,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
 
 def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> tuple[Kernel, Kernel]:
     q, keys, values = problem.q, problem.pages.keys, problem.pages.values
-    cos, sin, query_norm, key_norm = _rotary_tensors(transfer)
+    cos, sin, query_norm, key_norm, value_norm = _rotary_tensors(transfer)
     members = q.shape[1] // problem.pages.heads
     return _kernels(
         card, GROUPS=keys.size // GROUP, MEMBERS=members, CHUNK=_chunk(members), BF16=q.dtype == torch.bfloat16,
@@ -135,7 +135,8 @@ def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> t
         EXACT=problem.exact is not None, CENTRED=problem.centring is not None, CAPPED=problem.soft_cap is not None,
         SINK_KIND=_kind(problem.sinks), APPENDING=transfer is not None, TURNED=0 if cos is None else cos.shape[1],
         COS_KIND=_kind(cos), SIN_KIND=_kind(sin),
-        QUERY_NORM_KIND=_kind(query_norm), KEY_NORM_KIND=_kind(key_norm), SEATED=problem.seats is not None,
+        QUERY_NORM_KIND=_kind(query_norm), KEY_NORM_KIND=_kind(key_norm), VALUE_NORM_KIND=_kind(value_norm),
+        ADJACENT=bool(transfer and transfer.rotary and transfer.rotary.adjacent), SEATED=problem.seats is not None,
     )  # fmt: skip
 
 
@@ -160,7 +161,9 @@ def _kernels(card: Card, **constants: int) -> tuple[Kernel, Kernel]:
 
 def _rotary_tensors(transfer: Transfer | None) -> tuple[Tensor | None, ...]:
     rotary = None if transfer is None else transfer.rotary
-    return (None,) * 4 if rotary is None else (rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm)
+    if rotary is None:
+        return (None,) * 5
+    return rotary.cos, rotary.sin, rotary.query_norm, rotary.key_norm, rotary.value_norm
 
 
 def _room(problem: Problem) -> int:

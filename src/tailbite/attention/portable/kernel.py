@@ -46,7 +46,12 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
     mask_at = query.to(tl.int64) * length
     if a.mask_starts is not None:
         mask_at += tl.load(a.mask_starts + request).to(tl.int64) * C.mask_bits
-    rows = (position, q_head, mask_at, query)
+    last, farthest = position, newest  # that each row sees, and that any does
+    if a.ahead is not None:
+        later = tl.minimum(tl.maximum(tl.load(a.ahead + q_row, real, 0), 0), queries).to(tl.int32)
+        last = tl.minimum(position + later, length - 1)
+        farthest = tl.max(last)
+    rows = (position, q_head, mask_at, query, last)
 
     # Some row reads each of the keys start to stop - 1 from the pages, and all rows read clear_start to clear_stop - 1.
     start, clear_start, stop, clear_stop = a.first, a.first, length, length
@@ -54,10 +59,12 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
         start, clear_start = tl.maximum(start, oldest + 1 - a.window), tl.maximum(start, newest + 1 - a.window)
     if C.causal:
         stop, clear_stop = newest + 1 - a.latest, oldest + 1 - a.latest
+    if a.ahead is not None and a.exact_keys is None:
+        stop = farthest + 1
     blocks = tl.maximum(tl.cdiv(stop, C.block_keys) - start // C.block_keys, 0)
     # The blocks of exact tokens follow those of the pages, and the pieces share all of them evenly.
     skipped = tl.maximum(oldest + 1 - a.latest - a.first, 0)  # keys between the first tokens and the latest
-    every = blocks if a.exact_keys is None else blocks + tl.cdiv(tl.maximum(newest + 1 - skipped, 0), EXACT_BLOCK)
+    every = blocks if a.exact_keys is None else blocks + tl.cdiv(tl.maximum(farthest + 1 - skipped, 0), EXACT_BLOCK)
     begin = piece * (every // pieces) + tl.minimum(piece, every % pieces)
     end = begin + every // pieces + (piece < every % pieces).to(tl.int32)
 
@@ -74,7 +81,7 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
         )
         top, total, sums = _attend_pages(a, q_at, real, scale, rows, request, seat, head, span, C)
     if a.exact_keys is not None and end > blocks:
-        share = (tl.maximum(begin - blocks, 0), end - blocks, skipped, oldest, newest)
+        share = (tl.maximum(begin - blocks, 0), end - blocks, skipped, oldest, farthest)
         top, total, sums = _attend_exact(a, (top, total, sums), q_at, real, scale, rows, seat, head, share, C)
     # The best key's weight is about 1, so the floor only meets rows that saw nothing.
     result, lse = sums * (1 / tl.maximum(total, 1e-30))[:, None], top + tl.log2(total)
@@ -132,7 +139,9 @@ def _attend_pages(
         if (first < clear_start) | (first + C.block_keys > clear_stop):
             age = rows[0][:, None] - key
             seen = tl.broadcast_to(live[None, :], age.shape)
-            if C.causal:
+            if a.ahead is not None and a.exact_keys is None:
+                seen &= key <= rows[4][:, None]
+            elif C.causal:
                 seen &= age >= a.latest
             if a.window is not None:
                 seen &= age < a.window
@@ -164,13 +173,13 @@ def _attend_exact(
     seat: tl.tensor, head: tl.tensor, share: tl.tuple, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     top, total, sums = state
-    begin, end, skipped, oldest, newest = share
+    begin, end, skipped, oldest, farthest = share
     q, turned, factor, shift = _prepare_queries(a, q_at, real, scale, rows[0], 0, False, C)
     for block in tl.range(begin, end, num_stages=2):
         key = block * EXACT_BLOCK + tl.arange(0, EXACT_BLOCK)
         key = tl.where(key < a.first, key, key + skipped)
-        live, age = key <= newest, rows[0][:, None] - key
-        seen = (age >= 0) & ((key < a.first) | (age < a.latest))
+        live, age = key <= farthest, rows[0][:, None] - key
+        seen = (age >= 0 if a.ahead is None else key <= rows[4][:, None]) & ((key < a.first) | (age < a.latest))
         if a.window is not None:
             live &= key > oldest - a.window
             seen &= age < a.window
@@ -274,7 +283,7 @@ def _bias(
     real: tl.tensor, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Applies ALiBi, the soft cap and the custom mask. Returns the scores and the factor that they still lack."""
-    position, q_head, mask_at, query = rows
+    position, q_head, mask_at, query, _last = rows
     scores = products
     if a.alibi is not None or a.soft_cap is not None:
         scores, factor = products * factor[:, None] + shift[:, None], tl.full(factor.shape, 1, tl.float32)
