@@ -26,9 +26,11 @@ class PageNeeds:
 class Needs:
     """`recurrent` gives the shape and type of each tensor that a sequence carries from token to token.
 
-    Those start as zeros. They cannot be taken back, so such a sequence can only be continued, or forked where it is.
+    Those start as zeros. Such a sequence can only be continued, or forked where it is, unless its mixer can keep a
+    `recurrent.log.Log`. `logged` then gives that log's heads and width.
     """
 
     device: torch.device
     pages: PageNeeds | None = None
     recurrent: Mapping[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
+    logged: tuple[int, int] | None = None

@@ -19,6 +19,7 @@ from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.page_table import PAGE_SIZE, Moves, PageTable
 from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import send
+from tailbite.recurrent.log import Log
 from tailbite.runtime.device import free_bytes
 
 
@@ -61,7 +62,7 @@ class Pools:
 
     @property
     def _recurrent(self) -> list[Tensor]:
-        return [tensor for layer in self.layers for tensor in layer.recurrent.values()]
+        return [tensor for layer in self.layers for tensor in (*layer.recurrent.values(), *(layer.log or ()))]
 
     def bank_of(self, layer: PagedLayer) -> Bank:
         return next(bank for bank in self.banks if layer in bank.layers)
@@ -104,11 +105,23 @@ class Pools:
                 bank.resize_seats(seats)
             for layer in self.layers:
                 layer.recurrent = {name: _resized(tensor, seats) for name, tensor in layer.recurrent.items()}
+                layer.log = layer.log and Log(*(_resized(tensor, seats) for tensor in layer.log))
         except torch.OutOfMemoryError:
             raise CapacityError(f"the states of {seats} sequences do not fit; use a smaller batch") from None
         self.seats = seats
         for table in self.tables:
             table.resize_seats(seats)
+
+    def widen_logs(self, undo: int, lengths: np.ndarray) -> None:
+        """`lengths` are those of all seats."""
+        sent, logged = self.on_devices(lengths), {layer: layer.logged for layer in self.layers if layer.logged}
+        try:
+            logs = [(each.log or Log.empty(sent[each.device], *sizes)).widened(undo) for each, sizes in logged.items()]
+        except torch.OutOfMemoryError:
+            raise CapacityError(f"the states have no room to take back {undo} tokens; draft fewer") from None
+        self.version += 1
+        for layer, log in zip(logged, logs, strict=True):
+            layer.log = log
 
     def copy_seats(self, pairs: Moves) -> None:
         seated = [tensor for bank in self.banks for tensor in bank.seated]

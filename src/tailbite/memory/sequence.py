@@ -15,6 +15,7 @@ class Sequence:
     # lies past its length may go on in that page; the others read no further than they have come, and copy it first.
     room: int = 0
     oldest_exact: int = 0  # the position from which its ring still holds the latest tokens
+    settled: int = 0  # the tokens that its recurrent states cannot take back
 
 
 class Chunk(NamedTuple):

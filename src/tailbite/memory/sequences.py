@@ -27,6 +27,8 @@ class Memory:
         self.ring = None if self.bits == (16, 16) else ring
         self.pools = Pools(needs, self.bits, self.ring, stacked)
         self.recurrent = any(each.recurrent for each in needs)
+        self.logged = 0  # the latest tokens that recurrent states can take back
+        self._can_log = self.recurrent and all(each.logged for each in needs if each.recurrent)
         self._undo = UNDO
         self._seated: dict[int, Sequence] = {}
         self._reserved = [0] * len(self.pools.tables)
@@ -43,6 +45,7 @@ class Memory:
         self.pools.copy_seats([(source.seat, copy.seat) for source, copy in zip(sources, copies, strict=True)])
         for source, copy in zip(sources, copies, strict=True):
             copy.length, copy.room, copy.oldest_exact = source.length, source.length, source.oldest_exact
+            copy.settled = source.settled
             for table in self.pools.tables:
                 table.share(source.seat, copy.seat, source.length)
         return copies
@@ -102,6 +105,8 @@ class Memory:
         if self.ring is not None:
             for sequence, start, tokens, *_ in chunks:
                 sequence.oldest_exact = max(sequence.oldest_exact, start + len(tokens) - self.ring.cycle)
+        for sequence, start, tokens, *_ in chunks if self.recurrent else ():
+            sequence.settled = max(sequence.settled, start + len(tokens) - self.logged)
         return describe(chunks, shape, self.ring, self.pools.tables)
 
     def commit(self, sequences: Items[Sequence], accepted: Items[int]) -> None:
@@ -115,8 +120,8 @@ class Memory:
                 self._free_behind(sequence)
 
     def can_truncate(self, sequence: Sequence, length: int) -> bool:
-        if self.recurrent:
-            return length in (0, sequence.length)
+        if 0 < length < sequence.settled:
+            return False
         return all(table.reaches(sequence.seat, length) for table in self.pools.tables)
 
     def lost_exact(self, sequence: Sequence, length: int) -> range:
@@ -135,17 +140,21 @@ class Memory:
             sequence.oldest_exact = min(sequence.oldest_exact, max(length + 1 - ring.latest, 0))
         if self.recurrent and not length:
             self.pools.clear_seats([seat])
+            sequence.settled = 0
         for table in tables:
             table.truncate(seat, length)
         sequence.length = sequence.room = length
 
     @torch.inference_mode(False)
     def allow_undo(self, tokens: int) -> None:
-        """Remakes the rings so that at least `tokens` can be taken back with no loss."""
-        self._undo = max(self._undo, tokens)
+        """Remakes the rings and the logs so that, from now on, at least `tokens` can be taken back with no loss."""
+        self._undo, lengths = max(self._undo, tokens), np.zeros(self.pools.seats, np.int64)
+        lengths[list(self._seated)] = [sequence.length for sequence in self._seated.values()]
+        if self._can_log and tokens > self.logged:
+            self.pools.widen_logs(tokens, lengths)
+            self.logged = tokens
         if (ring := self.ring) is not None and tokens > ring.undo:
-            self.ring, lengths = ring.widened(tokens - ring.undo), np.zeros(self.pools.seats, np.int64)
-            lengths[list(self._seated)] = [sequence.length for sequence in self._seated.values()]
+            self.ring = ring.widened(tokens - ring.undo)
             slots = self.pools.on_devices(ring.slots_in(self.ring, lengths))
             self.pools.version += 1
             for bank in self.pools.banks:

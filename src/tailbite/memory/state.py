@@ -16,6 +16,7 @@ from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.page_table import PAGE_SIZE
 from tailbite.memory.step import Step
+from tailbite.recurrent.log import Log
 
 
 @cache
@@ -31,6 +32,8 @@ class LayerState:
     def __init__(self, needs: Needs) -> None:
         self.device = needs.device
         self.keys: PagedLayer | None = None  # if it asked for pages
+        self.logged = needs.logged
+        self.log: Log | None = None  # once the memory has been asked to take tokens back
         self.recurrent = {
             name: torch.zeros(0, *shape, dtype=dtype, device=needs.device)
             for name, (shape, dtype) in needs.recurrent.items()
