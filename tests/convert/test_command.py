@@ -12,7 +12,7 @@ from tiny_models import write_tiny_model
 from typer.testing import CliRunner
 
 from tailbite.checkpoint.folder import Checkpoint
-from tailbite.cli import conversion
+from tailbite.cli.meter import Meter
 from tailbite.convert import LayerReport, Report, estimate
 from tailbite.convert.output.card import PLOT, describe
 from tailbite.convert.output.folder import WORK
@@ -106,8 +106,8 @@ def test_the_benchmark_names_what_it_skips(monkeypatch, capsys):
 
 def test_progress_tells_the_time_left(monkeypatch, capsys):
     now = 0
-    monkeypatch.setattr(conversion, "monotonic", lambda: now)
-    with conversion.Meter() as meter:
+    monkeypatch.setattr("tailbite.cli.meter.monotonic", lambda: now)
+    with Meter() as meter:
         for done in (0, 25, 26, 100):
             now = 60 * done
             meter.show("Quantizing", done, 100)
@@ -118,7 +118,7 @@ def test_a_terminal_gets_a_bar_that_an_error_clears(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     stream = sys.stderr
-    with pytest.raises(KeyboardInterrupt), conversion.Meter() as meter:
+    with pytest.raises(KeyboardInterrupt), Meter() as meter:
         meter.show("Quantizing", 0, 100)
         meter.show("Quantizing", 25, 100)
         raise KeyboardInterrupt

@@ -1,13 +1,9 @@
-"""What `tailbite quantize` shows: the plan, the progress and the closing table."""
+"""What `tailbite quantize` shows: the plan and the closing table."""
 
-import sys
 from collections import Counter
-from time import monotonic
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
-
-from tailbite.cli.output import note, size, table
+from tailbite.cli.meter import clock
+from tailbite.cli.output import size, table
 from tailbite.convert import Report, estimate
 from tailbite.convert.effort import PRUNING_COST
 from tailbite.convert.job import Job
@@ -37,62 +33,9 @@ def forecast(job: Job) -> list[tuple[str, str]]:
         ("Output", f"{size(plan.folder_size)} in {job.folder}"),
         ("Memory", f"about {memory}" + (f", for each of {ranks} ranks" if ranks > 1 else "")),
         ("Disk", f"{size(needs.disk)} while it runs"),
-        ("Time", f"about {_clock(estimate.seconds(plan, job.text, ranks))}"),
+        ("Time", f"about {clock(estimate.seconds(plan, job.text, ranks))}"),
     ]
     return rows + [("Warning", remark) for remark in job.remarks]
-
-
-class Meter:
-    """A bar on a terminal; in a log, a line every tenth of a long stage. A long stage leaves a line with its time."""
-
-    def __init__(self) -> None:
-        self._console = Console(stderr=True)
-        self._is_live = sys.stderr.isatty() and self._console.is_interactive
-        self._bar: Progress | None = None
-        self._stage = ""
-        self._started = self._shown = monotonic()
-        self._first = self._tenth = 0
-
-    def __enter__(self) -> "Meter":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._clear()
-
-    def show(self, stage: str, done: int, total: int) -> None:
-        now, tenth = monotonic(), 10 * done // total
-        if stage != self._stage:
-            self._stage, self._started, self._shown, self._first, self._tenth = stage, now, now, done, 0
-        if done == total:
-            self._clear()
-            if now - self._started >= 1:  # a refusal that follows the quick checks stays one line
-                note(f"{stage}: done in {_clock(now - self._started)}")
-        elif done > self._first:
-            left = (now - self._started) * (total - done) / (done - self._first)
-            line = f"{stage}: {100 * done // total}%, {_clock(left)} left"
-            if self._is_live:
-                self._draw(line, done / total)
-            elif now - self._shown >= 2 and tenth > self._tenth:
-                self._shown, self._tenth = now, tenth
-                note(line)
-
-    def _draw(self, line: str, share: float) -> None:
-        if self._bar is None:
-            columns = BarColumn(), TextColumn("{task.description}", markup=False)
-            self._bar = Progress(*columns, console=self._console, transient=True, redirect_stdout=False)
-            self._bar.add_task(line, total=1)
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], description=line, completed=share)
-
-    def _clear(self) -> None:
-        if self._bar is not None:
-            self._bar.stop()
-        self._bar = None
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
 def _listed(items: list[str]) -> str:
@@ -126,4 +69,4 @@ def summary(report: Report, seconds: float) -> list[str]:
     if report.pruned:
         lines.append(f"--effort fast pruned the search, which {PRUNING_COST}; --effort normal does not.")
     sizes = f"{size(report.size)} from {size(report.source_size)}"
-    return [*lines, f"Wrote {report.folder} at {report.bits:.2f} bits a weight: {sizes}, in {_clock(seconds)}."]
+    return [*lines, f"Wrote {report.folder} at {report.bits:.2f} bits a weight: {sizes}, in {clock(seconds)}."]

@@ -40,7 +40,8 @@ def quantize(
     device: Device = None,
 ) -> None:
     """Convert a model to EXL3 trellis weights. Repeat the command to resume it; use torchrun for several GPUs."""
-    from tailbite.cli.conversion import Meter, forecast, summary
+    from tailbite.cli.conversion import forecast, summary
+    from tailbite.cli.meter import Meter
     from tailbite.convert.job import Job
 
     started = monotonic()
