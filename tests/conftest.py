@@ -1,9 +1,12 @@
+import logging
 import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from tailbite.cli import main
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -39,3 +42,19 @@ def shared():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `tailbite` with the arguments, and gives its exit status, standard output and standard error."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    log = logging.getLogger("transformers")
+    level = log.level
+    yield run
+    log.setLevel(level)

@@ -14,7 +14,6 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 import tailbite
-from tailbite.cli import main
 
 TOKENS = torch.arange(3, 243, 20)[None]
 MULTIMODAL = Path(__file__).parents[1] / "released/f5f485b/gemma3"
@@ -39,20 +38,6 @@ def folder(request, originals, tmp_path):
 @pytest.fixture
 def plain(originals, tmp_path):
     return shutil.copytree(originals / "plain", tmp_path / "model")
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return stop.value.code, *capsys.readouterr()
-
-    log = logging.getLogger("transformers")
-    level = log.level
-    yield run
-    log.setLevel(level)
 
 
 def logits(folder):
