@@ -28,6 +28,9 @@ CacheBits = Annotated[
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")]
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
+Thinking = Annotated[
+    bool | None, typer.Option(help="Whether a model that can think does so. Default: as its chat template has it.")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +83,11 @@ def _bias(pair: str) -> tuple[int, float]:
         return int(token), float(number)
     except ValueError:
         raise InputError(f"--logit-bias takes a token's id and a number, as in 13=-2.5, not {pair!r:.80}") from None
+
+
+def thinking_options(thinking: bool | None) -> dict[str, Any]:
+    """The engine's options for a conversation."""
+    return {} if thinking is None else {"template_options": {"enable_thinking": thinking}}
 
 
 def ungrouped(command: Callable[..., None]) -> Callable[..., None]:
