@@ -40,7 +40,7 @@ class SharedMemory(Memory):
         self.pools.resize_seats(1)
         self._seat_bytes = self.pools.nbytes
         if tokens is not None:
-            counts = [min(pages_for(tokens), batch * t.at_most(tokens) + pages_for(chunk)) for t in self.pools.tables]
+            counts = self._page_counts(tokens, batch, chunk)
             self.pools.grow(counts, counts)
         if self._fixed or not self._seat_bytes:
             self.pools.resize_seats(batch + self._most_prefixes())
@@ -53,6 +53,11 @@ class SharedMemory(Memory):
     def pages_in_use(self) -> int:
         """By requests, as opposed to prefixes."""
         return sum(table.held_by(self._running_seats()) for table in self.pools.tables)
+
+    def bytes_if_fixed(self, tokens: int, batch: int, chunk: int) -> int:
+        """What a memory of the same layers would take if it were made with these."""
+        pages = int(np.dot(self._page_counts(tokens, batch, chunk), self._page_bytes))
+        return pages + (batch + self._snapshots_beside(pages)) * self._seat_bytes
 
     def admit(self, tokens: np.ndarray, key: object, *, reuse: bool = True) -> Admission:
         """A sequence with the longest known prefix of `tokens`, and with pages for the rest and one more token."""
@@ -153,5 +158,10 @@ class SharedMemory(Memory):
 
     def _most_prefixes(self) -> int:
         pages = sum(len(table.pool) * size for table, size in zip(self.pools.tables, self._page_bytes, strict=True))
-        budget = (pages if self._fixed else self._idle_bytes) // _SNAPSHOT_SHARE
-        return min(max(budget // max(self._seat_bytes, 1), _LEAST_PREFIXES), _MOST_PREFIXES)
+        return self._snapshots_beside(pages if self._fixed else self._idle_bytes)
+
+    def _snapshots_beside(self, page_bytes: int) -> int:
+        return min(max(page_bytes // _SNAPSHOT_SHARE // max(self._seat_bytes, 1), _LEAST_PREFIXES), _MOST_PREFIXES)
+
+    def _page_counts(self, tokens: int, batch: int, chunk: int) -> list[int]:
+        return [min(pages_for(tokens), batch * t.at_most(tokens) + pages_for(chunk)) for t in self.pools.tables]
