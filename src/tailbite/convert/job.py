@@ -19,6 +19,7 @@ from tailbite.convert.calibration.datasets import DEFAULT_DATASET, user_path
 from tailbite.convert.calibration.sampling import pieces_at_once, write_rows
 from tailbite.convert.calibration.text import Passages, rows_from_passages
 from tailbite.convert.effort import choose_effort
+from tailbite.convert.migration import adopt_blocks
 from tailbite.convert.output import card, occupants, shards
 from tailbite.convert.output.folder import WORK, Output, check_disk, nearest_folder
 from tailbite.convert.output.inherited import inherited_files
@@ -63,7 +64,7 @@ class Job:
         if bits is not None and size is not None:
             raise InputError("give the bits or the size, not both")
         check_rates(bits := 4.0 if bits is None else bits, head_bits, codebook, embed_bits)
-        most = None if size is None else parse_size(size)
+        self._most = most = None if size is None else parse_size(size)
         if not isinstance(seed, int) or not 0 <= seed < 2**32:
             raise InputError(f"the seed must be a whole number from 0 to {2**32 - 1}, not {seed!r}")
         self.ranks, self._output = Ranks(device), Output(user_path(output), overwrite=overwrite)
@@ -130,6 +131,13 @@ class Job:
         driver, draft_checksum = self._check(work, partial(notify, "Checking weights"))
         rows = self._calibration_rows(work, partial(notify, "Writing calibration text"))
         plan = self._measure(driver, rows, work, partial(notify, "Measuring sensitivity"))
+        plan = replace(plan, settled=ranks.share_json(work and adopt_blocks(plan, work)))
+        if work and self._most and plan.folder_size > self._most:
+            warnings.warn(
+                f"with the blocks that an earlier release finished, the model may take {plan.folder_size:,} bytes, "
+                f"which is more than {self._most:,}; for less, convert it again",
+                stacklevel=1,
+            )
 
         def recall(index: int) -> Measured:
             return Measured(unpack(ranks.share(work.read(f"sensitivity-{index}") if work else b"")))
@@ -173,6 +181,7 @@ class Job:
         settings = json.dumps(source.checkpoint.raw_config, sort_keys=True).encode()
         return {
             "bits": plan.target_bits,
+            "size": self._most,
             "head bits": plan.head_bits,
             "embed bits": plan.embed_bits,
             "codebook": plan.codebook,

@@ -4,7 +4,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -28,6 +28,7 @@ from tailbite.trellis.linear.module import MARKED_CODEBOOKS, TrellisLinear
 from tailbite.trellis.linear.tensors import layer_tensors
 
 DRAFT_BITS = 4.0  # a draft's errors cost only speed
+_MOST_GIVEN_UP = 0.5  # bits a weight, by the blocks that are left, for finished ones that took more than their share
 _UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 # Bounds on what headers, JSON files and reports take.
 _TEXT_A_TENSOR, _TEXT_A_MODEL = 800, 16_000
@@ -51,6 +52,7 @@ class ConversionPlan:
     seed: int
     costs: Mapping[str, float] | None = None  # of each layer's errors, once they are measured
     embed_bits: int = UNQUANTIZED
+    settled: Mapping[str, float] = field(default_factory=dict)  # the rates of the blocks that are finished
 
     def __post_init__(self) -> None:
         if self.packed_embedding and self.head_bits == UNQUANTIZED and self.source.head_is_tied:
@@ -86,8 +88,18 @@ class ConversionPlan:
 
     @cached_property
     def rates(self) -> dict[str, float]:
-        task = self.source.blocks, self.target_bits, self.codebook
-        rates = allocate(*task) if self.costs is None else allocate_by_cost(*task, self.costs)
+        blocks = self.source.blocks
+        rates = self._allocate(blocks, self.target_bits)
+        if any(rates[key] != bits for key, bits in self.settled.items()):  # an earlier release chose them
+            done = [layer for layers in blocks for layer in layers if layer.key in self.settled]
+            rates = dict(self.settled)
+            if left := self._weights - sum(layer.padded_weights for layer in done):
+                spare = self.target_bits * self._weights - sum(rates[each.key] * each.padded_weights for each in done)
+                lowest, *_, highest = allowed_rates(self.codebook)
+                rest = [[layer for layer in layers if layer.key not in rates] for layers in blocks]
+                rates |= self._allocate(
+                    rest, min(max(spare / left, self.target_bits - _MOST_GIVEN_UP, lowest), highest)
+                )
         rates |= {layer.key: DRAFT_BITS for layer in self.source.drafts.layers}
         return rates | ({} if self.head_bits == UNQUANTIZED else {self.source.head.key: self.head_bits})
 
@@ -215,6 +227,10 @@ class ConversionPlan:
     @property
     def _weights(self) -> int:
         return sum(layer.padded_weights for layers in self.source.blocks for layer in layers)
+
+    def _allocate(self, blocks: list[list[SourceLayer]], bits: float) -> dict[str, float]:
+        task = blocks, bits, self.codebook
+        return allocate(*task) if self.costs is None else allocate_by_cost(*task, self.costs)
 
     def _describe(self, key: str) -> dict[str, Any]:
         entry: dict[str, Any] = {

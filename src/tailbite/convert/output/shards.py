@@ -2,18 +2,21 @@
 
 import json
 import os
+import shutil
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
-from tailbite.checkpoint.files import DTYPES, INDEX, WEIGHTS, as_bytes
+from tailbite.checkpoint.files import DTYPES, INDEX, MAX_HEADER_BYTES, WEIGHTS, as_bytes
 from tailbite.convert.output.work import flush
 
 SHARD_BYTES = 8192 * 2**20
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
+Place = tuple[Path, int, torch.Tensor]  # a tensor's file, its offset there, and its shape and type
 
 
 def header_of(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, int]]:
@@ -28,27 +31,34 @@ def header_of(tensors: Mapping[str, torch.Tensor]) -> tuple[bytes, dict[str, int
     return struct.pack("<Q", len(text)) + text, offsets
 
 
-def _no_shorter(header: bytes, file: Path, offsets: Mapping[str, int]) -> bytes:
-    """The header, padded to the length of the file's own if that lays the same tensors out alike.
+def _trellises(folder: Path) -> dict[str, Place]:
+    """Where an earlier run laid out its trellises. Its files end early, so the safetensors library cannot open them."""
+    places = {}
+    for file in sorted(folder.glob("*.safetensors")):
+        # A file whose header is damaged is taken to be laid out as now. The checksums then tell whether it was.
+        with suppress(struct.error, ValueError, LookupError, TypeError, AttributeError, RuntimeError):
+            with file.open("rb") as stream:
+                (length,) = struct.unpack("<Q", stream.read(8))
+                header = json.loads(stream.read(min(length, MAX_HEADER_BYTES)))
+            for name in (name for name in header if name.endswith(".trellis")):
+                meta = torch.empty(header[name]["shape"], dtype=torch.int16, device="meta")
+                places[name] = file, 8 + length + abs(int(header[name]["data_offsets"][0])), meta
+    return places
 
-    Saved blocks then stay in place when a later release writes a shorter name for a type, as F16 for a router's BF16.
-    """
-    try:
-        with file.open("rb") as stream:
-            (length,) = struct.unpack("<Q", stream.read(8))
-            old = json.loads(stream.read(min(length, 2 * len(header))))
-        alike = {name: entry["data_offsets"][0] for name, entry in old.items() if name != "__metadata__"} == offsets
-    except (OSError, struct.error, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return header
-    return (
-        struct.pack("<Q", length) + header[8:].ljust(length)
-        if alike and len(header) - 8 < length < 2 * len(header)
-        else header
-    )
+
+def _read(file: Path, offset: int, meta: torch.Tensor) -> torch.Tensor:
+    tensor = torch.zeros(meta.shape, dtype=meta.dtype)
+    with file.open("rb") as stream:
+        stream.seek(offset)
+        stream.readinto(as_bytes(tensor))
+    return tensor
 
 
 class ShardWriter:
-    """Lays out all files from the tensors' shapes and types; the values come in any order, or are there."""
+    """Lays out all files from the tensors' shapes and types; the values come in any order, or are there.
+
+    Trellises that an earlier release wrote to other places are moved to their present ones.
+    """
 
     def __init__(self, folder: Path, modules: Mapping[str, Mapping[str, torch.Tensor]], shard_bytes: int) -> None:
         """modules: each module's meta tensors by full name. A module is never split over two files."""
@@ -62,17 +72,29 @@ class ShardWriter:
             shards[-1] |= tensors
             filled += size
 
-        self._places: dict[str, tuple[Path, int, torch.Tensor]] = {}
+        self._places: dict[str, Place] = {}
+        starts = []
         for number, shard in enumerate(shards, 1):
-            name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS
-            self._start(folder / name, shard)
+            file = folder / (f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else WEIGHTS)
+            header, offsets = header_of(shard)
+            starts.append((file, header, len(header) + sum(meta.nbytes for meta in shard.values())))
+            self._places |= {name: (file, len(header) + offset, shard[name]) for name, offset in offsets.items()}
+        self._pending = set(self._places)
+        earlier = folder.with_name(f"{folder.name}-earlier")  # which is still there if its copying was interrupted
+        moved = any(self._places.get(name, place)[:2] != place[:2] for name, place in _trellises(folder).items())
+        if moved and not earlier.exists():
+            folder.rename(earlier)
+            folder.mkdir()
+        for start in starts:
+            _start(*start)
+        if earlier.exists():
+            self._take_over(earlier)
         if len(shards) > 1:
             index = {
                 "metadata": {"total_size": sum(meta.nbytes for _, _, meta in self._places.values())},
                 "weight_map": {name: file.name for name, (file, _, _) in sorted(self._places.items())},
             }
             (folder / INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
-        self._pending = set(self._places)
         self.files = {file for file, _, _ in self._places.values()} | ({folder / INDEX} if len(shards) > 1 else set())
 
     def write(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -91,18 +113,11 @@ class ShardWriter:
 
     def read(self, name: str) -> torch.Tensor:
         """What the file holds, with zeros where it ends early."""
-        file, offset, meta = self._places[name]
-        tensor = torch.zeros(meta.shape, dtype=meta.dtype)
-        with file.open("rb") as stream:
-            stream.seek(offset)
-            stream.readinto(as_bytes(tensor))
-        return tensor
+        return _read(*self._places[name])
 
     def keep(self, checksums: Mapping[str, int]) -> bool:
         """Count tensors as written, if an earlier run left them all intact."""
         for name, expected in checksums.items():
-            if name not in self._places:  # an earlier release may have packed a layer that now stays as it is
-                return False
             file, offset, meta = self._places[name]
             if file.stat().st_size < offset + meta.nbytes or zlib.crc32(as_bytes(self.read(name))) != expected:
                 return False
@@ -113,13 +128,22 @@ class ShardWriter:
         if self._pending:
             raise RuntimeError(f"{min(self._pending)} was laid out but never written")
 
-    def _start(self, file: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-        header, offsets = header_of(tensors)
-        header = _no_shorter(header, file, offsets)
-        end = len(header) + sum(meta.nbytes for meta in tensors.values())
-        file.touch()
-        with file.open("r+b") as stream:
-            stream.write(header)
-            if stream.seek(0, os.SEEK_END) > end:  # an earlier run's layout was longer
-                stream.truncate(end)
-        self._places |= {name: (file, len(header) + offset, tensors[name]) for name, offset in offsets.items()}
+    def _take_over(self, earlier: Path) -> None:
+        """Copy what was written in another layout. Each file goes once it is copied, so one is on disk twice."""
+        places = _trellises(earlier)
+        for file in sorted({file for file, _, _ in places.values()}):
+            for name, (own, offset, meta) in places.items():
+                fits = own == file and name in self._places and self._places[name][2].shape == meta.shape
+                if fits and offset < file.stat().st_size and (tensor := _read(file, offset, meta)).any():
+                    self.write({name: tensor})
+            self.flush(places.keys() & self._places.keys())
+            file.unlink()
+        shutil.rmtree(earlier)
+
+
+def _start(file: Path, header: bytes, end: int) -> None:
+    file.touch()
+    with file.open("r+b") as stream:
+        stream.write(header)
+        if stream.seek(0, os.SEEK_END) > end:  # an earlier run's layout was longer
+            stream.truncate(end)

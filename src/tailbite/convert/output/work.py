@@ -17,6 +17,7 @@ FORMAT = 1  # raised when saved pieces would be misread; the version number play
 Piece = tuple[dict[str, torch.Tensor], Any]  # tensors, and whatever JSON can hold
 _FACTS = "facts"
 _OF_OLDER_JOBS = {"embed bits": 16}  # facts that were not yet recorded when this format was first released
+_BITS_DRIFT = 1  # packing the draft layer of the smallest Qwen3.5 frees about half a bit a weight
 
 
 class Work:
@@ -56,6 +57,10 @@ class Work:
             )
         if not self.has_pieces:
             return None
+        if saved.setdefault("size", job["size"]) == job["size"] and job["size"]:
+            # The bits that fit a size change with the release, and the first one recorded the bits alone.
+            is_near = isinstance(saved.get("bits"), float) and abs(saved["bits"] - job["bits"]) < _BITS_DRIFT
+            saved |= {"bits": job["bits"]} if is_near else {}
         if not saved.keys() >= {"format", *job}:
             return (
                 f"whose {self._job.name} is damaged, so that its options and work folder format are unknown; give "
@@ -77,6 +82,9 @@ class Work:
     def save(self, name: str, piece: Piece) -> None:
         body = pack(piece)
         write_whole(self.path / f"{name}.piece", _seal(body) + body)
+
+    def drop(self, name: str) -> None:
+        (self.path / f"{name}.piece").unlink()
 
     def read(self, name: str) -> bytes:
         """What `unpack` takes; nothing if the piece is absent or damaged."""

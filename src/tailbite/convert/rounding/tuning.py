@@ -76,6 +76,16 @@ def tune(
     return before, after
 
 
+def factor_sizes(plan: ConversionPlan) -> dict[str, int]:
+    """The scales that are tuned and their lengths, in the order in which the saved state has them."""
+    sizes = {}
+    for layer in plan.layers:
+        sizes[f"{layer.key}.suh"] = layer.inputs
+        if layer is not plan.source.head:  # most tokens are too rare for their scales to be learnt
+            sizes[f"{layer.key}.svh"] = layer.outputs
+    return sizes
+
+
 class _Student:
     """The quantized model, decoded, with a factor on each row and column of each layer."""
 
@@ -86,15 +96,12 @@ class _Student:
         self._stored: dict[str, torch.Tensor] = {}  # the scales as they were
         # Finer than bf16, so that a small factor still changes how a product is rounded.
         precise = torch.float16 if source.dtype == torch.bfloat16 else source.dtype
-        sizes = {}
+        sizes = factor_sizes(plan)
         for layer in plan.layers:
             self._parts[layer.path].append(layer)
             tensors = {name: writer.read(name).to(source.device) for name in plan.modules[layer.key]}
             weight = read_layer(layer.key, tensors).weight_matrix(precise)
             self._weights[layer] = weight[: layer.inputs, : layer.outputs].T.contiguous()
-            sizes[f"{layer.key}.suh"] = layer.inputs
-            if layer is not source.head:  # most tokens are too rare for their scales to be learnt
-                sizes[f"{layer.key}.svh"] = layer.outputs
             self._stored |= {name: tensor for name, tensor in tensors.items() if name in sizes}
         self.state = torch.zeros(3, sum(sizes.values()), device=source.device)  # the factors, and Adam's moments
         self.state[0] = 1
