@@ -14,6 +14,8 @@ import tailbite
 from tailbite.checkpoint.files import DTYPES
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert.blocks import BlockRunner
+from tailbite.convert.effort import EFFORTS
+from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.model import Source
@@ -141,5 +143,38 @@ def test_the_small_gemma_4_models_are_refused(tmp_path, field):
     assert_refused_early(file.parent, field)
 
 
-def test_an_indexer_that_is_shared_between_blocks_is_refused(tmp_path):
-    assert_refused_early(published("glm_moe_dsa", tmp_path / "source"), "glm_moe_dsa.*pass state")
+@pytest.mark.filterwarnings("error:.*left out", "error:tailbite will run")
+def test_glm_5_converts_with_its_shared_indexer_and_its_draft_layer(tmp_path, device):
+    """ExLlamaV3's files of it were not recorded, so the rest is held to those of GLM-4.7-Flash, which has its shapes."""
+    source = published("glm_moe_dsa", tmp_path / "source")
+    folder = tailbite.quantize(source, tmp_path / "out", bits=8, head_bits=8, effort="fast", device=device).folder
+    found = {name: (meta.dtype, list(meta.shape)) for name, meta in Checkpoint(folder).tensors.meta.items()}
+    indexer = {name: found.pop(name) for name in list(found) if ".indexer." in name}
+    assert whatever_the_rate(found) == whatever_the_rate(recorded("glm4_moe_lite"))
+    for block in (0, 2):
+        own = {name.partition(".indexer.")[2]: kind for name, (kind, _) in indexer.items() if f".{block}." in name}
+        assert own["wk.weight"] == own["weights_proj.weight"] == torch.float16 and "wq_b.trellis" in own
+    assert error(folder, original("glm_moe_dsa", tmp_path / "plain")) < 0.025
+
+
+def test_blocks_that_share_an_indexer_run_apart_as_they_do_together(tmp_path):
+    model, rows = original("glm_moe_dsa", tmp_path), TOKENS.repeat(2, 2)
+    source = Source(Checkpoint(tmp_path), CPU)
+    driver = Driver(source)
+    with source.loaded(source.text_names()):
+        hidden = driver.block(1, driver.block(0, driver.embed(rows), rows), rows)
+        torch.testing.assert_close(driver.logits(hidden), model(rows).logits, atol=1e-4, rtol=1e-4)
+        with pytest.raises(TailbiteError, match="pass state to each other in rows of 192"):
+            driver.embed(TOKENS.repeat(1, 3))
+
+
+@pytest.mark.parametrize("family", published_models.FAMILIES)
+def test_every_tensor_of_the_source_reaches_the_output(tmp_path, family):
+    checkpoint = Checkpoint(published(family, tmp_path))
+    plan = ConversionPlan(Source(checkpoint, CPU), EFFORTS["fast"], 4.0, 6.0, "mul1", 0)
+    places = plan.source._stored.places
+    used = [*plan.copied, *(f"{layer.path}.weight" for layer in plan._all_layers)]
+    used += [f"{layer.path}.bias" for layer in plan._all_layers if layer.has_bias]
+    dropped = set(checkpoint.tensors) - {name for own in used for name in (places[own].name, places[own].scale)}
+    copies = {f"model.layers.2.{name}.weight" for name in ("embed_tokens", "shared_head.head")}
+    assert dropped == (copies if family.startswith("glm4") else set())

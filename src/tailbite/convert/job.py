@@ -89,7 +89,7 @@ class Job:
             passages, self.calibration = Passages(DEFAULT_DATASET), DEFAULT_DATASET
 
         self._tokenizer, self._rows = source.checkpoint.tokenizer(), None
-        length = min(level.length, getattr(source.config, "max_position_embeddings", None) or level.length)
+        length = min(level.length, source.longest_row or level.length)
         if passages is None:
             count, piece = level.written_rows * level.length // length, min(level.piece, length)
         else:

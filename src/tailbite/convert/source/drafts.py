@@ -10,7 +10,7 @@ from tailbite.convert.source.stored import STACKS, Rows, StoredTensors
 from tailbite.errors import InputError
 
 _APART = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")  # under `mtp.`
-_AFTER_BLOCKS = ("glm4_moe", "glm4_moe_lite")  # numbered as further blocks
+_AFTER_BLOCKS = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")  # numbered as further blocks
 _COPIES = (".embed_tokens.weight", ".shared_head.head.weight")  # of the model's own tensors
 _IN_BLOCK = re.compile(r".*?\.layers\.\d+(\..*)")
 

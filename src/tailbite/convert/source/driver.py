@@ -15,6 +15,7 @@ _SAMPLE_TOKENS = 8  # enough for DeepSeek-V4 to compress some, and so to call it
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 # Gemma 4's blocks leave their keys and values in this argument. `Source` refuses the models in which any reads them.
 _SHARED_KEYS = "shared_kv_states"
+_CHOSEN_KEYS = "prev_topk_indices"  # in which a block of GLM-5 gets the keys that an earlier one's indexer chose
 _TABLES = "attention_mask", "position_embeddings"  # which may come in a dict by the kind of layer, and are only read
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -35,6 +36,7 @@ class Driver:
         self._blocks = [source.model.get_submodule(path) for path in source.block_paths]
         self._head = source.model.get_submodule(source.head.path)
         self._arguments: dict[tuple[int, ...], Arguments] = {}  # by block, rows and tokens
+        self._keys: dict[int, torch.Tensor] = {}  # by the rows' length
         self._aside = torch.zeros(())  # stands for whatever a block returns besides the hidden states
         self._tokens = tokens = torch.zeros(1, _SAMPLE_TOKENS, dtype=torch.int64)
         with source.loaded(source.outside_names()):
@@ -49,6 +51,8 @@ class Driver:
             first.append(hidden)
             if hidden is not first[0]:
                 raise self.source.unsupported("it computes between its blocks")
+            if kwargs.get(_CHOSEN_KEYS) is not None:
+                kwargs[_CHOSEN_KEYS] = self._all_keys(hidden)
             others = (*args, *(value for name, value in kwargs.items() if name not in (_SHARED_KEYS, *_TABLES)))
             if any(isinstance(value, MutableMapping) or value is self._aside for value in others):
                 raise self.source.unsupported("its blocks pass state to each other")
@@ -132,6 +136,16 @@ class Driver:
         finally:
             for module in modules:
                 module.borrowed_share = 0
+
+    def _all_keys(self, hidden: torch.Tensor) -> torch.Tensor:
+        """What an indexer chooses in a row so short that it leaves no key out: [rows, tokens, tokens]."""
+        rows, length = hidden.shape[:2]
+        if length > (self.source.longest_row or 0):
+            raise self.source.unsupported(f"its blocks pass state to each other in rows of {length} tokens")
+        if length not in self._keys:
+            positions = torch.arange(length, dtype=torch.int32, device=hidden.device)
+            self._keys[length] = positions.minimum(positions[:, None])
+        return self._keys[length].expand(rows, -1, -1)
 
     def _count_results(self, tokens: torch.Tensor) -> int:
         """The length of the tuple that a block returns, as Falcon's do; 0 if it returns the hidden states bare."""

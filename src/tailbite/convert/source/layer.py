@@ -7,8 +7,10 @@ import torch
 
 from tailbite.trellis.format.rotation import padded
 
-# Read only at 16 bits and unpadded: routers, the delta rule's gates, MLA's expansion and an indexer's weights.
-_UNPACKED = re.compile(r"\.(mlp\.gate|shared_expert_gate|router\.proj|in_proj_(a|b|ba)|kv_b_proj|weights_proj)$")
+# Read only at 16 bits and unpadded: routers, the delta rule's gates, MLA's expansion and an indexer's keys and weights.
+_UNPACKED = re.compile(
+    r"\.(mlp\.gate|shared_expert_gate|router\.proj|in_proj_(a|b|ba)|kv_b_proj|weights_proj|indexer\.wk)$"
+)
 _UNPACKED_IN = {"laguna": (".g_proj",)}
 _KEEP_TYPE = re.compile(
     r"\.(A_log|dt_bias|D|conv1d\.(weight|bias)|(linear_attn|mixer)\.norm\.weight|layer_scalar|per_expert_scale)$"

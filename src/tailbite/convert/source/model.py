@@ -103,6 +103,12 @@ class Source:
         """The numbers that pass between blocks for a token. DeepSeek-V4's residual has several streams."""
         return self.head.inputs * getattr(self.config, "hc_mult", 1)
 
+    @property
+    def longest_row(self) -> int | None:
+        """The most tokens in a row. Past `index_topk`, GLM-5's blocks depend on the choices of earlier ones."""
+        name = "index_topk" if self.config.model_type == "glm_moe_dsa" else "max_position_embeddings"
+        return getattr(self.config, name, None)
+
     def unsupported(self, reason: str) -> UnsupportedError:
         return UnsupportedError(f"the architecture {self.checkpoint.config.model_type!r} cannot be converted: {reason}")
 
