@@ -140,6 +140,8 @@ def resolve_device(device: str | int | torch.device | None = None) -> torch.devi
 
 def free_bytes(device: torch.device) -> int:
     """Memory that new tensors can take, counting what torch's allocator holds unused."""
+    if device.type == "meta":  # where sizes are worked out
+        return 1 << 62
     if device.type == "cpu":
         return int(psutil.virtual_memory().available)
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
