@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,12 +11,12 @@ from trellis_cases import random_layer
 
 from tailbite.bench.random_experts import random_experts
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.rowwise.reference import Norm
+from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.nvrtc import compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import ops as experts_ops
 from tailbite.trellis.experts.module import TrellisExperts
-from tailbite.trellis.experts.plain import Experts, Router, Shared, Stack
+from tailbite.trellis.experts.plain import RULES, Experts, Router, Shared, Stack
 from tailbite.trellis.format.reference import decode_weight
 from tailbite.trellis.linear.plan import Format, fused_plan
 
@@ -33,23 +34,20 @@ def random_norm(x):
     return Norm(torch.randn_like(x[0]) / 4, 0.5, 1.0)
 
 
+def decoded_product(stack, at, x, width):
+    y = x @ decode_weight(*(tensor[at] for tensor in stack[:3]), stack.codebook, torch.float64)[: x.shape[1], :width]
+    return y if stack.bias is None else y + stack.bias[at, :width]
+
+
 def expected_mix(module, x, ids, weights):
     """Every expert on every row, from decoded weights in float64."""
     y = torch.zeros_like(x, dtype=torch.float64)
     for experts in module.stacks():
         for name, at in enumerate(range(experts.known) if experts.numbers is None else experts.numbers.tolist()):
             if at >= 0 and (ids == name).any():
-                gate, up, down = (
-                    decode_weight(*(t[at] for t in s[:3]), s.codebook, torch.float64) for s in experts[:3]
-                )
-                gate, up, down = (w[: module.hidden, : module.inner] for w in (gate, up, down.T))
-                first = x.double() @ gate
-                first = (
-                    functional.silu(first)
-                    if module.activation == "silu"
-                    else functional.gelu(first, approximate="tanh")
-                )
-                y += (weights * (ids == name)).sum(1, keepdim=True) * (first * (x.double() @ up) @ down.T)
+                *firsts, down = (partial(decoded_product, stack, at) for stack in experts.stacks)
+                middle = module.activation(*(first(x.double(), module.inner) for first in firsts))
+                y += (weights * (ids == name)).sum(1, keepdim=True) * down(middle, module.hidden)
     return y
 
 
@@ -142,6 +140,22 @@ def test_kernels_take_an_expert_that_lies_apart(where, rows, top_k, group_rows):
     assert_near(y, x + expected_mix(module, normed(x, norm), ids, weights))
 
 
+FORMS = {
+    "GPT-OSS": {"activation": Activation("silu", limit=1.5, sharpness=1.702, lift=1.0), "biased": True},
+    "Nemotron-H": {"activation": Activation("relu2", gated=False), "gated": False},
+    "of no kernel": {"activation": lambda gate, up: gate.tanh() * up},
+}
+
+
+@pytest.mark.parametrize(("form", "rows"), [("GPT-OSS", 1), ("GPT-OSS", 5), ("Nemotron-H", 2), ("of no kernel", 1)])
+def test_kernels_take_biases_and_other_activations(where, form, rows):
+    module, x = random_experts(3, 120, 72, device=where, **FORMS[form]), torch.randn(rows, 120, device=where).half()
+    (ids, weights), norm = choices(rows, 2, 3, where), random_norm(x)
+    expected = x + expected_mix(module, normed(x, norm), ids, weights)
+    assert_near(experts_cuda.mix(x, ids.int(), weights, module.stacks()[0], norm, x, True), expected)
+    assert_near(module.mix(x, ids, weights, norm=norm, residual=x), expected)
+
+
 def test_kernels_mix_banks_of_different_rates(where):
     module, x = mixed_experts().to(where), torch.randn(1, 120, device=where).half()
     ids, weights, y = torch.tensor([[4, 2, 1]], device=where), torch.rand(1, 3, device=where), None
@@ -210,7 +224,9 @@ def test_bad_arguments_are_named():
         with pytest.raises(InputError, match=message):
             module(*arguments)
     with pytest.raises(InputError, match="expert 0"):
-        TrellisExperts.of([[random_layer(128, 128, 4, "mul1", bias=True)] * 3])
+        TrellisExperts.of([[random_layer(128, 256, 4, "mul1")] * 3])
+    with pytest.raises(InputError, match="3 layers each"):
+        TrellisExperts.of([[random_layer(128, 128, 4, "mul1")] * 2])
     with pytest.raises(UnsupportedError, match="4 must divide"):
         random_experts(2, 126, 128)
     with pytest.raises(UnsupportedError, match="1024"):
@@ -234,10 +250,12 @@ def test_a_schedule_has_groups_for_any_choice(data, rows, count, k_units, card):
 def test_kernels_compile(dtype, card, tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TAILBITE_CACHE", str(tmp_path))
-    routers = (experts_cuda.route_kernel(dtype, sigmoid, 256, sigmoid, card) for sigmoid in (False, True))
+    routers = (experts_cuda.route_kernel(dtype, rule == "sigmoid", 256, rule, rule == "root", card) for rule in RULES)
     form = Format(4, "mul1", dtype == torch.bfloat16, "norm", True, 256)
     products = (fused_plan(rows, 9, 2048, (512, 512), form, card).product for rows in (1, 8, 32))
-    for kernel in (experts_cuda.kernels(dtype, card).combine, *routers, *products):
+    other = replace(form, input=FORMS["GPT-OSS" if card.is_hopper else "Nemotron-H"]["activation"])
+    activated = fused_plan(1, 4, 2944, (2944,), other, card).product
+    for kernel in (experts_cuda.kernels(dtype, card).combine, *routers, *products, activated):
         assert compile_program(kernel.program, card.capability).startswith(b"\x7fELF")
 
 

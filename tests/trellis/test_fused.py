@@ -8,7 +8,8 @@ from cuda_emulator import H100, emulate
 from torch.nn import functional
 from trellis_cases import operands, random_layer
 
-from tailbite.rowwise.reference import Norm
+from tailbite.rowwise import kernels
+from tailbite.rowwise.reference import Activation, Norm
 from tailbite.trellis.format.reference import linear_reference
 from tailbite.trellis.linear.cuda import Matrix, Routes, fused
 
@@ -45,6 +46,14 @@ def test_a_gate_before_and_a_residual_after(rows, gate, where):
     gated = up * (functional.silu(first) if gate == "silu" else functional.gelu(first, approximate="tanh"))
     y = fused(x, [matrix(layer)], "mcg", gate=gate, residual=residual)
     assert_near(y, linear_reference(gated, *operands(layer)) + residual)
+
+
+@pytest.mark.parametrize("activation", [Activation("silu", limit=2.0, late=True), Activation("relu2", False)], ids=str)
+def test_an_activation_on_its_own(activation, where):
+    x = torch.randn(2, 3, 72, device=where).half() * 3
+    x[0, 1, 5] = torch.nan
+    expected = activation(*x[: activation.inputs].double())
+    torch.testing.assert_close(kernels.gate(*x, activation).double(), expected, rtol=1e-3, atol=1e-4, equal_nan=True)
 
 
 @pytest.mark.parametrize("grouped", [False, True])

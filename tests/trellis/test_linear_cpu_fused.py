@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from trellis_cases import operands, random_layer
 
-from tailbite.rowwise.reference import Norm
+from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.cpu import recording, replay
 from tailbite.trellis.format.reference import linear_reference
 from tailbite.trellis.linear.cpu_fused import Product
@@ -38,6 +38,24 @@ def test_a_gate_before_and_a_residual_after(gate):
     assert_near(product(x, residual), linear_reference(gated, *operands(layer)) + residual)
     x[1, 7] = torch.nan
     assert product(x).isnan().all(1).tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        Activation("silu", limit=2.0),
+        Activation("silu", limit=2.0, late=True),
+        Activation("silu", limit=2.0, sharpness=1.702, lift=1.0),
+        Activation("relu2", gated=False),
+    ],
+    ids=str,
+)
+def test_clamps_and_an_activation_without_a_gate(activation):
+    layer, x = random_layer(200, 130, 4, "mul1"), torch.randn(2, 200 * activation.inputs) * 3
+    product = product_of([layer], gate=activation)
+    assert_near(product(x), linear_reference(activation(*x.double().chunk(activation.inputs, 1)), *operands(layer)))
+    x[1, 7] = torch.nan
+    assert product(x).isnan().all(1).tolist() == [False, True]
 
 
 def test_a_replay_reads_the_inputs_anew():

@@ -10,19 +10,22 @@ from tailbite.rowwise.reference import Norm
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import ops as experts_ops
 from tailbite.trellis.experts import plain as experts_plain
-from tailbite.trellis.experts.plain import Router, Sigmoid
+from tailbite.trellis.experts.plain import Router, Rule
 
-# experts, top_k, normalize, whether a shared expert has a gate, and a Sigmoid's fields after the bias
+# experts, top_k, normalize, whether a shared expert has a gate, and a Rule's kind, scale, groups and cap
 CASES = {
     "Qwen3.5": (256, 8, True, True, None),
     "Qwen3-Next": (512, 10, True, True, None),
     "a gate in the last block of experts": (61, 4, False, True, None),
     "the most experts": (1024, 32, True, True, None),
-    "GLM": (64, 4, True, False, (1, 1, 1.8, 0.0)),
-    "DeepSeek-V3": (256, 8, True, False, (8, 4, 2.5, 0.0)),
-    "groups that straddle the lanes": (60, 7, False, True, (5, 2, 1.5, 0.0)),
-    "the most groups, and all of their experts": (64, 6, True, False, (32, 3, 1.0, 0.0)),
-    "capped": (64, 8, True, False, (1, 1, 2.5, 1.5)),
+    "GLM": (64, 4, True, False, ("sigmoid", 1.8)),
+    "DeepSeek-V3": (256, 8, True, False, ("sigmoid", 2.5, 8, 4)),
+    "groups that straddle the lanes": (60, 7, False, True, ("sigmoid", 1.5, 5, 2)),
+    "the most groups, and all of their experts": (64, 6, True, False, ("sigmoid", 1.0, 32, 3)),
+    "capped": (64, 8, True, False, ("sigmoid", 2.5, 1, 1, 1.5)),
+    "GPT-OSS": (32, 4, True, False, ("biased",)),
+    "Gemma 4": (62, 8, True, True, ("scaled", 0.3)),
+    "DeepSeek-V4": (60, 6, True, False, ("root", 1.5)),
 }
 
 
@@ -36,8 +39,10 @@ def where(device, monkeypatch):
 def random_router(case, hidden, device, dtype=torch.float16):
     count, top_k, normalize, gated, rule = CASES[case]
     weight = (torch.randn(count + 1, hidden) / hidden**0.5).to(device, dtype)
-    sigmoid = rule and Sigmoid((torch.randn(count) / 4 - 1).to(device), *rule)  # most sums are negative
-    return Router(weight[1:], top_k, normalize, sigmoid, weight[:1] if gated else None)
+    rule = (
+        Rule(rule[0], (torch.randn(count) / 4 - 1).to(device), *rule[1:]) if rule else Rule()
+    )  # most sums are negative
+    return Router(weight[1:], top_k, normalize, rule, weight[:1] if gated else None)
 
 
 def assert_same_choice(actual, expected):
@@ -63,9 +68,19 @@ def test_the_kernel_follows_the_reference(where, case, dtype, router_dtype):
         assert_same_choice(experts_cuda.route(x, each, norm), experts_plain.route(x.double(), each, norm))
 
 
+def test_a_table_chooses_by_the_token(where):
+    table, tokens = torch.randint(60, (50, 6), device=where), torch.tensor([49, 0, 7], dtype=torch.int32, device=where)
+    router = random_router("DeepSeek-V4", 132, where)
+    router = router._replace(rule=router.rule._replace(table=table), lists_shared=True)
+    x = (torch.randn(3, 132) * torch.tensor([[1], [10], [25]])).to(where).half()  # both tails of the softplus
+    choice = experts_cuda.route(x, router, None, tokens)
+    assert torch.equal(choice[0][:, :6].long(), table[tokens])
+    assert_same_choice(choice, experts_plain.route(x.double(), router, None, tokens))
+
+
 def test_ties_nan_and_scores_that_underflow_still_give_different_experts(where):
     x = torch.tensor([0.0, -10.0, float("nan")], device=where).half()[:, None].expand(3, 64)
-    sigmoid = Sigmoid(torch.zeros(64, device=where), 32, 2, 2.0)
+    sigmoid = Rule("sigmoid", torch.zeros(64, device=where), 2.0, 32, 2)
     ids, weights, _ = experts_cuda.route(x, Router(torch.ones(64, 64, device=where).half(), 4, True, sigmoid), None)
     assert ids.tolist() == [[0, 1, 2, 3]] * 3
     assert weights[:2].tolist() == [[0.5] * 4, [0.0] * 4]

@@ -16,7 +16,7 @@ from tailbite.layers.mlp import GatedMlp, Mixture
 from tailbite.layers.norm import Norm
 from tailbite.trellis.experts import plain as experts_plain
 from tailbite.trellis.experts.module import TrellisExperts
-from tailbite.trellis.experts.plain import Router, Shared, Sigmoid
+from tailbite.trellis.experts.plain import Router, Rule, Shared
 from tailbite.trellis.format.reference import linear_reference
 
 
@@ -54,8 +54,8 @@ def _error(case: str, mixture: Mixture, x: torch.Tensor, norm: Norm) -> float:
 def _mixture(shape: _Shape, experts: TrellisExperts, device: torch.device, dtype: torch.dtype) -> Mixture:
     weight = torch.randn(shape.experts + 1, shape.hidden, device=device) / shape.hidden**0.5
     weight = weight if shape.sigmoid else weight.to(dtype)
-    sigmoid = Sigmoid(torch.randn(shape.experts, device=device) / 100, scale=1.8) if shape.sigmoid else None
-    router = Router(weight[1:], shape.top_k, True, sigmoid, weight[:1] if shape.shared and not sigmoid else None)
+    rule = Rule("sigmoid", torch.randn(shape.experts, device=device) / 100, 1.8) if shape.sigmoid else Rule()
+    router = Router(weight[1:], shape.top_k, True, rule, weight[:1] if shape.shared and not shape.sigmoid else None)
     if not shape.shared:
         return Mixture(router, experts)
     sizes = (shape.hidden, shape.shared), (shape.hidden, shape.shared), (shape.shared, shape.hidden)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tailbite.trellis.experts import plain as experts_plain
+from tailbite.rowwise.reference import ACTIVATIONS
 
 
 class ExpertForm(NamedTuple):
@@ -53,7 +53,7 @@ def activation_of(module: Any) -> str | None:
     gate = torch.linspace(-8, 8, 64, device="cpu", dtype=torch.float32)[None] ** 3  # far enough out to meet any clamp
     up = gate.flip(1).roll(5)
     gated = module._apply_gate(torch.cat([gate, up], 1))
-    fits = (name for name, act in experts_plain.ACTIVATIONS.items() if gated.allclose(act(gate) * up, 1e-5, 1e-4))
+    fits = (name for name, act in ACTIVATIONS.items() if gated.allclose(act(gate) * up, 1e-5, 1e-4))
     return next(fits, None)
 
 

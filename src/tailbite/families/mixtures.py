@@ -6,7 +6,7 @@ from torch import nn
 
 from tailbite.trellis.experts.cuda import MAX_GROUPS, MAX_TOP_K
 from tailbite.trellis.experts.module import TrellisExperts
-from tailbite.trellis.experts.plain import Router, Sigmoid
+from tailbite.trellis.experts.plain import Router, Rule
 
 SHARED_GATE = "shared_expert_gate"
 # The children that a mixture may have beside `gate` and `experts`.
@@ -27,7 +27,7 @@ def shared_expert(module: nn.Module) -> nn.Module | None:
 
 
 def softmax_router(module: Any, normalize: bool) -> Router:
-    return Router(module.gate.weight, module.gate.top_k, normalize, None, _shared_gate(module))
+    return Router(module.gate.weight, module.gate.top_k, normalize, Rule(), _shared_gate(module))
 
 
 def sigmoid_router(module: Any) -> Router | None:
@@ -48,8 +48,8 @@ def sigmoid_router(module: Any) -> Router | None:
         return None
     bias = setting("e_score_correction_bias").detach().float().contiguous()
     scale, cap = setting("routed_scaling_factor", 1.0), setting("router_logit_softcapping", 0.0)
-    sigmoid = Sigmoid(bias, groups, top_groups, float(scale), float(cap))
-    return Router(gate.weight, gate.top_k, bool(setting("norm_topk_prob", True)), sigmoid, _shared_gate(module))
+    rule = Rule("sigmoid", bias, float(scale), groups, top_groups, float(cap))
+    return Router(gate.weight, gate.top_k, bool(setting("norm_topk_prob", True)), rule, _shared_gate(module))
 
 
 def _shared_gate(module: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tailbite.checkpoint.split_linear import JoinedLinear
 from tailbite.layers.norm import Norm
 from tailbite.rowwise import kernels
-from tailbite.rowwise.reference import ACTIVATIONS
+from tailbite.rowwise.reference import Activation
 from tailbite.rowwise.reference import Norm as RmsNorm
 from tailbite.trellis.linear import cuda
 from tailbite.trellis.linear.cuda import Matrix
@@ -37,12 +37,12 @@ class _Products(NamedTuple):
 class Linear:
     """For few rows, each run of packed layers of one format is a single launch.
 
-    With a `gate`, the input's first half goes through that activation and multiplies its second.
+    With a `gate`, the input first goes through that activation, whose own inputs lie side by side in it.
     """
 
-    def __init__(self, modules: Sequence[nn.Module], gate: str | None = None) -> None:
+    def __init__(self, modules: Sequence[nn.Module], gate: str | Activation | None = None) -> None:
         self.layers = [part for each in modules for part in (each.parts if type(each) is JoinedLinear else [each])]
-        self.gate = gate
+        self.gate = Activation.of(gate) if gate else None
         self._products: _Products | None = None  # bound at the first call, while a GPU is busy with the block before
 
     @property
@@ -62,7 +62,7 @@ class Linear:
                 return [products[0](x, residual=residual)]
             outputs = [product(x) for product in products]
         else:
-            x = _gated(columns, self.gate) if self.gate else norm(joined(columns)) if norm else joined(columns)
+            x = _activated(columns, self.gate) if self.gate else norm(joined(columns)) if norm else joined(columns)
             if residual is not None and x.is_cuda and products and len(self.layers) == 1:
                 layer = cast(TrellisLinear, self.layers[0])
                 cuda.decode_and_multiply(x, _matrix(layer), layer.codebook, residual, add=True)
@@ -94,12 +94,12 @@ def _matrix(layer: TrellisLinear) -> Matrix:
     return Matrix(layer.trellis, layer.suh, layer.svh, layer.bias, layer.out_features)
 
 
-def _gated(columns: Columns, activation: str) -> Tensor:
-    halves = len(columns) == 2 and columns[0].shape == columns[1].shape
-    first, second = columns if halves else joined(columns).chunk(2, 1)
-    if first.is_cuda and first.shape[1] % kernels.MULTIPLE == 0:
-        return kernels.gate(first, second, activation)
-    return ACTIVATIONS[activation](first).mul_(second)
+def _activated(columns: Columns, activation: Activation) -> Tensor:
+    apart = len(columns) == activation.inputs and columns[0].shape == columns[-1].shape
+    inputs = columns if apart else joined(columns).chunk(activation.inputs, 1)
+    if inputs[0].is_cuda and inputs[0].shape[1] % kernels.MULTIPLE == 0:
+        return kernels.gate(inputs[0], inputs[-1], activation)
+    return activation(*inputs)
 
 
 def _is_fusable(layer: TrellisLinear) -> bool:

@@ -1,14 +1,17 @@
-"""The second half of a block: a gated MLP, a mixture of packed experts, or a module that is called as it is."""
+"""The second half of a block: an MLP, a mixture of packed experts, or a module that is called as it is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor, nn
 
+from tailbite.layers.block import Mlp
 from tailbite.layers.linear import Linear, joined
 from tailbite.layers.norm import Norm, call
 from tailbite.memory.step import Step
 from tailbite.rowwise.kernels import is_aligned
+from tailbite.rowwise.reference import Norm as RmsNorm
 from tailbite.trellis.experts.cuda import MAX_EXPERTS
 from tailbite.trellis.experts.module import TrellisExperts
 from tailbite.trellis.experts.ops import mix, route
@@ -20,7 +23,7 @@ _LISTED_ROWS = 32  # beyond this, one pass over a shared expert's weights saves 
 
 @dataclass(eq=False)
 class GatedMlp:
-    """The outputs of `inputs`, side by side, are the two halves that the gate of `output` takes."""
+    """The outputs of `inputs`, side by side, are what the activation of `output` takes: two halves, or only one."""
 
     inputs: Linear
     output: Linear
@@ -37,22 +40,29 @@ class Mixture:
 
     For few rows, a shared expert of the others' size and coding is one more choice of each row, and costs no launch.
     Otherwise it has products of its own. The router's launch then makes its gate, and the last launch adds it.
+
+    With a `router_norm`, the router reads x through that, and not through the block's norm. A router with a table
+    reads `step.ids`, so x must have all the rows of the step.
     """
 
     router: Router
     experts: TrellisExperts
     shared: GatedMlp | None = None
+    router_norm: RmsNorm | None = None
 
     def __call__(
         self, x: Tensor, step: Step | None, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        inner_norm = norm.fusable(x) if norm else None
+        inner_norm, given = norm.fusable(x) if norm else None, x
         x = self.experts.checked_input(norm(x) if norm and not inner_norm else x)
+        seen, through = (given, self.router_norm) if self.router_norm else (x, inner_norm)
+        tokens = step.ids if step and self.router.rule.table is not None else None
+        assert self.router.rule.table is None or (tokens is not None and len(tokens) == len(x)), "a row for each token"
         if x.shape[0] <= _LISTED_ROWS and self._with_shared:
-            ids, weights, _ = route(x, self.router._replace(lists_shared=True), norm=inner_norm)
+            ids, weights, _ = route(seen, self.router._replace(lists_shared=True), norm=through, tokens=tokens)
             return mix(x, ids, weights, self._with_shared, norm=inner_norm, residual=residual, trusted=True)
         outputs = self.shared(x, step, norm=norm if inner_norm else None) if self.shared else None
-        ids, weights, gates = route(x, self.router, norm=inner_norm)
+        ids, weights, gates = route(seen, self.router, norm=through, tokens=tokens)
         shared = None if outputs is None else Shared(outputs, gates)
         for bank in self.experts.stacks():
             residual = y = mix(x, ids, weights, bank, norm=inner_norm, residual=residual, trusted=True, shared=shared)
@@ -65,19 +75,12 @@ class Mixture:
         bank = self.experts.stacks()[0]
         if not self.shared or bank.numbers is not None or bank.known == MAX_EXPERTS:
             return None
-        layers, inner, hidden = (
-            [*self.shared.inputs.layers, *self.shared.output.layers],
-            bank.inner,
-            self.experts.hidden,
-        )
-        if [layer.out_features for layer in layers] != [
-            inner,
-            inner,
-            hidden,
-        ] or self.shared.output.gate != bank.activation:
+        layers = [*self.shared.inputs.layers, *self.shared.output.layers]
+        widths = [bank.inner] * (len(bank.stacks) - 1) + [self.experts.hidden]
+        if [layer.out_features for layer in layers] != widths or self.shared.output.gate != bank.activation:
             return None
         extra = []
-        for layer, stack in zip(layers, bank[:3], strict=True):
+        for layer, stack in zip(layers, bank.stacks, strict=True):
             if type(layer) is not TrellisLinear or layer.bias is not None:
                 return None
             tensors = layer.trellis, layer.suh, layer.svh
@@ -89,11 +92,46 @@ class Mixture:
 
 
 @dataclass(eq=False)
-class OpaqueMlp:
-    """A module of unknown workings, which may wait for the host."""
+class LatentMixture:
+    """Experts that work in a narrower space, between the layers `into` and `out_of`. The others read x itself."""
 
-    module: nn.Module
+    router: Router
+    experts: TrellisExperts
+    shared: GatedMlp
+    into: Linear
+    out_of: Linear
+
+    def __call__(
+        self, x: Tensor, step: Step | None, *, norm: Norm | None = None, residual: Tensor | None = None
+    ) -> Tensor:
+        if norm and not norm.fusable(x):
+            x, norm = norm(x), None
+        ids, weights, _ = route(x, self.router, norm=norm.fusable(x) if norm else None)
+        mixed = self.experts.mix(joined(self.into([x], norm=norm)), ids, weights, trusted=True)
+        return joined(self.out_of([mixed], residual=self.shared(x, step, norm=norm, residual=residual)))
+
+
+@dataclass(eq=False)
+class Branches:
+    """The sum of after(mlp(before(x))) over several MLPs, each between norms of its own."""
+
+    branches: list[tuple[Norm, Mlp, Norm]]
 
     def __call__(self, x: Tensor, step: Step, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
-        y = call(self.module, norm(x) if norm else x)
+        x = norm(x) if norm else x
+        for before, mlp, after in self.branches:
+            residual = y = after(mlp(x, step, norm=before), residual)
+        return y
+
+
+@dataclass(eq=False)
+class OpaqueMlp:
+    """A module of unknown workings, which may wait for the host. `run` calls one that does not just take x."""
+
+    module: nn.Module
+    run: Callable[[Tensor, Step], Tensor] | None = None
+
+    def __call__(self, x: Tensor, step: Step, *, norm: Norm | None = None, residual: Tensor | None = None) -> Tensor:
+        x = norm(x) if norm else x
+        y = self.run(x, step).contiguous() if self.run else call(self.module, x)
         return y if residual is None else residual + y

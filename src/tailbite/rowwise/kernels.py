@@ -1,12 +1,13 @@
 """Launches of rowwise.cu. Tensors are fp16 or bf16 [rows, width], and MULTIPLE divides their widths and strides."""
 
+import struct
 from collections.abc import Callable
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
-from tailbite.rowwise.reference import Norm
+from tailbite.rowwise.reference import ACTIVATIONS, Activation, Norm
 from tailbite.runtime.device import card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
@@ -20,13 +21,21 @@ def is_aligned(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 and tensor.shape[-1] % MULTIPLE == 0
 
 
+def activation_constants(activation: str | Activation) -> dict[str, int]:
+    """Those of activation.cuh."""
+    name, gated, limit, late, sharpness, lift = Activation.of(activation)
+    bits = struct.unpack("3i", struct.pack("3f", limit, sharpness, lift))
+    numbers = dict(zip(("LIMIT", "SHARPNESS", "LIFT"), bits, strict=True))
+    return {"FUNCTION": list(ACTIVATIONS).index(name), "GATED": gated, "LATE": late, **numbers}
+
+
 @cache
-def kernel(name: str, dtype: torch.dtype, activation: str, overlap: bool) -> Kernel:
-    constants = {"BF16": dtype == torch.bfloat16, "SILU": activation == "silu", "THREADS": _THREADS}
+def kernel(name: str, dtype: torch.dtype, activation: str | Activation, overlap: bool) -> Kernel:
+    constants = {"BF16": dtype == torch.bfloat16, "THREADS": _THREADS, **activation_constants(activation)}
     return Kernel(Program.of("rowwise/rowwise.cu", **constants), name, _THREADS, _THREADS // 4, overlap)
 
 
-def _launcher(name: str, x: Tensor, activation: str = "silu") -> Callable[..., None]:
+def _launcher(name: str, x: Tensor, activation: str | Activation = "silu") -> Callable[..., None]:
     return partial(kernel(name, x.dtype, activation, card(x.device).is_hopper).launch, x.device)
 
 
@@ -37,8 +46,8 @@ def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     return y
 
 
-def gate(first: Tensor, second: Tensor, activation: str) -> Tensor:
-    """activation(first) * second, written over `first`."""
+def gate(first: Tensor, second: Tensor, activation: str | Activation) -> Tensor:
+    """activation(first, second), written over `first`. An activation that has no gate leaves `second` unread."""
     rows, width = first.shape
     grid = rows, -(-width // (MULTIPLE * _THREADS))
     _launcher("gate", first, activation)(grid, first, second, first.stride(0), second.stride(0), width)

@@ -1,7 +1,7 @@
 // The norm and the gate on their own, for where no product takes them in: many rows, plain weights, and norms that
 // follow a product. A thread moves eight numbers at a time, so 8 divides all widths and strides.
-// Constants: BF16; SILU, or else the tanh form of GELU; THREADS.
-#include "runtime/warp.cuh"
+// Constants: those of activation.cuh; BF16; THREADS.
+#include "rowwise/activation.cuh"
 
 struct Eight {
   pair words[4] = {};
@@ -65,8 +65,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const Norm p) {
 }
 
 struct Gate {
-  u16* first;  // [rows, width]; becomes activation(first) * second
-  const u16* second;
+  u16* first;  // [rows, width]; becomes activated(first, second)
+  const u16* second;  // read only if GATED
   i64 first_stride, second_stride, width;
 };
 
@@ -78,11 +78,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) gate(const Gate p) {
   if (column >= p.width) return;
   u16* place = p.first + blockIdx.x * p.first_stride + column;
   Eight first, second;
-  first.load(place), second.load(p.second + blockIdx.x * p.second_stride + column);
-  store_eight(place, [&](int i) {
-    const float x = first[i], argument = SILU ? x : 1.5957691216f * x * (1.f + 0.044715f * x * x);
-    return __fdividef(x, 1.f + __expf(-argument)) * second[i];
-  });
+  first.load(place);
+  if (GATED) second.load(p.second + blockIdx.x * p.second_stride + column);
+  store_eight(place, [&](int i) { return activated(first[i], [&] { return second[i]; }); });
 }
 
 struct HeadGates {

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import torch
 
-from tailbite.rowwise.reference import Norm
+from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.experts import plain as experts_plain
-from tailbite.trellis.experts.plain import Choice, Experts, Router, Shared, Stack
+from tailbite.trellis.experts.plain import RULES, Choice, Experts, Router, Shared, Stack
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.cuda import Matrix, Routes, fused
-from tailbite.trellis.linear.plan import GEMV_ROWS, GROUP_ROWS, Format, Plan, fused_plan, group_rows
+from tailbite.trellis.linear.plan import GEMV_ROWS, GROUP_ROWS, Format, Input, Plan, fused_plan, group_rows
 
 MAX_EXPERTS = 1024  # one thread each when pairs are sorted
 MAX_TOP_K = 32  # one lane each when they are chosen
@@ -44,12 +44,13 @@ def kernels(dtype: torch.dtype, card: Card) -> Kernels:
 
 
 @functools.cache
-def route_kernel(dtype: torch.dtype, wide: bool, count: int, sigmoid: bool, card: Card) -> Kernel:
+def route_kernel(dtype: torch.dtype, wide: bool, count: int, rule: str, hashed: bool, card: Card) -> Kernel:
     """For inputs of `dtype`, and a router of that type too unless it is `wide`, in fp32."""
     each = -(-count // 32)
     size = 4 * (64 * each + _BLOCK_EXPERTS) + 16 * (_BLOCK_EXPERTS + 1)
-    constants = {"BF16": dtype == torch.bfloat16, "WIDE": wide, "EACH": each, "SIGMOID": sigmoid, "SHARED_BYTES": size}
-    return Kernel(Program.of("trellis/experts/route.cu", **constants), "route", 128, size, card.is_hopper)
+    constants = {"BF16": dtype == torch.bfloat16, "WIDE": wide, "RULE": RULES.index(rule), "HASHED": hashed}
+    program = Program.of("trellis/experts/route.cu", **constants, EACH=each, SHARED_BYTES=size)
+    return Kernel(program, "route", 128, size, card.is_hopper)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,25 +59,26 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def route(x: torch.Tensor, router: Router, norm: Norm | None) -> Choice:
-    """As `experts_plain.route`."""
-    (rows, hidden), (weight, top_k, normalize, sigmoid, gate, lists_shared) = x.shape, router
+def route(x: torch.Tensor, router: Router, norm: Norm | None, tokens: torch.Tensor | None = None) -> Choice:
+    """As `experts_plain.route`. `tokens` are int32 and contiguous."""
+    (rows, hidden), (weight, top_k, normalize, rule, gate, lists_shared) = x.shape, router
     readable = weight.dtype in (x.dtype, torch.float32) and (gate is None or gate.dtype == weight.dtype)
     if not (readable and 0 < rows <= _ROUTED_ROWS):
-        return experts_plain.route(x, router, norm)
+        return experts_plain.route(x, router, norm, tokens)
     count = weight.shape[0]
     blocks = -(-(count + (gate is not None)) // _BLOCK_EXPERTS)
     ids, weights = (x.new_empty(rows, top_k + lists_shared, dtype=dtype) for dtype in (torch.int32, torch.float32))
     gates = None if gate is None or lists_shared else x.new_empty(rows, dtype=torch.float32)
     mail = x.new_empty(rows * blocks * _BLOCK_EXPERTS, dtype=torch.int64)
-    bias, groups, top_groups, scale, cap = sigmoid or (None, 1, 1, 1.0, 0.0)
-    route_kernel(x.dtype, weight.dtype == torch.float32, count, sigmoid is not None, card(x.device)).launch(
+    route_kernel(
+        x.dtype, weight.dtype == torch.float32, count, rule.kind, rule.table is not None, card(x.device)
+    ).launch(
         x.device,
         (blocks, rows),
         *(_dense(x), _dense(weight), None if gate is None else _dense(gate), norm.weight if norm else None),
         *(ids, weights, gates, mail, hidden, count, top_k, int(normalize), int(lists_shared)),
         *(norm[1:] if norm else (0.0, 0.0)),
-        *(bias, groups, top_groups, float(scale), float(cap)),
+        *(rule.numbers, rule.groups, rule.top_groups, float(rule.scale), float(rule.cap), rule.table, tokens),
     )
     return ids, weights, gates
 
@@ -146,7 +148,7 @@ def _routes(
     return chosen, Routes(chosen if groups is None else groups, places, top_k)
 
 
-def _product(stacks: tuple[Stack, ...], x: torch.Tensor, kind: str, extra: int) -> Product:
+def _product(stacks: tuple[Stack, ...], x: torch.Tensor, kind: Input, extra: int) -> Product:
     form = Format(rate_of(stacks[0].trellis), stacks[0].codebook, x.dtype == torch.bfloat16, kind, True, extra)
     return Product(stacks[0].suh.shape[1], tuple(stack.svh.shape[1] for stack in stacks), form)
 
@@ -162,15 +164,15 @@ def mix(
     shared: Shared | None = None,
 ) -> torch.Tensor:
     """As `experts_plain.mix`. `trusted` ids come from `route`, so they need no check."""
-    (rows, hidden), top_k, (gate, up, down) = x.shape, ids.shape[1], experts[:3]
+    (rows, hidden), top_k, stacks, extra = x.shape, ids.shape[1], experts.stacks, experts.extra
     x, weights, y = _dense(x), weights.float().contiguous(), x.new_empty(rows, hidden)
     addends = [None if tensor is None else _dense(tensor) for tensor in (*(shared or (None, None)), residual)]
-    alike = (gate.codebook, gate.trellis.shape) == (up.codebook, up.trellis.shape)
-    firsts, last = [slice(0, 2)] if alike else [slice(0, 1), slice(1, 2)], slice(2, 3)
-    stacks: tuple[Stack, ...] = experts[:3]
-    extra, count = experts.extra, gate.trellis.shape[0]
+    alike = len({(stack.codebook, stack.trellis.shape) for stack in stacks[:-1]}) == 1
+    firsts, last = [slice(0, len(stacks) - 1)] if alike else [slice(0, 1), slice(1, 2)], slice(len(stacks) - 1, None)
+    count = experts.up.trellis.shape[0]
+    activation = experts.activation if isinstance(experts.activation, Activation) else None
     products = [_product(stacks[some], x, "norm" if norm else "bare", count if extra else 0) for some in firsts]
-    products.append(_product(stacks[last], x, experts.activation, count if extra else 0))
+    products.append(_product(stacks[last], x, activation or "bare", count if extra else 0))
     own = kernels(x.dtype, card(x.device))
     # A pair has rotated inputs, fp32 sums and outputs for either product.
     most = max(1, min(_MOST_PAIRS, _SCRATCH_BYTES // (6 * hidden + 12 * experts.inner)) // top_k)
@@ -192,11 +194,14 @@ def mix(
             )
             for some, each in zip(firsts, plan.plans, strict=False)
         ]
+        middle = halves[0] if alike else torch.cat(halves, 1)
+        if activation is None:
+            middle = experts.activation(*middle.chunk(len(stacks) - 1, 1)).to(x.dtype).contiguous()
         outputs = fused(
-            halves[0] if alike else torch.cat(halves, 1),
+            middle,
             _matrices(stacks[last], hidden),
-            down.codebook,
-            gate=experts.activation,
+            experts.down.codebook,
+            gate=activation,
             routes=routes._replace(fan=1),
             plan=plan.plans[-1],
             extra=_matrices(extra[last], hidden),
@@ -208,4 +213,4 @@ def mix(
 
 
 def _matrices(stacks: tuple[Stack, ...], width: int) -> list[Matrix]:
-    return [Matrix(stack.trellis, stack.suh, stack.svh, None, width) for stack in stacks]
+    return [Matrix(stack.trellis, stack.suh, stack.svh, stack.bias, width) for stack in stacks]

@@ -1,14 +1,14 @@
 """The routed experts of a mixture, on trellis-coded weights."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from tailbite.errors import InputError, UnsupportedError
-from tailbite.rowwise.reference import ACTIVATIONS, Norm
+from tailbite.rowwise.reference import ACTIVATIONS, Activation, Norm
 from tailbite.trellis.experts.cuda import MAX_EXPERTS
 from tailbite.trellis.experts.ops import mix
 from tailbite.trellis.experts.plain import Experts, Stack
@@ -16,7 +16,8 @@ from tailbite.trellis.linear.module import TrellisLinear
 from tailbite.trellis.linear.packed_module import PackedModule, checked_input, refusing_gradient
 
 _PROJECTIONS = ("gate", "up", "down")
-_PARTS = ("trellis", "suh", "svh")
+_PARTS = ("trellis", "suh", "svh", "bias")
+Activate = Activation | Callable[..., torch.Tensor]  # see `Experts`
 
 
 def check_sizes(count: int, hidden: int, inner: int) -> None:
@@ -37,57 +38,63 @@ def check_routing(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> 
 
 
 class Bank(PackedModule):
-    """Experts that are coded alike, and so run in the same launches. `numbers` is that of `Experts`."""
+    """Experts that are coded alike, and so run in the same launches. The arguments are those of `Experts`."""
 
     def __init__(self, stacks: Sequence[Stack], numbers: torch.Tensor | None = None) -> None:
         super().__init__()
         self.codebooks = tuple(stack.codebook for stack in stacks)
-        for projection, stack in zip(_PROJECTIONS, stacks, strict=True):
+        for projection, stack in zip(_PROJECTIONS[-len(stacks) :], stacks, strict=True):
             for part in _PARTS:
-                self.register_buffer(f"{projection}_{part}", getattr(stack, part).contiguous())
+                tensor = getattr(stack, part)
+                self.register_buffer(f"{projection}_{part}", None if tensor is None else tensor.contiguous())
         self.register_buffer("numbers", numbers)
 
-    def experts(self, inner: int, activation: str) -> Experts:
-        *tensors, numbers = self._buffers.values()
-        gate, up, down = map(Stack, tensors[0::3], tensors[1::3], tensors[2::3], self.codebooks)  # type: ignore[arg-type]
-        return Experts(gate, up, down, inner, activation, numbers)
+    def experts(self, inner: int, activation: Activate) -> Experts:
+        tensors: list[Any] = list(self._buffers.values())
+        *gate, up, down = map(Stack, tensors[0::4], tensors[1::4], tensors[2::4], self.codebooks, tensors[3::4])
+        return Experts(gate[0] if gate else None, up, down, inner, activation, tensors[-1])
 
 
 def _stacked(layers: Sequence[TrellisLinear]) -> Stack:
-    def stack(part: str) -> torch.Tensor:
-        first = getattr(layers[0], part)
+    def stack(part: str) -> Any:
+        if (first := getattr(layers[0], part)) is None:
+            return None
         if first.is_meta:  # torch.stack takes a millisecond for each meta tensor
             return first.new_empty(len(layers), *first.shape)
         return torch.stack([getattr(layer, part) for layer in layers])
 
-    return Stack(stack("trellis"), stack("suh"), stack("svh"), layers[0].codebook)
+    return Stack(stack("trellis"), stack("suh"), stack("svh"), layers[0].codebook, stack("bias"))
 
 
 class TrellisExperts(nn.Module):
-    """Gated MLPs, of which each row takes a few. It is called as transformers calls its experts; for inference only."""
+    """MLPs, of which each row takes a few. It is called as transformers calls its experts; for inference only."""
 
-    def __init__(self, banks: Sequence[Bank], hidden: int, inner: int, *, activation: str = "silu") -> None:
+    def __init__(self, banks: Sequence[Bank], hidden: int, inner: int, *, activation: str | Activate = "silu") -> None:
         super().__init__()
-        if activation not in ACTIVATIONS:
-            raise UnsupportedError(f"experts have the activation {' or '.join(ACTIVATIONS)}, not {activation!r}")
+        if isinstance(activation, str):
+            if activation not in ACTIVATIONS:
+                raise UnsupportedError(f"experts have the activation {' or '.join(ACTIVATIONS)}, not {activation!r}")
+            activation = Activation(activation)
+        if isinstance(activation, Activation) and any(len(bank.codebooks) != activation.inputs + 1 for bank in banks):
+            raise InputError(f"experts with {activation} have {activation.inputs + 1} layers each")
         self.banks = nn.ModuleList(banks)
         self.num_experts = banks[0].experts(inner, activation).known
         self.hidden, self.inner, self.activation = hidden, inner, activation
         check_sizes(self.num_experts, hidden, inner)
 
     @classmethod
-    def of(cls, experts: Sequence[Sequence[TrellisLinear]], *, activation: str = "silu") -> Self:
-        """From each expert's gate, up and down layers, which are copied. Their rates and codebooks may all differ."""
-        hidden, inner = experts[0][0].in_features, experts[0][0].out_features
+    def of(cls, experts: Sequence[Sequence[TrellisLinear]], *, activation: str | Activate = "silu") -> Self:
+        """From each expert's gate, if it has one, up and down layers, which are copied. Their formats may differ."""
+        hidden, inner, count = experts[0][0].in_features, experts[0][0].out_features, len(experts[0])
         alike = defaultdict(list)
         for number, layers in enumerate(experts):
-            shapes = [(layer.in_features, layer.out_features, layer.bias is None) for layer in layers]
-            if shapes != [(hidden, inner, True), (hidden, inner, True), (inner, hidden, True)]:
-                raise InputError(f"expert {number} must be gate, up and down layers of {hidden} x {inner}, unbiased")
-            alike[tuple((layer.bits, layer.codebook) for layer in layers)].append(number)
+            shapes = [(layer.in_features, layer.out_features) for layer in layers]
+            if count < 2 or shapes != [(hidden, inner), (hidden, inner), (inner, hidden)][-count:]:
+                raise InputError(f"expert {number} must be gate, up and down layers of {hidden} x {inner}")
+            alike[tuple((layer.bits, layer.codebook, layer.bias is None) for layer in layers)].append(number)
         banks = []
         for members in alike.values():
-            stacks = [_stacked([experts[number][i] for number in members]) for i in range(3)]
+            stacks = [_stacked([experts[number][i] for number in members]) for i in range(count)]
             numbers = torch.full((len(experts),), -1, dtype=torch.int32, device="cpu")
             numbers[members] = torch.arange(len(members), dtype=torch.int32, device="cpu")
             banks.append(Bank(stacks, numbers.to(stacks[0].trellis.device) if len(alike) > 1 else None))

@@ -1,12 +1,13 @@
 // Chooses each row's experts, as `route` in plain.py defines it.
 // Constants: BF16; WIDE, whether the router is in fp32 and not in the type of x; EACH, the experts that a lane holds
-// when they are chosen; SIGMOID, or else a softmax; SHARED_BYTES.
+// when they are chosen; RULE, an index of plain.RULES; HASHED, whether the rule has a table; SHARED_BYTES.
 //
 // It has few blocks, and admits the next kernel only when the one before it has ended: a product that started earlier
 // would find some processors taken, and put two blocks on others.
 #include "runtime/mail.cuh"
 
 constexpr int ROUTE_WARPS = 4, ROUTE_THREADS = 32 * ROUTE_WARPS, BLOCK_EXPERTS = 4;
+constexpr bool BIASED = RULE == 1, SCALED = RULE == 2, SCORED = RULE >= 3, ROOT = RULE == 4;
 
 // Four neighbours in a row of the router.
 template <bool FP32> struct Four {
@@ -30,14 +31,16 @@ struct Routing {
   uint4* mail;        // [rows, gridDim.x, BLOCK_EXPERTS / 2]: two scores, each beside a Mailbox's stamp
   i64 hidden, count, top_k, normalize, lists_shared;
   double epsilon, norm_offset;
-  const float* bias;  // [count]. This and the rest are read only if SIGMOID
+  const float* numbers;  // [count]. This and the rest are the fields of a Rule, and read only if its kind has them
   i64 groups, top_groups;
   double scale, cap;
+  const i64* table;   // [vocabulary, top_k]
+  const int* tokens;  // [rows]
 };
 
 struct RouteMemory {
-  float scores[32 * EACH + BLOCK_EXPERTS];  // the logits themselves, unless SIGMOID
-  float biases[32 * EACH];
+  float scores[32 * EACH + BLOCK_EXPERTS];  // the logits themselves, unless SCORED
+  float numbers[32 * EACH];
   float sums[BLOCK_EXPERTS + 1][ROUTE_WARPS];
 };
 static_assert(sizeof(RouteMemory) == SHARED_BYTES, "cuda.py must agree");
@@ -46,8 +49,10 @@ __device__ inline float sigmoid(float v) { return __fdividef(1.f, 1.f + __expf(-
 
 __device__ inline float score(const Routing& r, int expert, float logit) {
   const float cap = r.cap;
-  if (!SIGMOID || expert >= r.count) return logit;
-  return sigmoid(cap > 0 ? cap * (2.f * sigmoid(__fdividef(2.f * logit, cap)) - 1.f) : logit);
+  if (SCALED && expert < r.count) return logit * float(r.scale);
+  if (!SCORED || expert >= r.count) return logit;
+  const float v = cap > 0 ? cap * (2.f * sigmoid(__fdividef(2.f * logit, cap)) - 1.f) : logit;
+  return ROOT ? sqrtf(v > 20.f ? v : log1pf(__expf(v))) : sigmoid(v);
 }
 
 // Orders as the number does, and gives NaN a place, so that a row always gets top_k different experts.
@@ -94,7 +99,7 @@ __device__ u32 best_groups(const Routing& r, const RouteMemory& memory, int size
   u32 first = 0, second = 0;
   // Lanes start at different members, and so in different banks.
   for (int i = 0, member = lane % size; i < size && lane < r.groups; i++, member = member + 1 < size ? member + 1 : 0) {
-    const u32 key = sort_key(memory.scores[lane * size + member] + memory.biases[lane * size + member]);
+    const u32 key = sort_key(memory.scores[lane * size + member] + memory.numbers[lane * size + member]);
     second = max(second, min(first, key)), first = max(first, key);
   }
   const u32 mine = sort_key(from_key(first) + from_key(second));
@@ -106,22 +111,22 @@ __device__ u32 best_groups(const Routing& r, const RouteMemory& memory, int size
   return __reduce_add_sync(ALL_LANES, lane < r.groups && ahead < r.top_groups ? 1u << lane : 0u);
 }
 
-// One warp. A lane holds every 32nd expert, and ends up with the choice of its own number.
-__device__ void choose(const Routing& r, const RouteMemory& memory) {
+// One warp. A lane holds every 32nd expert, and ends up with the choice of its own number: `listed`, if HASHED.
+__device__ void choose(const Routing& r, const RouteMemory& memory, int listed) {
   const int lane = lane_id(), count = r.count, top_k = r.top_k;
   u32 keys[EACH], best = 0, mine = 0;  // a key of 0 is out of the running
   int id = 0;
   UNROLL for (int i = 0; i < EACH; i++) {
     const int expert = i * 32 + lane;
-    keys[i] = expert >= count ? 0 : sort_key(SIGMOID ? memory.scores[expert] + memory.biases[expert] : memory.scores[expert]);
+    keys[i] = expert >= count ? 0 : sort_key(SCORED || BIASED ? memory.scores[expert] + memory.numbers[expert] : memory.scores[expert]);
   }
-  if (SIGMOID && r.top_groups < r.groups) {
+  if (SCORED && r.top_groups < r.groups) {
     const int size = count / int(r.groups);
     const u32 allowed = best_groups(r, memory, size);
     UNROLL for (int i = 0; i < EACH; i++) keys[i] = keys[i] && (allowed >> (i * 32 + lane) / size & 1) ? keys[i] : 0;
   }
 #pragma unroll 1
-  for (int choice = 0; choice < top_k; choice++) {
+  for (int choice = 0; choice < top_k && !HASHED; choice++) {
     u32 largest = 0, first = 32 * EACH;
     UNROLL for (int i = 0; i < EACH; i++) largest = max(largest, keys[i]);
     largest = __reduce_max_sync(ALL_LANES, largest);
@@ -131,14 +136,16 @@ __device__ void choose(const Routing& r, const RouteMemory& memory) {
     best = max(best, largest);
     if (lane == choice) mine = largest, id = first;
   }
+  if (HASHED && lane < top_k) id = listed;
   float weight;
-  if (SIGMOID) {
+  if (SCORED) {
     weight = lane < top_k ? memory.scores[id] : 0.f;
     weight = __fdividef(weight, r.normalize ? warp_sum(weight) + 1e-20f : 1.f) * float(r.scale);
   } else {
     float total = weight = lane < top_k ? __expf(from_key(mine) - from_key(best)) : 0.f;
     UNROLL for (int i = 0; i < EACH; i++) total += keys[i] && !r.normalize ? __expf(from_key(keys[i]) - from_key(best)) : 0.f;
     weight = __fdividef(weight, warp_sum(total));
+    if (SCALED) weight *= memory.numbers[id];
   }
   const int at = blockIdx.y * (top_k + int(r.lists_shared)) + lane;
   if (lane < top_k) r.ids[at] = id, r.weights[at] = weight;
@@ -151,10 +158,12 @@ extern "C" __global__ void __launch_bounds__(ROUTE_THREADS, WIDE ? 4 : 6) route(
   float* const scores = memory.scores;
   uint4* const mail = r.mail + blockIdx.y * gridDim.x * LETTERS;
   const bool collects = blockIdx.x == gridDim.x - 1;
-  if (SIGMOID && collects)
-    for (int at = threadIdx.x; at < r.count; at += ROUTE_THREADS) memory.biases[at] = r.bias[at];
+  if (RULE != 0 && collects)
+    for (int at = threadIdx.x; at < r.count; at += ROUTE_THREADS) memory.numbers[at] = r.numbers[at];
   float sums[BLOCK_EXPERTS + 1] = {};
   multiply(sums, r);
+  const bool looks_up = HASHED && collects && threadIdx.x < r.top_k;  // while the other blocks' scores are on their way
+  const int listed = looks_up ? r.table[__ldcg(r.tokens + blockIdx.y) * r.top_k + threadIdx.x] : 0;
   UNROLL for (int j = 0; j <= BLOCK_EXPERTS; j++) memory.sums[j][threadIdx.x / 32] = warp_sum(sums[j]);
   __syncthreads();
   if (threadIdx.x < LETTERS) {
@@ -179,7 +188,7 @@ extern "C" __global__ void __launch_bounds__(ROUTE_THREADS, WIDE ? 4 : 6) route(
     scores[2 * at] = __uint_as_float(letter.x), scores[2 * at + 1] = __uint_as_float(letter.z);
   }
   __syncthreads();
-  if (threadIdx.x < 32) choose(r, memory);
+  if (threadIdx.x < 32) choose(r, memory, listed);
   if (threadIdx.x != 32) return;
   const float gate = r.gate ? sigmoid(scores[r.count]) : 1.f;
   const i64 last = blockIdx.y * (r.top_k + 1) + r.top_k;

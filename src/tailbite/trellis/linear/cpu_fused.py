@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tailbite.rowwise.reference import Norm
+from tailbite.rowwise.reference import ACTIVATIONS, Activation, Norm
 from tailbite.runtime.cpu import ARGUMENTS, PIECES, Kernel, claim, integer, pointer, subroutine
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.cpu_tiles import (
@@ -24,14 +24,14 @@ from tailbite.trellis.linear.cpu_tiles import (
     variant_of,
 )
 from tailbite.trellis.linear.cuda import Matrix
-from tailbite.trellis.linear.plan import INPUTS
+from tailbite.trellis.linear.plan import ACTIVATED, NORMED, input_kind
 
 # The packed product decodes the weights once for each row, so beyond this many rows a slab and a matmul are quicker.
 FEW_ROWS = {"3inst": 2, "mcg": 2, "mul1": 4}
 WEIGHTS_PER_MICROSECOND = 10_000  # On one core, roughly.
 _PIECE_TILES = 4  # The width of one thread's piece of a product. It divides the 8 tiles of a panel.
 _PANEL_PIECES = 8 // _PIECE_TILES
-_NORM, _SILU, _GELU = (INPUTS.index(name) for name in ("norm", "silu", "gelu_tanh"))
+_GELU, _RELU2 = (list(ACTIVATIONS).index(name) for name in ("gelu_tanh", "relu2"))
 
 # The numbers of a job; of the product that it names; and of each matrix, which follow the product's.
 PRODUCT, X, X_STRIDE, ROWS, WIDTH, RESIDUAL, Y = range(ARGUMENTS, ARGUMENTS + 7)
@@ -40,26 +40,46 @@ TRELLIS, SUH, SVH, BIAS, COLUMNS, OUT_FEATURES, FIRST_OUTPUT, FIRST_PIECE, END_P
 
 
 @subroutine
+def _activate(settings: Any, source: int, width: int, to: int) -> None:
+    """`settings` are the fields of an Activation. The row's first input lies at `to` already, padded with zeros."""
+    function, gated, late = int(settings[0]), settings[1] != 0, settings[3] != 0
+    limit, sharpness, lift = np.float32(settings[2] or np.inf), np.float32(settings[4]), np.float32(settings[5])
+    before, after = (np.float32(np.inf), limit) if late else (limit, np.float32(np.inf))
+    values, ups = pointer(to, np.float32), pointer(source + 4 * width, np.float32)
+    for i in range(width):  # Comparisons keep a NaN, which min and max might drop.
+        values[i] = (before if values[i] > before else values[i]) * sharpness
+    if function == _RELU2:
+        for i in range(width):
+            values[i] = np.float32(0) if values[i] < 0 else values[i] * values[i]
+    else:
+        for start in range(0, width, BLOCK):
+            gate_block(0, (to + 4 * start, function == _GELU))
+    bluntness = np.float32(1) / sharpness
+    for i in range(width):
+        value = values[i] * bluntness
+        values[i] = after if value > after else value
+    for i in range(width if gated else 0):
+        values[i] *= (limit if ups[i] > limit else -limit if ups[i] < -limit else ups[i]) + lift
+
+
+@subroutine
 def _take_input(job: Any, product: Any, row: int, to: int) -> None:
-    """One row, normed or gated, and padded with zeros."""
+    """One row, normed or activated, and padded with zeros."""
     width, size, kind = job[WIDTH], product[BLOCKS] * BLOCK, product[INPUT]
     x, values = pointer(job[X] + 4 * row * job[X_STRIDE], np.float32), pointer(to, np.float32)
     for i in range(width):
         values[i] = x[i]
     for i in range(width, size):
         values[i] = 0
-    if kind == _NORM:
+    if kind == NORMED:
         constants, weight, squares = pointer(product[CONSTANTS], np.float64), pointer(product[WEIGHT], np.float32), 0.0
         for i in range(width):
             squares += x[i] * x[i]
         scale, offset = np.float32(1 / math.sqrt(squares / width + constants[0])), np.float32(constants[1])
         for i in range(width):
             values[i] *= scale * (weight[i] + offset)
-    elif kind >= _SILU:
-        for block in range(product[BLOCKS]):
-            gate_block(0, (to + 4 * BLOCK * block, kind == _GELU))
-        for i in range(width):
-            values[i] *= x[width + i]
+    elif kind == ACTIVATED:
+        _activate(pointer(product[CONSTANTS], np.float64), job[X] + 4 * row * job[X_STRIDE], width, to)
 
 
 @subroutine
@@ -151,7 +171,12 @@ class Product:
     """Contiguous matrices of one format, ready to multiply up to FEW_ROWS rows. It serves one caller at a time."""
 
     def __init__(
-        self, matrices: Sequence[Matrix], codebook: str, *, norm: Norm | None = None, gate: str | None = None
+        self,
+        matrices: Sequence[Matrix],
+        codebook: str,
+        *,
+        norm: Norm | None = None,
+        gate: str | Activation | None = None,
     ) -> None:
         strips, _, halves = matrices[0].trellis.shape
         fields: list[int] = []
@@ -162,15 +187,18 @@ class Product:
             fields += trellis.shape[1], out_features, width, pieces, end
             pieces, width = end, width + out_features
         weight, constants = (norm.weight.float(), array("d", norm[1:])) if norm else (None, array("d"))
+        if activation := Activation.of(gate) if gate else None:
+            constants = array("d", (list(ACTIVATIONS).index(activation.name), *activation[1:]))
         sums = np.empty((FEW_ROWS[codebook], pieces * 16 * _PIECE_TILES), np.float32)
         arrivals = array("q", bytes(8 * pieces // _PANEL_PIECES))  # They count on from call to call.
         numbers = array("q", (
-            strips // 8, pieces, width, INPUTS.index(gate or ("norm" if norm else "bare")),
+            strips // 8, pieces, width, input_kind(gate or ("norm" if norm else "bare")),
             0 if weight is None else weight.data_ptr(), constants.buffer_info()[0], sums.ctypes.data,
             arrivals.buffer_info()[0], *fields,
         ))  # fmt: skip
         self._held = matrices, weight, constants, sums, arrivals, numbers
-        self._address, self._width, self._halves = numbers.buffer_info()[0], width, 2 if gate else 1
+        self._address, self._width = numbers.buffer_info()[0], width
+        self._inputs = activation.inputs if activation else 1
         self._row_microseconds = strips * pieces * _PIECE_TILES * 256 / WEIGHTS_PER_MICROSECOND
         self._kernel = _kernel(codebook, halves // 2)
 
@@ -181,7 +209,7 @@ class Product:
         rows, width = x.shape
         y = x.new_empty((rows, self._width))
         self._kernel.run(
-            self._address, x.data_ptr(), x.stride(0), rows, width // self._halves,
+            self._address, x.data_ptr(), x.stride(0), rows, width // self._inputs,
             0 if residual is None else residual.data_ptr(), y.data_ptr(), microseconds=rows * self._row_microseconds,
         )  # fmt: skip
         return y

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from tailbite.rowwise.reference import Norm
+from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import card
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
@@ -28,7 +28,8 @@ class Matrix(NamedTuple):
 class Routes(NamedTuple):
     """Groups of rows that go to one expert each. Row r of the output is made from row r // fan of the input.
 
-    A gated product reads them before the kernel ahead of it has ended, which must be a product with the same routes.
+    A product with an activation reads them before the kernel ahead of it has ended, which must be a product with the
+    same routes.
     """
 
     experts: torch.Tensor  # int32 [groups]; -1 for an idle group
@@ -93,7 +94,7 @@ def fused(
     codebook: str,
     *,
     norm: Norm | None = None,
-    gate: str | None = None,
+    gate: str | Activation | None = None,
     residual: torch.Tensor | None = None,
     routes: Routes | None = None,
     plan: Plan | None = None,
@@ -101,7 +102,7 @@ def fused(
 ) -> torch.Tensor:
     """The outputs of up to three matrices of one rate, side by side, in one launch (three beyond four rows).
 
-    x is first normed, or its first half goes through the activation `gate` and multiplies its second. `residual`,
+    x is first normed, or goes through the activation `gate`, whose inputs lie side by side in it. `residual`,
     contiguous, is added to the result. Nothing is checked here: all is aligned, and 4 divides the input's width and a
     residual's. `extra` has the matrices of the expert that the plan's format calls so, shaped as one of the stacks'.
     """
@@ -120,7 +121,7 @@ def fused(
         n = svh.shape[-1]
         parts.append(MatrixArguments(trellis, suh, svh, bias, n, out_features, width, blocks_end, units))
         width, panels = width + out_features, panels + n // BLOCK
-    parts += [parts[i]._replace(trellis=own.trellis, suh=own.suh, svh=own.svh) for i, own in enumerate(extra)]
+    parts += [MatrixArguments(*own[:4], *parts[i][4:]) for i, own in enumerate(extra)]
     blocks, slots = plan.shares[-1][0], groups * plan.tiling.rows
     assert residual is None or width % 4 == 0, "the kernels would leave the residual out"
     y = x.new_empty(rows, width)
@@ -128,10 +129,11 @@ def fused(
     prepared = x.new_empty(slots * len(matrices) * (k + 2)) if plan.prepare else None
     weight, epsilon, norm_offset = norm or (None, 0.0, 0.0)
     experts, places, fan = routes or (None, None, 1)
+    in_features = x.shape[1] // (Activation.of(gate).inputs if gate else 1)
     arguments = ProductArguments(
         matrices=parts, x=x, norm=weight, residual=residual, y=y, sums=sums, prepared=prepared,
         experts=experts, places=places, fan=fan, x_stride=x.stride(0), y_stride=width, rows=rows,
-        in_features=x.shape[1] // 2 if gate else x.shape[1], k=k, epsilon=epsilon, norm_offset=norm_offset,
+        in_features=in_features, k=k, epsilon=epsilon, norm_offset=norm_offset,
     )  # fmt: skip
     if plan.prepare:
         plan.prepare.launch(device, (plan.tiling.rows, groups, len(matrices)), arguments)

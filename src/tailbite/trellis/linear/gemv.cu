@@ -171,7 +171,7 @@ __device__ void end_pass(const Product& p, const Share& share, const Memory& mem
 extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) gemv(const __grid_constant__ Product p) {
   Memory& memory = shared_memory<Memory>();
   const int g = lane_id() / 4, t = lane_id() % 4;
-  if (ROUTED && !GATED) await_previous_kernel();  // so the gated product that follows finds the routes ready
+  if (ROUTED && !ACTIVATED) await_previous_kernel();  // so the activated product that follows finds the routes ready
   admit_next_kernel();
   const Share share(p);
   if (share.idle()) return await_previous_kernel();

@@ -3,14 +3,17 @@
 import functools
 from dataclasses import dataclass, replace
 
+from tailbite.rowwise.kernels import activation_constants
+from tailbite.rowwise.reference import Activation
 from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.format.codebooks import CODEBOOKS
 from tailbite.trellis.format.rotation import BLOCK
 
-# What a kernel does to its input first: nothing, an RMSNorm, or an activation of one half times the other half.
-INPUTS = ("bare", "norm", "silu", "gelu_tanh")
+# What a kernel does to its input first: "bare" for nothing, "norm" for an RMSNorm, or else an activation.
+Input = str | Activation
+BARE, NORMED, ACTIVATED = range(3)
 
 GEMV_ROWS = 4
 GROUP_ROWS = 64
@@ -20,6 +23,10 @@ _MOST_ROTATIONS = 8  # rows x runs of 128 inputs that a warp holds in registers;
 _MOST_SHARERS = 8  # blocks on one panel: each four more cost a trip through the L2
 
 
+def input_kind(given: Input) -> int:
+    return BARE if given == "bare" else NORMED if given == "norm" else ACTIVATED
+
+
 @dataclass(frozen=True)
 class Format:
     """What the kernels are compiled for, shapes aside."""
@@ -27,7 +34,7 @@ class Format:
     bits: float
     codebook: str
     bf16: bool
-    input: str = "bare"
+    input: Input = "bare"
     routed: bool = False
     extra: int = 0  # if not 0, the number of one more expert, which lies apart from the stacks
 
@@ -99,15 +106,16 @@ def divide(k: int, widths: tuple[int, ...], blocks: int) -> tuple[tuple[int, int
 
 @functools.cache
 def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tuple[Kernel | None, Kernel, Kernel | None]:
-    name, shared = tiling.kernel, tiling.shared_bytes(form.bits)
+    name, shared, kind = tiling.kernel, tiling.shared_bytes(form.bits), input_kind(form.input)
     program = Program.of(
         f"trellis/linear/{name}.cu",
         **form.constants,
+        **activation_constants(form.input if kind == ACTIVATED else Activation("silu", gated=False)),
         **{setting.upper(): getattr(tiling, setting) for setting in ("rows", "warps", "columns", "stages", "blocks")},
         ROUNDS=tiling.rounds,
         PASS=tiling.held,
         MATRICES=matrices,
-        INPUT=INPUTS.index(form.input),
+        INPUT=kind,
         ROUTED=form.routed,
         EXTRA=form.extra,
         SHARED_BYTES=shared,
@@ -140,7 +148,7 @@ def _tilings(rows: int, k: int, units: int, form: Format, card: Card) -> list[Ti
     smaller ones some processors would get two and others none. Experts come in enough blocks to fill two places.
     """
     blocks = 2 if form.routed and card.is_hopper else 1
-    most = _MOST_ROTATIONS * (2 if blocks == 1 and form.input in ("bare", "norm") else 1)
+    most = _MOST_ROTATIONS * (2 if blocks == 1 and input_kind(form.input) != ACTIVATED else 1)
     tilings = []
     shapes = [(8, 4, 3), (16, 4, 3), (16, 2, 3)] if form.routed else [(16, 4, 2), (16, 2, 3), (8, 2, 3)]
     if units <= 8 and not form.routed:

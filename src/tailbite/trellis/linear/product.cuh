@@ -8,16 +8,17 @@
 // Each warp takes COLUMNS tiles across and every LAYERS-th step of 64 inputs. In a step, lane (g, t) holds positions
 // 32g .. 32g + 31 of tile row t: all 16 inputs of the tile's columns g and g + 8.
 //
-// Grid (blocks of all matrices, groups of ROWS rows). Constants: those of format.cuh; IN_BF16; MATRICES that share the
-// input; INPUT, an index of plan.INPUTS; ROUTED, whether the matrices are stacks of experts; EXTRA, if not 0, the
-// number of one more expert, which lies apart from the stacks; ROWS; WARPS; COLUMNS; STAGES of the stream; BLOCKS
-// that fit a processor; SHARED_BYTES.
+// Grid (blocks of all matrices, groups of ROWS rows). Constants: those of format.cuh and activation.cuh; IN_BF16;
+// MATRICES that share the input; INPUT, from plan.input_kind; ROUTED, whether the matrices are stacks of experts; EXTRA,
+// if not 0, the number of one more expert, which lies apart from the stacks; ROWS; WARPS; COLUMNS; STAGES of the stream;
+// BLOCKS that fit a processor; SHARED_BYTES.
 #pragma once
+#include "rowwise/activation.cuh"
 #include "trellis/format/format.cuh"
 #include "trellis/format/rotation.cuh"
 
 constexpr int ACROSS = 8 / COLUMNS, LAYERS = WARPS / ACROSS;
-constexpr bool NORMED = INPUT == 1, SILU_GATED = INPUT == 2, GATED = INPUT >= 2;
+constexpr bool NORMED = INPUT == 1, ACTIVATED = INPUT == 2;
 
 struct Matrix {
   const u8* trellis;     // [experts, k / 16, n / 16, TILE_BYTES]
@@ -84,10 +85,7 @@ struct Inputs {
     UNROLL for (int i = 0; i < 4; i++) {
       float value = to_float<IN_BF16>(x, i);
       if (NORMED) value *= to_float<IN_BF16>(factors.norm, i) + float(p.norm_offset);
-      if (GATED) {  // SiLU and the tanh form of GELU are both the value times a sigmoid
-        const float argument = SILU_GATED ? value : 1.5957691216f * value * (1.f + 0.044715f * value * value);
-        value = __fdividef(value, 1.f + __expf(-argument)) * to_float<IN_BF16>(up, i);
-      }
+      if (ACTIVATED) value = activated(value, [&] { return to_float<IN_BF16>(up, i); });
       v[i] = value * to_float(factors.suh, i);
     }
   }
