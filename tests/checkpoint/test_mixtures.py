@@ -104,11 +104,11 @@ def test_inspection_counts_experts(tmp_path):
     assert [layer.bits for layer in groups["mlp.experts.*.w2"]] == [3] * 8
 
 
-def test_experts_with_another_activation_run_one_by_one(tmp_path, device):
+def test_experts_may_have_an_activation_that_the_kernels_lack(tmp_path, device):
     twin = write_exl3(tmp_path, "mixtral", expert_rates=(3, 4), hidden_act="relu")
     model = tailbite.load(tmp_path, device=device, dtype=torch.float32 if device.type == "cpu" else torch.float16)
     mlp = model.model.layers[0].mlp
-    assert mixture_of(mlp) is None
+    assert mixture_of(mlp) is not None
     assert relative_error(model(TOKENS.to(device)).logits, twin(TOKENS).logits) < 6e-3
     x, ids = torch.ones(1, 128, dtype=model.dtype, device=device), torch.tensor([[-1, 4]], device=device)
     assert not mlp.experts(x, ids, x[:, :2]).any()

@@ -151,8 +151,8 @@ def test_only_exllamav3s_deepseek_is_clamped_after_the_activation(shared, tmp_pa
     copy_model(folder, tmp_path)
     edit_config(tmp_path, quantization_config={"quant_method": "exl3", "version": "tailbite 0.1.0"})
     theirs, ours = (tailbite.load(each, device="cpu").model.layers[0].mlp.experts for each in (folder, tmp_path))
-    assert theirs.activate(gate, up) == -4
-    assert ours.activate(gate, up) == -2 * torch.nn.functional.silu(torch.tensor(2.0))
+    assert theirs.activation(gate, up) == -4
+    assert ours.activation(gate, up) == -2 * torch.nn.functional.silu(torch.tensor(2.0))
 
 
 def test_a_laguna_that_tailbite_converted_is_read_as_it_is_stored(tmp_path):

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 from transformers import AutoConfig
 
-from tailbite.bench.random_experts import random_experts
+from tailbite.bench.random_experts import random_like
 from tailbite.bench.trellis import random_layer
-from tailbite.checkpoint.experts import expert_paths
+from tailbite.checkpoint.experts import form_of
 from tailbite.checkpoint.placement import check_fits
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.errors import InputError
@@ -22,7 +22,7 @@ _FIELDS = (
     "vocab_size", "max_position_embeddings",
 )  # fmt: skip
 _QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-_PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate")  # in checkpoints too
+_PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate", "router.proj")  # in checkpoints too
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "smollm2-135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, 8192), {}),
     "llama-3.2-1b": ("llama", (16, 2048, 8192, 32, 8, 64, 128256, 131072), {}),
@@ -57,11 +57,10 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
     inner = sum(each.numel() for each in model.get_decoder().layers.parameters())
     bits = BITS * inner + HEAD_BITS * head.weight.numel() if packed else 8 * dtype.itemsize * model.num_parameters()
     check_fits("the random weights", bits // 8 + embedding.weight.nbytes, device)
-    for path in expert_paths(model) if packed else ():
-        count, hidden, width = model.get_submodule(path).down_proj.shape
-        model.set_submodule(path, random_experts(count, hidden, width, bits=BITS, codebook=CODEBOOK, device=device))
     for path, module in list(model.named_modules()):
-        if packed and isinstance(module, nn.Linear) and not path.endswith(_PLAIN):
+        if packed and (form := form_of(module)):
+            model.set_submodule(path, random_like(form, BITS, CODEBOOK, device))
+        elif packed and isinstance(module, nn.Linear) and not path.endswith(_PLAIN):
             model.set_submodule(path, _packed(module, HEAD_BITS if module is head else BITS, device))
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):

@@ -10,7 +10,6 @@ from tailbite.checkpoint.reader import Reader, Wanted
 from tailbite.checkpoint.stored_layer import StoredLayer
 from tailbite.trellis.experts.module import Bank, TrellisExperts
 from tailbite.trellis.experts.plain import Stack
-from tailbite.trellis.experts.separate import SeparateExperts
 from tailbite.trellis.linear.module import MARKED_CODEBOOKS, TrellisLinear, marker_value
 from tailbite.trellis.linear.tensors import check_marker, codebook_of, unpack_signs
 
@@ -73,13 +72,8 @@ def _module(matching: Matching, path: str, tensors: Mapping[str, torch.Tensor], 
     if path in matching.banks:
         form = matching.forms[path]
         banks = [_bank(bank, form.members, tensors, matching.expert_divisor) for bank in matching.banks[path]]
-        return TrellisExperts(banks, form.hidden, form.inner, activation=str(form.activation))
+        return TrellisExperts(banks, form.hidden, form.inner, activation=form.activation or form.activate)
     parts = [layer.read(tensors, dtype) for layer in matching.replaced[path]]
-    if path in matching.forms:
-        form = matching.forms[path]
-        each = len(parts) // form.members
-        experts = [parts[start : start + each] for start in range(0, len(parts), each)]
-        return SeparateExperts(experts, form.activate, scale=matching.expert_divisor)
     module = matching.joined(path, parts)
     return _decoded(module, dtype) if path.endswith(_DECODED) and isinstance(module, TrellisLinear) else module
 
@@ -95,14 +89,14 @@ def _decoded(layer: TrellisLinear, dtype: torch.dtype) -> nn.Linear:
 
 
 def _bank(bank: ExpertBank, count: int, tensors: Mapping[str, torch.Tensor], divisor: int) -> Bank:
-    gate, up, down = (_stack(layers, tensors) for layers in bank.projections)
+    *firsts, down = (_stack(layers, tensors) for layers in bank.projections)
     if divisor != 1:  # undone after the product of gate and up, which it keeps within fp16
         down = down._replace(svh=down.svh * divisor)
     if len(bank.members) == count:
-        return Bank([gate, up, down])
+        return Bank([*firsts, down])
     places = {number: place for place, number in enumerate(bank.members)}
     numbers = [places.get(number, -1) for number in range(count)]
-    return Bank([gate, up, down], torch.tensor(numbers, dtype=torch.int32, device=gate.trellis.device))
+    return Bank([*firsts, down], torch.tensor(numbers, dtype=torch.int32, device=down.trellis.device))
 
 
 def _stack(layers: list[StoredLayer], tensors: Mapping[str, torch.Tensor]) -> Stack:
@@ -118,4 +112,5 @@ def _stack(layers: list[StoredLayer], tensors: Mapping[str, torch.Tensor]) -> St
             return tensors[f"{name}h"]
         return unpack_signs(name, tensors[name].flatten()).view(len(layers), -1)
 
-    return Stack(tensors[f"{key}.trellis"], factors(f"{key}.su"), factors(f"{key}.sv"), codebook)
+    suh, svh = factors(f"{key}.su"), factors(f"{key}.sv")
+    return Stack(tensors[f"{key}.trellis"], suh, svh, codebook, tensors.get(f"{key}.bias"))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tailbite.rowwise.reference import ACTIVATIONS
+from tailbite.rowwise.reference import ACTIVATIONS, Activation
 
 
 class ExpertForm(NamedTuple):
@@ -19,7 +19,7 @@ class ExpertForm(NamedTuple):
     has_gate: bool
     has_bias: bool
     activate: Callable[..., torch.Tensor]
-    activation: str | None  # its name, if they are plain gated MLPs
+    activation: Activation | None  # the same as `activate`, if the kernels have it
 
 
 def form_of(module: Any) -> ExpertForm | None:
@@ -33,8 +33,9 @@ def form_of(module: Any) -> ExpertForm | None:
     if module.down_proj.dim() != 3:
         return None
     count, hidden, inner = (module.down_proj.mT if module.is_transposed else module.down_proj).shape
-    activate = partial(_gated, module) if module.has_gate else module.act_fn
-    return ExpertForm(count, hidden, inner, module.has_gate, module.has_bias, activate, activation_of(module))
+    activate = partial(_gated if module.has_gate else _ungated, module)
+    activation = recognised(activate, module, gated=module.has_gate)
+    return ExpertForm(count, hidden, inner, module.has_gate, module.has_bias, activate, activation)
 
 
 def _gated(module: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
@@ -42,21 +43,28 @@ def _gated(module: Any, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     return module._apply_gate(torch.stack([gate, up], -2 if module.is_concatenated else -1).flatten(-2))
 
 
-def activation_of(module: Any) -> str | None:
-    """The activation of transformers' stacked experts, if they are plain gated MLPs that TrellisExperts can replace."""
-    if module._parameters.keys() != {"gate_up_proj", "down_proj"} or not hasattr(module, "_apply_gate"):
-        return None
-    if module.gate_up_proj.dim() != 3 or module.is_transposed or len([*module.parameters(), *module.buffers()]) != 2:
-        return None
-    if getattr(module, "has_post_expert_norm", False):
-        return None
-    gate = torch.linspace(-8, 8, 64, device="cpu", dtype=torch.float32)[None] ** 3  # far enough out to meet any clamp
-    up = gate.flip(1).roll(5)
-    gated = module._apply_gate(torch.cat([gate, up], 1))
-    fits = (name for name, act in ACTIVATIONS.items() if gated.allclose(act(gate) * up, 1e-5, 1e-4))
-    return next(fits, None)
+def _ungated(module: Any, up: torch.Tensor) -> torch.Tensor:
+    return module.act_fn(up)
+
+
+def recognised(activate: Callable[..., torch.Tensor], module: nn.Module, *, gated: bool) -> Activation | None:
+    """The kernels' activation that computes what `activate` does, with the settings that `module` holds."""
+
+    def setting(name: str) -> float:
+        values = (getattr(each, key, None) for each in module.modules() for key in (name, f"swiglu_{name}"))
+        return next((float(value) for value in values if isinstance(value, int | float) and 0 < value < 1e30), 0.0)
+
+    candidates = [Activation(name, gated) for name in ACTIVATIONS]
+    if gated and (limit := setting("limit")):  # these come first, as the probe might not reach a high limit
+        clamped = Activation("silu", limit=limit)
+        lifted = clamped._replace(sharpness=setting("alpha") or 1.0, lift=1.0)
+        candidates = [clamped, clamped._replace(late=True), lifted, *candidates]
+    gate = torch.linspace(-8, 8, 64, device="cpu", dtype=torch.float32)[None] ** 3  # far enough out to meet a clamp
+    inputs = (gate, gate.flip(1).roll(5))[: 1 + gated]
+    actual = activate(*(each.clone() for each in inputs))
+    return next((each for each in candidates if actual.allclose(each(*inputs), 1e-5, 1e-4)), None)
 
 
 def expert_paths(model: nn.Module) -> list[str]:
     """The modules of a model with plain weights whose place a TrellisExperts can take."""
-    return [path for path, module in model.named_modules() if activation_of(module)]
+    return [path for path, module in model.named_modules() if form_of(module)]

@@ -24,7 +24,7 @@ class ExpertBank(NamedTuple):
     """The experts of a block that are stored alike, and so are stacked."""
 
     members: list[int]
-    projections: list[list[StoredLayer]]  # gate, up and down, each with one layer for each member
+    projections: list[list[StoredLayer]]  # gate, if they have one, up and down, each with one layer for each member
 
 
 class Matching:
@@ -83,7 +83,7 @@ class Matching:
                 raise InputError(f"tensor {name} is missing; {MEND}")
         for layer in (layer for layers in self.replaced.values() for layer in layers):
             self.checked(layer)
-        self.banks = {path: self._banks(self.experts[path]) for path, form in self.forms.items() if form.activation}
+        self.banks = {path: self._banks(self.experts[path], form) for path, form in self.forms.items()}
         log_unread(self.unread)
 
     @property
@@ -117,11 +117,11 @@ class Matching:
             return JoinedLinear(parts, layers[0].inputs, sum(layer.outputs for layer in layers))
         return parts[0]
 
-    def _banks(self, layers: list[StoredLayer]) -> list[ExpertBank]:
-        kinds, alike = list(map(self.checked, layers)), defaultdict(list)
-        for number in range(len(layers) // 3):
-            alike[tuple(kinds[3 * number : 3 * number + 3])].append(number)
-        return [ExpertBank(each, [[layers[3 * n + i] for n in each] for i in range(3)]) for each in alike.values()]
+    def _banks(self, layers: list[StoredLayer], form: ExpertForm) -> list[ExpertBank]:
+        kinds, alike, size = list(map(self.checked, layers)), defaultdict(list), len(layers) // form.members
+        for number in range(form.members):
+            alike[tuple(kinds[size * number : size * (number + 1)])].append(number)
+        return [ExpertBank(own, [[layers[size * n + i] for n in own] for i in range(size)]) for own in alike.values()]
 
     def _has_matrix(self, key: str) -> bool:
         return f"{key}.trellis" in self.meta or f"{key}.weight" in self.meta

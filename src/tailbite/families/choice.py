@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tailbite.checkpoint.configuration import WRAPPERS
-from tailbite.families import gemma, gemma4, glm4_moe, laguna, llama, minimax_m2, qwen3_5
+from tailbite.families import gemma, gemma4, glm4_moe, gpt_oss, laguna, llama, minimax_m2, qwen3_5
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
@@ -18,6 +18,7 @@ _MODULES = (
     gemma,
     gemma4,
     glm4_moe,
+    gpt_oss,
     laguna,
     llama,
     minimax_m2,

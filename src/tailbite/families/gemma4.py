@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from tailbite.families.mlps import gemma4_mixture
 from tailbite.families.parts import NotFused, Parts
 from tailbite.layers.attention_variants import NormedValuesAttention
 from tailbite.layers.block import Block
@@ -29,10 +30,10 @@ def _block(parts: Parts, layer: Any, kind: str) -> Block:
     )
     return ScaledBlock(
         parts.attention(module, parts.rope(kind), variant, window=module.sliding_window),
-        parts.mlp(layer.mlp),
+        gemma4_mixture(parts, layer) if layer.enable_moe_block else parts.mlp(layer.mlp),
         before_mixer=parts.norm(layer.input_layernorm),
         after_mixer=parts.norm(layer.post_attention_layernorm),
-        before_mlp=parts.norm(layer.pre_feedforward_layernorm),
+        before_mlp=None if layer.enable_moe_block else parts.norm(layer.pre_feedforward_layernorm),
         after_mlp=parts.norm(layer.post_feedforward_layernorm),
         scale=layer.layer_scalar,
     )
