@@ -9,6 +9,7 @@ from tiny_models import HYBRIDS, tiny_model
 
 import tailbite
 from tailbite import Engine, KVCache
+from tailbite.engine import generate
 from tailbite.families.choice import fused
 from tailbite.families.parts import NotFused, Parts
 
@@ -108,6 +109,51 @@ def test_what_a_state_cannot_take_back_is_never_used():
         model(text[:, 10:], past_key_values=cache)
     answer = [int(token) for token in tailbite.generate(model, text, cache=twin, max_new_tokens=3, **GREEDY)]
     assert_likeliest(model, text[0].tolist(), answer)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_recorded_tokens_are_cropped_with_no_trace(model, bits):
+    cache, text, other = KVCache(model, bits=bits), TOKENS[:1, :70].to(model.device), TOKENS[1:2].to(model.device)
+    model(text[:, :40], past_key_values=cache)
+    cache.activate_past_recording(5)
+    for piece in text[:, 40:60], other[:, :2], other[:, 2:3], other[:, 3:4]:
+        model(piece, past_key_values=cache)
+    with pytest.raises(tailbite.UnsupportedError, match="activate_past_recording"):
+        cache.crop(-6)
+    cache.batch_repeat_interleave(2)
+    cache.activate_past_recording(7)
+    cache.crop(-5)
+    found = model(text[:, 59:].expand(2, -1), past_key_values=cache).logits
+    expected = model(text, past_key_values=KVCache(model, bits=bits)).logits[:, 59:]
+    assert (found - expected).abs().max() < (1e-3 if (bits, model.dtype) == (16, torch.float32) else 0.03)
+
+
+def test_an_assistants_drafts_leave_the_text_as_it_was():
+    model, text, options = hybrid(), TOKENS[:1, :30], {"max_new_tokens": 25, "min_new_tokens": 25, "do_sample": False}
+    if getattr(model, "_is_stateful", False):
+        pytest.skip("this transformers refuses assistants for hybrids")
+    assistant, expected = tiny_model(seed=1), model.generate(text, **options)
+    assistant.generation_config.assistant_confidence_threshold = 0  # so that it drafts its 20 tokens
+    found = model.generate(text, past_key_values=KVCache(model, bits=16), assistant_model=assistant, **options)
+    assert torch.equal(found, expected)
+
+
+def test_generate_runs_ahead_on_a_callers_cache_and_takes_that_back(model, monkeypatch):
+    class Ahead(generate.FusedRunner):  # as on a GPU
+        def __init__(self, *given, **named):
+            super().__init__(*given, **named)
+            self.runs_ahead, self._undivided = True, self.runs_ahead
+
+    monkeypatch.setattr(generate, "FusedRunner", Ahead)
+    cache, text = KVCache(model, bits=16), TOKENS[:1, :20]
+    for _ in range(2):
+        steps = tailbite.generate(model, text, cache=cache, max_new_tokens=9, **GREEDY)
+        answer = [int(next(steps)) for _ in range(4)]
+        assert_likeliest(model, text[0].tolist(), answer)
+        length = text.shape[1] + 3
+        assert (cache.get_seq_length(), cache.batch.sequences[0].length) == (length, length + 1)
+        assert cache.batch.can_truncate(length) and cache.get_seq_length() == length
+        text = torch.cat([text, torch.tensor([answer]), TOKENS[1:2, :5]], 1)
 
 
 @pytest.mark.parametrize("bits", [16, 8])

@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from recurrent.delta_cases import random_case
 
-from tailbite.recurrent import prompts, singles
+from tailbite.recurrent import prompts, serial
 from tailbite.recurrent.rule import Sizes
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import compile_program
@@ -23,7 +23,9 @@ for capability, shared, sizes, dtype in (
 ):
     card, case = Card("any", capability, 80, shared << 10), random_case(sizes, dtype, "cpu", prompts=[2])
     out = torch.empty(2, sizes.heads * sizes.value, dtype=dtype)
-    for launch in prompts.plan(*case, out, prompts.tiling(sizes, dtype, card)):
+    for launch in prompts.plan(*case, out, prompts.tiling(sizes, dtype, card), int(capability == (12, 0))):
         assert launch.compile(card).metadata.shared <= card.shared_bytes
     if capability < (10, 0):
-        compile_program(singles.kernel(sizes, dtype, dtype, card.is_hopper, card.is_hopper).program, capability)
+        for logs, several in (False, False), (True, False), (True, True):
+            kernel = serial.kernel(sizes, dtype, dtype, card.is_hopper and not several, card.is_hopper, logs, several)
+            compile_program(kernel.program, capability)

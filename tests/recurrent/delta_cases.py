@@ -27,7 +27,8 @@ def random_case(sizes, dtype, device, singles=(), prompts=(), *, idle_rows=0, in
     rows, count = max(starts[-1], len(singles)) + idle_rows, live + sum(map(bool, prompts))
     free = torch.randperm(count).tolist()
     seats, prompt_seats = ([free.pop() if length else 0 for length in each] for each in (singles, prompts))
-    batch = Batch(*(torch.tensor(each, device=device).int() for each in (singles, seats, starts, prompt_seats)))
+    lists = singles, seats, starts, prompt_seats, prompts
+    batch = Batch(*(torch.tensor(each, device=device).int() for each in lists), max(prompts, default=0))
 
     def random(*shape):
         return torch.randn(shape, device=device)

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -9,8 +10,9 @@ from cuda_emulator import H100, RTX_3090, emulate
 from recurrent.delta_cases import expected, random_case
 from torch.nn import functional
 
-from tailbite.recurrent import delta
-from tailbite.recurrent.rule import Gates, GateWeights, Sizes
+from tailbite.recurrent import delta, reference
+from tailbite.recurrent.log import Log
+from tailbite.recurrent.rule import Batch, Gates, GateWeights, Sizes, States, Tokens
 from tailbite.rowwise.reference import Norm
 
 QWEN, ODD, NO_HISTORY = Sizes(1, 2, 128, 128, 4), Sizes(2, 3, 20, 34, 3), Sizes(2, 1, 16, 8, 1)
@@ -29,7 +31,7 @@ def backend(request, monkeypatch):
         emulate(monkeypatch, H100)
         return delta.advance_on_gpu, torch.device("cpu")
     if request.param == "cuda-sm_80":
-        for module in prompts, delta.singles:
+        for module in prompts, delta.serial:
             monkeypatch.setattr(module, "card", lambda _device: RTX_3090)
     return delta.advance, torch.device("cuda", 0)
 
@@ -75,7 +77,11 @@ def test_singles_work_out_their_gates(backend, normed):
     weights = (torch.randn(2, 2, 2, hidden, device=device) / hidden**0.5).to(dtype)
     inputs = functional.rms_norm(x.double(), [hidden], norm.double() + 1, 0.5) if normed else x.double()
     gates = Gates(*torch.einsum("rh,gkmh->grkm", inputs, weights.double()))
-    check(advance, case._replace(gates=gates), GateWeights(x, Norm(norm, 0.5, 1.0) if normed else None, *weights))
+    weights = GateWeights(x, Norm(norm, 0.5, 1.0) if normed else None, *weights)
+    log = Log.empty(torch.zeros(3, device=device), 4, case.rule.sizes.record).widened(1)
+    logged = advance(*case._replace(gates=weights), log)  # which leaves the states as they are
+    torch.testing.assert_close(logged, expected(case._replace(gates=gates))[0].to(dtype), atol=1e-4, rtol=0.01)
+    check(advance, case._replace(gates=gates), weights)
 
 
 @pytest.mark.parametrize("hardship", ["one key", "erasures"])
@@ -91,6 +97,63 @@ def test_prompts_that_strain_a_chunk(backend, hardship):
         case.gates.a[::3] = 60000
     # Under one key the 64 changes of a chunk all but cancel, and their roundings do not.
     check(advance, case, roundings=16 if hardship == "one key" else 8)
+
+
+# In each step, each of three sequences takes back so many tokens and then brings so many.
+DRAFTS = [
+    [(0, 1), (0, 4), (0, 21)],
+    [(1, 1), (3, 2), (2, 3)],
+    [(0, 1), (0, 1), (1, 0)],
+    [(2, 3), (3, 1), (2, 9)],
+    "wider",
+    [(3, 5), (0, 1), (1, 1)],
+    [(5, 1), (2, 2), (0, 1)],
+]
+
+
+@pytest.mark.parametrize(("sizes", "dtype"), [(QWEN, torch.float16), (ODD, torch.float32)])
+def test_tokens_that_are_taken_back_leave_no_trace(backend, sizes, dtype):
+    check_drafts(*backend, sizes, dtype)
+
+
+def test_the_reference_takes_tokens_back():
+    check_drafts(reference.advance, torch.device("cpu"), ODD, torch.float32)
+
+
+def check_drafts(advance, device, sizes, dtype):
+    """Each result is that of a plain run over the tokens that were kept."""
+    rule, _, _, states, _ = random_case(sizes, dtype, device, [1, 1, 1])
+    _, tokens, gates, *_ = random_case(sizes, dtype, device, prompts=[80])
+    fresh, texts, unused = States(*(each.double() for each in states)), [[], [], []], iter(range(80))
+    log = Log.empty(torch.zeros(4, device=device), sizes.heads, sizes.record).widened(3)
+
+    def of(rows):
+        return Tokens(*(each[rows] for each in tokens)), Gates(*(each[rows] for each in gates))
+
+    def batch_of(*lists, longest):
+        return Batch(*(torch.tensor(each, device=device).int() for each in lists), longest)
+
+    for step in DRAFTS:
+        if step == "wider":
+            log = log.widened(5)
+            continue
+        for text, (back, count) in zip(texts, step, strict=True):
+            text[len(text) - back :] = [next(unused) for _ in range(count)]
+        singles, prompts = ([n for n, (_, count) in enumerate(step) if min(count, 2) == kind] for kind in (1, 2))
+        counts = [step[n][1] for n in prompts]
+        starts = [*accumulate([*counts, 0], initial=len(singles))]  # one of each kind is idle, and so is the last row
+        lengths = [[*(len(texts[n]) for n in each), 0] for each in (singles, prompts)]
+        batch = batch_of(lengths[0], [*singles, 0], starts, [*prompts, 0], lengths[1], longest=max(counts, default=2))
+        rows = [row for n in singles + prompts for row in texts[n][-step[n][1] :]]
+        found, wanted = advance(rule, *of([*rows, 0]), states, batch, log), []
+        for n in singles + prompts:
+            whole = batch_of([], [], [0, len(texts[n])], [n], [len(texts[n])], longest=80)
+            plain = reference.advance(rule, *of(texts[n]), States(*(each.clone() for each in fresh)), whole)
+            wanted.append(plain[-step[n][1] :].float())
+        wanted = torch.cat(wanted)
+        errors = (found[:-1] - wanted).norm(dim=1) / wanted.norm(dim=1)
+        assert errors.max() <= max(8 * torch.finfo(dtype).eps, 1e-4) and not found[-1].any()
+    assert all(torch.equal(now[-1].double(), then[-1]) for now, then in zip(states, fresh, strict=True))
 
 
 def test_the_kernels_compile():

@@ -50,8 +50,11 @@ def step_of(count, device):
     """For `count` tokens of the sequence in seat 1."""
     lists = ([1], [1], [1], []) if count == 1 else ([], [1] * count, [0, count], [1])
     lengths, seats, starts, prompt_seats = (torch.tensor(each, device=device).int() for each in lists)
-    prompts = SimpleNamespace(starts=starts, seats=prompt_seats)
-    return SimpleNamespace(singles=SimpleNamespace(lengths=lengths), seats=seats, prompts=prompts)
+    prompts, shape = (
+        SimpleNamespace(starts=starts, seats=prompt_seats, lengths=starts[1:]),
+        SimpleNamespace(longest=count),
+    )
+    return SimpleNamespace(singles=SimpleNamespace(lengths=lengths), seats=seats, prompts=prompts, shape=shape)
 
 
 @pytest.mark.parametrize("by_key_head", [False, True])

@@ -58,8 +58,7 @@ def generate(
     steps = count_steps(model.config, getattr(cache, "max_tokens", None), longest, max_new_tokens)
     stop = model_stop_tokens(model) if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
     loop = _Loop(model, decoder if isinstance(cache, KVCache) else None, cache, input_ids, mask, sampling, stop)
-    # A step that is run ahead may have to be taken back, which a recurrent state cannot.
-    loop.may_run_ahead = not (is_callers and isinstance(cache, KVCache) and cache.batch.memory.recurrent)
+    loop.keeps_cache = is_callers
     return loop.run(longest, steps)
 
 
@@ -115,7 +114,7 @@ def _padding_mask(mask: Tensor | None, input_ids: Tensor) -> Tensor | None:
 class _Loop:
     """The scheduler may run a step ahead of the caller. That step joins the cache only with the token that it gives."""
 
-    may_run_ahead = True
+    keeps_cache = False  # whether the cache outlives the loop, so that a step run ahead may have to be taken back
 
     def __init__(
         self, model: PreTrainedModel, decoder: Decoder | None, cache: Cache, input_ids: Tensor, mask: Tensor | None,
@@ -170,12 +169,15 @@ class _Loop:
             cached = rewind(self._model, cache, text, mask, longest + steps.start)
             scheduler, requests = self._start(text, mask, cached, longest, steps)
         batch = cache.batch if self._decoder and isinstance(cache, KVCache) else None
-        new, runs_ahead = text.shape[1] - cached, self.may_run_ahead and scheduler.runner.runs_ahead
+        new, runs_ahead = text.shape[1] - cached, scheduler.runner.runs_ahead
         real, state = batch.padding.real_among(new, mask) if batch else None, None
         for step in steps:
             if state not in (None, (int(cache.get_seq_length()), cached_text.record_of(cache), batch and batch.uses)):
                 raise InputError("the cache was changed between two tokens; call generate again with the whole text")
             with torch.inference_mode():
+                if batch and runs_ahead and self.keeps_cache and step == steps.start + 1:  # the prompt needs no log
+                    batch.memory.allow_undo(1)
+                    runs_ahead = not batch.memory.recurrent or batch.memory.logged > 0
                 if batch and step > steps.start and (step - steps.start) % _RESERVED_STEPS == 0:
                     self._reserve(requests, steps.stop - step)
                 for request in requests:  # the first token does not wait for a capture

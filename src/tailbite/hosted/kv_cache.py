@@ -19,6 +19,7 @@ from tailbite.hosted.watching import watch
 from tailbite.layers.block import Mixer
 
 _DRAFT_TOKENS = 64  # an assistant starts with 20, and may go on to draft more
+_MOST_UNDONE = 4096
 
 
 class _Layer(CacheLayerMixin):
@@ -29,7 +30,11 @@ class _Layer(CacheLayerMixin):
 
     def __init__(self, batch: Batch) -> None:
         super().__init__()
-        self.batch, self.is_croppable = batch, not batch.memory.recurrent
+        self.batch = batch
+
+    @property
+    def is_croppable(self) -> bool:
+        return not self.batch.memory.recurrent or self.batch.memory.logged > 0
 
     def lazy_initialization(self, *args: Any) -> None:
         pass
@@ -104,9 +109,14 @@ class KVCache(Cache):
             cached_text.keep(self, columns=self.batch.columns)
 
     def activate_past_recording(self, recurrent_states_to_keep: int | None = None, **_: Any) -> None:
-        """transformers calls this before it crops, and newer releases say by how much."""
-        if recurrent_states_to_keep is None or recurrent_states_to_keep > 1:
-            self.batch.allow_undo(max(recurrent_states_to_keep or 0, _DRAFT_TOKENS))
+        """Lets `crop` take back so many of the tokens that follow with no loss. transformers calls it for drafts."""
+        tokens = _DRAFT_TOKENS if recurrent_states_to_keep is None else recurrent_states_to_keep
+        if type(tokens) is not int or not 0 <= tokens <= _MOST_UNDONE:
+            raise InputError(f"a cache can record from 0 to {_MOST_UNDONE} tokens to take back, not {tokens!r}")
+        if self.batch.memory.recurrent:  # each token costs memory and time
+            self.batch.allow_undo(tokens)
+        elif tokens > 1:
+            self.batch.allow_undo(max(tokens, _DRAFT_TOKENS))
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self.batch.columns:

@@ -43,16 +43,19 @@ class DeltaRule:
         return []
 
     def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
-        return Needs(like.device, recurrent=States.needs(self._sizes))
+        return Needs(like.device, recurrent=States.needs(self._sizes), logged=(self.value_heads, self._sizes.record))
 
     def __call__(
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        batch = Batch(step.singles.lengths, step.seats, step.prompts.starts, step.prompts.seats)
+        prompts = step.prompts
+        batch = Batch(
+            step.singles.lengths, step.seats, prompts.starts, prompts.seats, prompts.lengths, step.shape.longest
+        )
         gates = self._gates(x, norm, batch)
         widths = [self.key_size] * 2 + [self._sizes.group * self.value_size] * 2
         tokens = Tokens(*self._parts(self.inputs([x], norm=norm), widths))
-        out = advance(self._rule, tokens, gates, States(**state.recurrent), batch)
+        out = advance(self._rule, tokens, gates, States(**state.recurrent), batch, state.log)
         del tokens  # a prompt's are large
         return joined(self.output([out], residual=residual))
 

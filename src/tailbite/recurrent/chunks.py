@@ -63,10 +63,21 @@ class Settings:
     levels: int  # its logarithm
     columns: int  # of a matrix, for a program of `scan`
     stages: int
+    undo: int  # the last tokens of each prompt, which are left to another kernel
 
 
 @triton.jit
-def _find(a: tl.tuple, piece: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _rows(a: tl.tuple, C: tl.constexpr, prompt: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    start, stop = tl.load(a.starts + prompt), tl.load(a.starts + prompt + 1)
+    if C.undo:
+        stop = tl.maximum(stop - C.undo, start)
+    return start, stop
+
+
+@triton.jit
+def _find(
+    a: tl.tuple, C: tl.constexpr, piece: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """A piece's prompt, that prompt's first row and end, and the piece's first row, which may lie beyond that end.
 
     Prompt p's pieces are numbered from its first row // SIZE + p, which leaves room for them all.
@@ -76,7 +87,7 @@ def _find(a: tl.tuple, piece: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor,
         middle = (prompt + after) // 2
         reached = tl.load(a.starts + middle) // SIZE + middle <= piece
         prompt, after = tl.where(reached, middle, prompt), tl.where(reached, after, middle)
-    start, stop = tl.load(a.starts + prompt), tl.load(a.starts + prompt + 1)
+    start, stop = _rows(a, C, prompt)
     own = piece - start // SIZE - prompt
     return prompt, start, stop, tl.where(own < 0, stop, start + own * SIZE)
 
@@ -94,7 +105,7 @@ def _convolve_part(
     SIZE: tl.constexpr = C.value_size if PART == 2 else C.key_size
     BLOCK: tl.constexpr = C.value_block if PART == 2 else C.key_block
     COPIES: tl.constexpr = 1 if PART == 2 else C.group
-    prompt, start, stop, first = _find(a, tl.program_id(1), C.tile)
+    prompt, start, stop, first = _find(a, C, tl.program_id(1), C.tile)
     if first < stop:
         head, row, column = index * COPIES, first + tl.arange(0, C.tile), tl.arange(0, BLOCK)
         inputs = source.data + head // C.group * source.stride1 + head % C.group * SIZE + column[None, :]
@@ -158,7 +169,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 def solve(a: tl.tuple, C: tl.constexpr) -> None:
     """Grid: (heads, chunks)."""
     head, chunk = tl.program_id(0), tl.program_id(1)
-    _, _, stop, first = _find(a, chunk, C.chunk)
+    _, _, stop, first = _find(a, C, chunk, C.chunk)
     if first >= stop:
         return
     token, channel = tl.arange(0, C.chunk), tl.arange(0, C.key_block)
@@ -194,7 +205,7 @@ def scan(a: tl.tuple, C: tl.constexpr) -> None:
     Everything is transposed, so that what one product gives is the left side of the next, and stays in registers.
     """
     head, prompt = tl.program_id(1), tl.program_id(2)
-    start, stop = tl.load(a.starts + prompt), tl.load(a.starts + prompt + 1)
+    start, stop = _rows(a, C, prompt)
     if start >= stop:
         return
     token, channel = tl.arange(0, C.chunk), tl.arange(0, C.key_block)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from tailbite.recurrent import singles
+from tailbite.recurrent import serial
+from tailbite.recurrent.log import Log
 from tailbite.recurrent.rule import Batch, Gates, GateWeights, Rule, States, Tokens
 from tailbite.rowwise.kernels import is_aligned
 
@@ -15,24 +16,34 @@ def takes_weights(x: Tensor, weights: list[Tensor], batch: Batch) -> bool:
     return fitting and x.dtype in types and not len(batch.prompt_seats)
 
 
-def advance(rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: States, batch: Batch) -> Tensor:
+def advance(
+    rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: States, batch: Batch, log: Log | None = None
+) -> Tensor:
     """As `reference.advance`."""
     if tokens.q.is_cuda:
-        return advance_on_gpu(rule, tokens, gates, states, batch)
+        return advance_on_gpu(rule, tokens, gates, states, batch, log)
     from tailbite.recurrent import cpu  # brings in numba
 
     if isinstance(gates, Gates):
         gates = Gates(*(each.float() for each in gates))
-    return cpu.advance(rule, Tokens(*(each.float() for each in tokens)), gates, states, batch).to(tokens.q.dtype)
+    return cpu.advance(rule, Tokens(*(each.float() for each in tokens)), gates, states, batch, log).to(tokens.q.dtype)
 
 
-def advance_on_gpu(rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: States, batch: Batch) -> Tensor:
-    out = tokens.q.new_empty((len(tokens.q), rule.sizes.heads * rule.sizes.value))
+def advance_on_gpu(
+    rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: States, batch: Batch, log: Log | None = None
+) -> Tensor:
+    chunked = len(batch.prompt_seats) and batch.longest > (log.undo if log else 0)
+    allocate = tokens.q.new_zeros if len(batch.prompt_seats) and not chunked else tokens.q.new_empty
+    out = allocate((len(tokens.q), rule.sizes.heads * rule.sizes.value))
     if len(batch.lengths):  # first, since the rows of idle singles may be a prompt's
-        singles.advance(rule, tokens, gates, states, batch, out)
-    if len(batch.prompt_seats):
+        serial.advance(rule, tokens, gates, states, batch, log, out)
+    if chunked:
         from tailbite.recurrent import prompts  # brings in Triton
 
         assert isinstance(gates, Gates)
-        prompts.advance(rule, tokens, gates, states, batch, out)
+        if log:
+            serial.advance(rule, tokens, gates, states, batch, log, out, "starts")
+        prompts.advance(rule, tokens, gates, states, batch, out, log.undo if log else 0)
+    if log and len(batch.prompt_seats):
+        serial.advance(rule, tokens, gates, states, batch, log, out, "ends")
     return out

@@ -34,13 +34,13 @@ def tiling(sizes: Sizes, dtype: torch.dtype, card: Card) -> Tiling:
 
 
 def plan(
-    rule: Rule, tokens: Tokens, gates: Gates, states: States, batch: Batch, out: Tensor, tiling: Tiling
+    rule: Rule, tokens: Tokens, gates: Gates, states: States, batch: Batch, out: Tensor, tiling: Tiling, undo: int = 0
 ) -> list[Launch]:
     sizes, rows, prompts, chunk = rule.sizes, len(out), len(batch.prompt_seats), tiling.chunk
     key_block, value_block, tap_block = _block(sizes.key), _block(sizes.value), 1 << (sizes.taps - 1).bit_length()
     tile, columns = max(tiling.tile, tap_block), min(tiling.columns, value_block)
     settings = chunks.Settings(
-        *sizes, key_block, value_block, tap_block, tile, chunk, chunk.bit_length() - 1, columns, tiling.stages
+        *sizes, key_block, value_block, tap_block, tile, chunk, chunk.bit_length() - 1, columns, tiling.stages, undo
     )
     count = rows // chunk + prompts
     scratch = [out.new_empty(sizes.key_heads, rows, key_block) for _ in range(2)]
@@ -61,8 +61,11 @@ def plan(
     ]
 
 
-def advance(rule: Rule, tokens: Tokens, gates: Gates, states: States, batch: Batch, out: Tensor) -> None:
-    """Fills the rows of `out` from the first prompt's on, with zeros for those that are idle."""
+def advance(rule: Rule, tokens: Tokens, gates: Gates, states: States, batch: Batch, out: Tensor, undo: int) -> None:
+    """Fills the rows of `out` from the first prompt's on, with zeros for those that are idle.
+
+    It leaves out the last `undo` tokens of each prompt, whose rows then hold anything.
+    """
     facts = card(out.device)
-    for launch in plan(rule, tokens, gates, states, batch, out, tiling(rule.sizes, out.dtype, facts)):
+    for launch in plan(rule, tokens, gates, states, batch, out, tiling(rule.sizes, out.dtype, facts), undo):
         launch.run(out.device, facts)

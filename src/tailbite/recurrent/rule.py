@@ -27,6 +27,14 @@ class Sizes(NamedTuple):
         """Those of one value head's query, key and value, which pass the convolution."""
         return 2 * self.key + self.value
 
+    @property
+    def record(self) -> int:
+        """The width of a token's record in a log: [the channels before the convolution | k | change | decay].
+
+        The token has made the matrix decay S + k change'.
+        """
+        return self.channels + self.key + self.value + 1
+
 
 class Rule(NamedTuple):
     """A layer's constants, as contiguous fp32 tensors."""
@@ -92,10 +100,12 @@ class States(NamedTuple):
 class Batch(NamedTuple):
     """Whose the rows are, in int32. Single tokens come first. An idle single's row may belong to a prompt."""
 
-    lengths: Tensor  # [singles]: 0 for one that is idle
+    lengths: Tensor  # [singles], the new token included: 0 for one that is idle
     seats: Tensor  # [singles or more]
     prompt_starts: Tensor  # [prompts + 1]
     prompt_seats: Tensor  # [prompts]
+    prompt_lengths: Tensor  # [prompts]
+    longest: int  # no prompt has more rows
 
 
 def by_key_head(columns: Sequence[Tensor], key_heads: int, widths: Sequence[int], *, interleaved: bool) -> list[Tensor]:
