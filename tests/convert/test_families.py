@@ -145,7 +145,7 @@ def test_the_small_gemma_4_models_are_refused(tmp_path, field):
 
 @pytest.mark.filterwarnings("error:.*left out", "error:tailbite will run")
 def test_glm_5_converts_with_its_shared_indexer_and_its_draft_layer(tmp_path, device):
-    """ExLlamaV3's files of it were not recorded, so the rest is held to those of GLM-4.7-Flash, which has its shapes."""
+    """ExLlamaV3's files of it were not recorded, so it is held to those of GLM-4.7-Flash, which has its shapes."""
     source = published("glm_moe_dsa", tmp_path / "source")
     folder = tailbite.quantize(source, tmp_path / "out", bits=8, head_bits=8, effort="fast", device=device).folder
     found = {name: (meta.dtype, list(meta.shape)) for name, meta in Checkpoint(folder).tensors.meta.items()}
