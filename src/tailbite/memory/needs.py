@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from tailbite.deepseek_v4.caches.pool import Pool
+from tailbite.deepseek_v4.rows import PAGE_TOKENS
 from tailbite.memory.magnitudes import Magnitudes
+from tailbite.memory.page_table import PAGE_SIZE
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,24 @@ class PageNeeds:
     drift: Tensor | None = None  # see centring.key_drift; None without RoPE
     magnitudes: Magnitudes = field(default_factory=Magnitudes)
 
+    @property
+    def paging(self) -> tuple[int | None, int]:
+        """The window and the page size of its table."""
+        return self.window, PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class RecordNeeds:
+    """One of DeepSeek-V4's FP8 records for each `ratio` tokens. Their format is the model's, whatever the bits."""
+
+    kind: type[Pool]
+    ratio: int = 1
+    window: int | None = None
+
+    @property
+    def paging(self) -> tuple[int | None, int]:
+        return self.window, PAGE_SIZE if self.ratio == 1 else PAGE_TOKENS
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -34,3 +55,4 @@ class Needs:
     pages: PageNeeds | None = None
     recurrent: Mapping[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
     logged: tuple[int, int] | None = None
+    records: tuple[RecordNeeds, ...] = ()

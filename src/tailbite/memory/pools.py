@@ -4,7 +4,8 @@ All is allocated outside inference mode, or `model.generate` could not write it 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,11 +17,14 @@ from tailbite.memory.bank import Bank, kind_of
 from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.magnitudes import layer_widths
 from tailbite.memory.needs import Needs, PageNeeds
-from tailbite.memory.page_table import PAGE_SIZE, Moves, PageTable
+from tailbite.memory.page_table import Moves, PageTable
+from tailbite.memory.records import RecordBank, Records, RecordState
 from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import send
 from tailbite.recurrent.log import Log
 from tailbite.runtime.device import free_bytes
+
+Item = TypeVar("Item")
 
 
 def rounded(pages: int) -> int:
@@ -29,25 +33,25 @@ def rounded(pages: int) -> int:
 
 
 class Pools:
-    """Layers with the same window share a page table and its pool of page numbers.
+    """Layers with the same window and page size share a page table and its pool of page numbers.
 
     Up to `stacked` layers share a bank. While a bank grows, its old pages exist beside the new ones.
     """
 
     def __init__(self, needs: Sequence[Needs], bits: tuple[Width, Width], ring: Ring | None, stacked: int) -> None:
         paged = [each.pages for each in needs if each.pages]
-        windows = list(dict.fromkeys(each.window for each in paged))
+        records = [each for layer in needs for each in layer.records]
+        pagings = list(dict.fromkeys([each.paging for each in paged] + [each.paging for each in records]))
         widths = iter(layer_widths([each.magnitudes for each in paged], bits, centred=bool(ring and ring.centres)))
-        self.tables = [PageTable(window) for window in windows]
-        self.layers = [LayerState(each) for each in needs]
+        self.tables = [PageTable(*paging) for paging in pagings]
+        self.layers = [RecordState(each, pagings) if each.records else LayerState(each) for each in needs]
         for layer, each in zip(self.layers, needs, strict=True):
             if each.pages is not None:
-                layer.keys = PagedLayer(each.pages, each.device, next(widths), windows.index(each.pages.window))
-        alike: dict[object, list[PagedLayer]] = defaultdict(list)
-        for keys in self.paged:
-            alike[kind_of(keys)].append(keys)
-        groups = (group[start : start + stacked] for group in alike.values() for start in range(0, len(group), stacked))
-        self.banks = [Bank(group, self.tables[group[0].table], ring) for group in groups]
+                layer.keys = PagedLayer(each.pages, each.device, next(widths), pagings.index(each.pages.paging))
+        self.banks = [Bank(group, self.tables[group[0].table], ring) for group in _stacks(self.paged, kind_of, stacked)]
+        held = (each for layer in self.layers for each in _records_of(layer))
+        groups = _stacks(held, lambda each: (each.needs, each.cache.device), stacked)
+        self._record_banks = [RecordBank(group, self.tables[group[0].table]) for group in groups]
         self.devices = list(dict.fromkeys(each.device for each in needs))
         self.seats = 0
         self.version = 0  # rises whenever a tensor changes its address
@@ -58,7 +62,11 @@ class Pools:
 
     @property
     def nbytes(self) -> int:
-        return sum(bank.nbytes for bank in self.banks) + sum(tensor.nbytes for tensor in self._recurrent)
+        return sum(bank.nbytes for bank in self._all_banks) + sum(tensor.nbytes for tensor in self._recurrent)
+
+    @property
+    def _all_banks(self) -> list[Bank | RecordBank]:
+        return [*self.banks, *self._record_banks]
 
     @property
     def _recurrent(self) -> list[Tensor]:
@@ -68,7 +76,7 @@ class Pools:
         return next(bank for bank in self.banks if layer in bank.layers)
 
     def page_bytes(self, table: PageTable) -> int:
-        return sum(bank.page_bytes for bank in self.banks if bank.table is table)
+        return sum(bank.page_bytes for bank in self._all_banks if bank.table is table)
 
     def serves(self, needs: Sequence[Needs]) -> bool:
         """Whether layers with these needs can run on what was made for others."""
@@ -78,6 +86,8 @@ class Pools:
 
         own = [facts(layer.device, layer.keys.needs if layer.keys else None) for layer in self.layers]
         states = [{name: (t.shape[1:], t.dtype) for name, t in layer.recurrent.items()} for layer in self.layers]
+        if [tuple(each.needs for each in _records_of(layer)) for layer in self.layers] != [n.records for n in needs]:
+            return False
         return own == [facts(n.device, n.pages) for n in needs] and states == [n.recurrent for n in needs]
 
     def on_devices(self, array: np.ndarray) -> dict[torch.device, Tensor]:
@@ -136,7 +146,7 @@ class Pools:
                 tensor.index_fill_(1, chosen[tensor.device], 0)
 
     def copy_pages(self, number: int, moves: Moves) -> None:
-        banks = [bank for bank in self.banks if bank.table is self.tables[number]] if moves else []
+        banks = [bank for bank in self._all_banks if bank.table is self.tables[number]] if moves else []
         self._copy([tensor for bank in banks for tensor in bank.paged], moves)
 
     def _copy(self, tensors: list[Tensor], pairs: Moves) -> None:
@@ -169,26 +179,37 @@ class Pools:
 
     def check_fits(self, counts: Sequence[int], margin: int = 0) -> None:
         for device in self.devices:
-            banks = [bank for bank in self.banks if bank.device == device]
+            banks = [bank for bank in self._all_banks if bank.device == device]
             held = [bank.page_bytes * bank.count for bank in banks]
             room = sum(held) + max(free_bytes(device) - margin - max(held, default=0), 0)
             page_bytes: Counter[int] = Counter()
             for bank in banks:
                 page_bytes[self.tables.index(bank.table)] += bank.page_bytes
             if sum(counts[number] * size for number, size in page_bytes.items()) > room:
-                longest = max(page_bytes, key=counts.__getitem__)
+                longest = max(page_bytes, key=lambda number: counts[number] * self.tables[number].page_size)
                 rest = sum(counts[number] * size for number, size in page_bytes.items() if number != longest)
                 fitting = max((room - rest) // page_bytes[longest], room // page_bytes.total())
-                raise _too_many(counts[longest], fitting, device)
+                raise _too_many(counts[longest], fitting, self.tables[longest], device)
 
     @torch.inference_mode(False)
     def _resize(self, number: int, count: int) -> None:
         self.version += 1
-        for bank in (bank for bank in self.banks if bank.table is self.tables[number]):
+        for bank in (bank for bank in self._all_banks if bank.table is self.tables[number]):
             try:
                 bank.resize_pages(count)
             except torch.OutOfMemoryError:  # free memory may lie in pieces that are each too small
-                raise _too_many(count, len(bank.table.pool), bank.device) from None
+                raise _too_many(count, len(bank.table.pool), bank.table, bank.device) from None
+
+
+def _stacks(items: Iterable[Item], kind: Callable[[Item], object], most: int) -> Iterator[list[Item]]:
+    alike: dict[object, list[Item]] = defaultdict(list)
+    for item in items:
+        alike[kind(item)].append(item)
+    return (group[start : start + most] for group in alike.values() for start in range(0, len(group), most))
+
+
+def _records_of(layer: LayerState) -> list[Records]:
+    return layer.records if isinstance(layer, RecordState) else []
 
 
 def _resized(tensor: Tensor, count: int) -> Tensor:
@@ -197,8 +218,9 @@ def _resized(tensor: Tensor, count: int) -> Tensor:
     return new
 
 
-def _too_many(pages: int, fitting: int, device: torch.device) -> CapacityError:
+def _too_many(pages: int, fitting: int, table: PageTable, device: torch.device) -> CapacityError:
+    size = table.page_size
     return CapacityError(
-        f"the cache needs room for {pages * PAGE_SIZE} tokens, but only {fitting * PAGE_SIZE} fit on {device}; "
+        f"the cache needs room for {pages * size} tokens, but only {fitting * size} fit on {device}; "
         "use fewer bits, fewer tokens or a smaller batch"
     )

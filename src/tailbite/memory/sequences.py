@@ -4,19 +4,22 @@ A step is `extend`, `describe`, the layers' work, and `commit`. Nothing here wai
 given to another sequence while a step that uses it is still queued, since all work goes to one stream in order.
 """
 
+import logging
 from collections.abc import Sequence as Items
 
 import numpy as np
 import torch
 
 from tailbite.cache import Bits
-from tailbite.cache.formats import parse_bits
+from tailbite.cache.formats import Width, parse_bits
 from tailbite.memory.exact_tokens import UNDO, Ring
 from tailbite.memory.needs import Needs
-from tailbite.memory.page_table import BEHIND_WINDOW, PAGE_SIZE, PageTable
+from tailbite.memory.page_table import BEHIND_WINDOW, PageTable
 from tailbite.memory.pools import Pools, rounded
 from tailbite.memory.sequence import Chunk, Sequence
 from tailbite.memory.step import Shape, Step, describe
+
+_FP8: tuple[Width, Width] = "fp8", "fp8"
 
 
 class Memory:
@@ -25,6 +28,9 @@ class Memory:
     def __init__(self, needs: Items[Needs], *, bits: Bits, exact_tokens: int | None = None, stacked: int = 1) -> None:
         self.bits, ring = parse_bits(bits), Ring.keeping(exact_tokens)
         self.ring = None if self.bits == (16, 16) else ring
+        if any(each.records for each in needs):
+            _say_format_is_fixed(self.bits, exact_tokens)
+            self.bits, self.ring = _FP8, None
         self.pools = Pools(needs, self.bits, self.ring, stacked)
         self.recurrent = any(each.recurrent for each in needs)
         self.logged = 0  # the latest tokens that recurrent states can take back
@@ -91,7 +97,8 @@ class Memory:
             pass
         for number, table in enumerate(tables):
             plans = zip(sequences, ends[number], strict=True)
-            self.pools.copy_pages(number, [m for s, end in plans for m in table.extend(s.seat, end, _borrowed(s))])
+            moves = [move for s, end in plans for move in table.extend(s.seat, end, _borrowed(s, table))]
+            self.pools.copy_pages(number, moves)
         for sequence in sequences:
             sequence.room = min((table.room(sequence.seat) for table in tables), default=1 << 62)
 
@@ -185,9 +192,19 @@ class Memory:
 
     @staticmethod
     def _lacking(table: PageTable, sequences: Items[Sequence], ends: Items[int]) -> int:
-        return table.lacking((s.seat, end, _borrowed(s)) for s, end in zip(sequences, ends, strict=True))
+        return table.lacking((s.seat, end, _borrowed(s, table)) for s, end in zip(sequences, ends, strict=True))
 
 
-def _borrowed(sequence: Sequence) -> int | None:
+def _borrowed(sequence: Sequence, table: PageTable) -> int | None:
     """The entry of its last page, if that is part-filled and another sequence may have gone on in it."""
-    return sequence.length // PAGE_SIZE if sequence.room == sequence.length and sequence.length % PAGE_SIZE else None
+    entry, filled = divmod(sequence.length, table.page_size)
+    return entry if filled and sequence.room == sequence.length else None
+
+
+def _say_format_is_fixed(bits: tuple[Width, Width], exact_tokens: int | None) -> None:
+    """16 asks for the model's own format, and gets it."""
+    unmet = [] if set(bits) <= {16, "fp8"} else ["the choice of bits"]
+    if unmet := unmet + ["exact_tokens"] * bool(exact_tokens):
+        logging.getLogger("tailbite").warning(
+            "this model's caches are FP8 by design, so %s cannot change them; ask for fp8", " and ".join(unmet)
+        )

@@ -8,7 +8,7 @@ import numpy as np
 from tailbite.cache import Bits
 from tailbite.errors import CapacityError
 from tailbite.memory.needs import Needs
-from tailbite.memory.page_table import PAGE_SIZE, pages_for
+from tailbite.memory.page_table import PAGE_SIZE
 from tailbite.memory.prefixes import Prefix, PrefixIndex
 from tailbite.memory.sequence import Sequence
 from tailbite.memory.sequences import Memory
@@ -125,13 +125,13 @@ class SharedMemory(Memory):
             held = np.zeros(len(table.pool) + 1, bool)
             held[table.entries[running]] = True
             if source is not None:
-                held[table.entries[source.seat, : length // PAGE_SIZE]] = True
-            wanted = table.at_most(tokens) if table.window else pages_for(tokens) - length // PAGE_SIZE
+                held[table.entries[source.seat, : length // table.page_size]] = True
+            wanted = table.at_most(tokens) if table.window else table.pages_for(tokens) - length // table.page_size
             if held[:-1].sum() + wanted + len(running) > len(table.pool):
                 raise self._full()
 
     def _full(self) -> CapacityError:
-        held = max(len(table.pool) for table in self.pools.tables) * PAGE_SIZE
+        held = max(len(table.pool) * table.page_size for table in self.pools.tables)
         return CapacityError(f"the cache is full: it holds {held} tokens; raise cache_tokens or shorten the input")
 
     def _find_room(self, counts: list[int]) -> bool:
@@ -164,4 +164,4 @@ class SharedMemory(Memory):
         return min(max(page_bytes // _SNAPSHOT_SHARE // max(self._seat_bytes, 1), _LEAST_PREFIXES), _MOST_PREFIXES)
 
     def _page_counts(self, tokens: int, batch: int, chunk: int) -> list[int]:
-        return [min(pages_for(tokens), batch * t.at_most(tokens) + pages_for(chunk)) for t in self.pools.tables]
+        return [min(t.pages_for(tokens), batch * t.at_most(tokens) + t.pages_for(chunk)) for t in self.pools.tables]

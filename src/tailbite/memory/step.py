@@ -49,7 +49,7 @@ class Singles(NamedTuple):
 
     lengths: Any  # the new token included
     sources: Any  # see Chunk.source
-    tables: Any  # [page tables, singles, width]
+    tables: Any  # [page tables, singles, width]; a table of larger pages leaves the end of its room unused
 
 
 class Prompts(NamedTuple):
@@ -93,6 +93,7 @@ class Step:
     prompts: Prompts
     turns: Mapping[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # each RoPE's cos and sin, [rows, n]
     images: ImageRows | None = None
+    derived: dict[object, Any] = field(default_factory=dict, init=False)  # what one layer has made of it for the others
 
     @classmethod
     def over(cls, buffer: Any, shape: Shape, ring: Ring | None, tables: int) -> "Step":
@@ -183,7 +184,7 @@ def _describe_prompts(
     prompts.starts[:count], prompts.table_starts[:count] = singles + counts.cumsum() - counts, np.cumsum(pages) - pages
     prompts.lengths[:count], prompts.seats[:count], prompts.tables[:] = lengths, seats, -1
     for table, listed in zip(tables, prompts.tables, strict=True):
-        for seat, start, held in zip(seats, prompts.table_starts, pages, strict=False):
+        for seat, start, held in zip(seats, prompts.table_starts, map(table.pages_for, lengths.tolist()), strict=False):
             listed[start : start + held] = table.entries[seat, :held]
     if (ring := step.ring) is None:
         return
