@@ -16,6 +16,11 @@ from tailbite.recurrent.delta import advance, takes_weights
 from tailbite.recurrent.rule import Batch, Gates, GateWeights, Rule, Sizes, States, Tokens, by_key_head
 
 
+def batch_of(step: Step) -> Batch:
+    prompts = step.prompts
+    return Batch(step.singles.lengths, step.seats, prompts.starts, prompts.seats, prompts.lengths, step.shape.longest)
+
+
 @dataclass(eq=False)
 class DeltaRule:
     """output(gated norm(delta rule(convolution(inputs(x)), gates(x))))
@@ -48,10 +53,7 @@ class DeltaRule:
     def __call__(
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        prompts = step.prompts
-        batch = Batch(
-            step.singles.lengths, step.seats, prompts.starts, prompts.seats, prompts.lengths, step.shape.longest
-        )
+        batch = batch_of(step)
         gates = self._gates(x, norm, batch)
         widths = [self.key_size] * 2 + [self._sizes.group * self.value_size] * 2
         tokens = Tokens(*self._parts(self.inputs([x], norm=norm), widths))
