@@ -17,7 +17,7 @@ from tailbite.cache import Bits
 from tailbite.cache.formats import Width, parse_bits
 from tailbite.engine.admissions import Admissions, Seats
 from tailbite.engine.answer import Answer
-from tailbite.engine.checks import check_model
+from tailbite.engine.checks import check_model, sampling_defaults
 from tailbite.engine.intake import Intake, Prompt
 from tailbite.engine.request import Request
 from tailbite.engine.runner import FusedRunner
@@ -34,7 +34,7 @@ from tailbite.hosted.own_code import CHUNK_ROWS, OwnCode
 from tailbite.memory.page_table import PAGE_SIZE
 from tailbite.memory.shared import SharedMemory
 
-MOST_BATCH = 1024
+MOST_BATCH, MOST_CHOICES = 1024, 128
 _WARMING_TOKENS = 1100  # more than a captured step takes
 
 
@@ -70,9 +70,10 @@ class Engine:
         cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1, MAX_LENGTH)
         max_batch = whole_number("max_batch", max_batch, 1, MOST_BATCH)
         self._intake = Intake(model, tokenizer, cache_tokens)
+        self.tokenizer, self.sampling_defaults = tokenizer, sampling_defaults(model)
         self._vocabulary = model.config.get_text_config().vocab_size
-        self._longest = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
-        runner, memory = _runner_for(model, parse_bits(cache_bits), cache_tokens, max_batch, self._longest)
+        self.context_length = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
+        runner, memory = _runner_for(model, parse_bits(cache_bits), cache_tokens, max_batch, self.context_length)
         self.device, self.is_fused = runner.device, isinstance(runner, FusedRunner)
         admissions = Admissions(memory, model.config, max_batch if self.is_fused else 1)
         self._worker = Worker(Scheduler(runner, Sampler(runner.device), admissions), runner.device)
@@ -80,7 +81,15 @@ class Engine:
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """Starts a request at once. `prompt` is a text to continue, its token ids, or a list of messages."""
-        return self._start([self._intake.request(prompt, options)])[0]
+        return self._start(self._intake.requests(prompt, options))[0]
+
+    def streams(self, prompts: Iterable[Prompt], n: int = 1, **options: Any) -> list[Stream]:
+        """Starts `n` choices of each prompt, or none if any is refused. Choice i has the seed `seed + i`."""
+        return self._start(self._requests(prompts, options, whole_number("n", n, 1, MOST_CHOICES)))
+
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        """The tokens with which the request would begin."""
+        return self._intake.tokenize(prompt, options)
 
     def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Answer]:
         """The answers to all prompts, in their order. If any is refused, none is started."""
@@ -101,9 +110,9 @@ class Engine:
         """
         generator = np.random.default_rng(0)
         for length in (_WARMING_TOKENS if self.device.type == "cuda" else PAGE_SIZE, 2):
-            length = max(min(length, self._longest - 2), 1)
+            length = max(min(length, self.context_length - 2), 1)
             prompts = generator.integers(self._vocabulary, size=(2, length))
-            options = {"max_new_tokens": min(3, self._longest - length + 1), "stop_tokens": (), "seed": 0}
+            options = {"max_new_tokens": min(3, self.context_length - length + 1), "stop_tokens": (), "seed": 0}
             for more in ({"temperature": 0}, {"top_p": 0.9, "presence_penalty": 0.1}):
                 for answer in self.generate(prompts, **options, **more):
                     str(answer)  # raises its error
@@ -122,7 +131,7 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _requests(self, prompts: Any, options: dict[str, Any]) -> list[tuple[Request, Writer]]:
+    def _requests(self, prompts: Any, options: dict[str, Any], choices: int = 1) -> list[tuple[Request, Writer]]:
         """One prompt may stand in place of a list of one."""
         if (
             isinstance(prompts, Mapping | bytes)
@@ -138,9 +147,10 @@ class Engine:
         requests = []
         for number, prompt in enumerate(listed):
             try:
-                requests.append(self._intake.request(prompt, options))
+                requests += self._intake.requests(prompt, options, choices)
             except TailbiteError as error:
-                raise type(error)(f"prompt {number}: {error}") if len(listed) > 1 else error from None
+                error.args = (f"prompt {number}: {error}",) if len(listed) > 1 else error.args
+                raise
         return requests
 
     def _start(self, requests: list[tuple[Request, Writer]]) -> list[Stream]:

@@ -2,15 +2,21 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import Any, Protocol
 
-from transformers import PreTrainedModel
-
-from tailbite.engine.sampling import whole_number
-from tailbite.errors import CapacityError, InputError
+from tailbite.engine.sampling import Sampling, whole_number
+from tailbite.errors import CapacityError, InputError, TooLongError
 from tailbite.families.lengths import context_length
 
 _ENDLESS = 1 << 20  # new tokens, for a model that states no context
+
+
+class Configured(Protocol):
+    """A model, or as much of one as a request is checked against."""
+
+    config: Any
+    generation_config: Any
 
 
 def check_model(model: object) -> None:
@@ -18,11 +24,21 @@ def check_model(model: object) -> None:
         raise InputError(f"model must be one as tailbite.load gives it, not {type(model).__name__}")
 
 
-def model_stop_tokens(model: PreTrainedModel) -> set[int]:
+def model_stop_tokens(model: Configured) -> set[int]:
     """`load` gathers them from all of a checkpoint's files. Other loaders may leave them in the configuration alone."""
     places = model.generation_config, model.config, model.config.get_text_config()
     stop = next((stop for place in places if (stop := getattr(place, "eos_token_id", None)) is not None), ())
     return {stop} if isinstance(stop, int) else set(stop)
+
+
+def sampling_defaults(model: Configured) -> dict[str, Any]:
+    """What its generation_config.json sets, as far as these are values that a request could have."""
+    defaults = {}
+    for name in "temperature", "top_k", "top_p", "min_p", "repetition_penalty":
+        if (value := getattr(model.generation_config, name, None)) is not None:
+            with suppress(InputError):  # such as a top_k of 0, which is off
+                defaults[name] = getattr(Sampling(**{name: value}), name)
+    return defaults
 
 
 def token_ids(name: str, given: Iterable[Any], vocabulary: int | None = None) -> set[int]:
@@ -45,14 +61,20 @@ def count_steps(config: Any, limit: int | None, longest: int, max_new_tokens: in
         steps = _ENDLESS if limit is None else max(limit - longest + 1, 1)
     else:
         steps = whole_number("max_new_tokens", max_new_tokens, 0)
-    if (context := context_length(config)) is not None:
+    context = context_length(config)
+    most = min(context or longest, limit or longest)
+    if context is not None:
         if longest > context:
-            raise CapacityError(f"the prompt has {longest} tokens, but the model's context is {context}; shorten it")
+            message = f"the prompt has {longest} tokens, but the model's context is {context}; shorten it"
+            raise TooLongError(message, longest, most)
         steps = min(steps, context - longest + 1)
     needed = longest + max(steps - 1, 0)  # the last token is never fed back
     if limit is not None and needed > limit:
-        raise CapacityError(
+        message = (
             f"the cache holds {limit} tokens, but a prompt of {longest} and {steps} new tokens need {needed}; "
             "make it larger or ask for fewer"
+        )
+        raise (
+            TooLongError(message, longest, most) if longest > limit else CapacityError(message, field="max_new_tokens")
         )
     return steps

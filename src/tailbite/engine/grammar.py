@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Past such sizes llguidance takes seconds and gigabytes, or overflows its stack, which ends the process.
 LONGEST_SOURCE, LONGEST_REGEX = 1 << 18, 1 << 13  # characters
+LONGEST_COMPOSITION = 1 << 21  # characters, for all tools that may be called
 DEEPEST_SCHEMA = 64  # objects and arrays within each other
 LONGEST_CHAIN = 1000  # levels of rules or references; a stack of 8 MB lasts for about 1700
 MOST_ITEMS, MOST_PROPERTIES = 10_000, 2000
@@ -46,6 +47,9 @@ class Constraint:
 
     def __init__(self, option: str, matcher: "LLMatcher", vocabulary: _Vocabulary) -> None:
         self._option, self._matcher, self._vocabulary = option, matcher, vocabulary
+
+    def copy(self) -> "Constraint":
+        return Constraint(self._option, self._matcher.deep_copy(), self._vocabulary)
 
     def accept(self, token: int) -> None:
         if not self._matcher.consume_token(token) or self._matcher.is_error():
@@ -99,28 +103,108 @@ class Grammars:
             raise InputError(f"a schema, regex or grammar cannot go with this tokenizer: {_line(error)}") from None
         specials = filter(inner.is_special_token, range(inner.vocab_size))
         self._vocabulary = _Vocabulary(inner, _mask_of(end_tokens, inner), _mask_of(specials, inner))
+        texts = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
+        self._specials = {text: number for text, number in texts.items() if inner.is_special_token(number)}
         self._limits = LLParserLimits(verbose_errors=False)
 
-    def compile(self, *, json_schema: object = None, regex: object = None, grammar: object = None) -> Constraint:
-        """Of exactly one: a schema as a dictionary, JSON text or bool; a regex; or a grammar in Lark or GBNF."""
+    def compile(self, **forms: object) -> Constraint:
+        """Of exactly one: `json_schema` as a dictionary, JSON text or bool; `regex`; or `grammar` in Lark or GBNF."""
+        option, source = only_form(forms)
+        return self._compiled(option, lambda: _definition(option, source))
+
+    def compose(self, option: str, write: Callable[["Composition"], str]) -> Constraint:
+        """`write` gives the start rule. Faults are laid to `option`."""
+
+        def definition() -> str:
+            composition = Composition(self._specials)
+            return composition.definition(write(composition))
+
+        return self._compiled(option, definition)
+
+    def _compiled(self, option: str, definition: Callable[[], str]) -> Constraint:
         from llguidance import LLMatcher
 
-        forms = {"json_schema": json_schema, "regex": regex, "grammar": grammar}
-        given = [option for option, source in forms.items() if source is not None]
-        if len(given) != 1:
-            raise InputError(f"give one of json_schema, regex and grammar, not {' and '.join(given) or 'none'}")
-        (option,) = given
         try:
-            definition = _definition(option, forms[option])
-            matcher = LLMatcher(self._vocabulary.tokenizer, definition, log_level=0, limits=self._limits)
+            matcher = LLMatcher(self._vocabulary.tokenizer, definition(), log_level=0, limits=self._limits)
             matcher.compute_bitmask()  # some faults show only now
             if matcher.is_error():
                 raise ValueError(matcher.get_error())
         except (ValueError, TypeError) as error:
-            raise InputError(f"{option} cannot be used: {_line(error)}") from None
+            raise InputError(f"{option} cannot be used: {_line(error)}", field=option) from None
         except RecursionError:
-            raise InputError(f"{option} cannot be used: it is nested too deeply") from None
+            raise InputError(f"{option} cannot be used: it is nested too deeply", field=option) from None
         return Constraint(option, matcher, self._vocabulary)
+
+
+def only_form(forms: Mapping[str, object]) -> tuple[str, object]:
+    given = [option for option, source in forms.items() if source is not None]
+    if len(given) != 1:
+        message = f"give one of json_schema, regex and grammar, not {' and '.join(given) or 'none'}"
+        raise InputError(message, field=given[-1] if given else None)
+    return given[0], forms[given[0]]
+
+
+class Composition:
+    """A grammar in Lark that is put together from parts. Each method gives what stands for its part in a rule."""
+
+    def __init__(self, specials: Mapping[str, int]) -> None:
+        self._specials = specials
+        self._special = re.compile(f"({'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})")
+        self._names: dict[str, str] = {}  # of the rules, by their bodies
+        self._lines: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+        self._size = 0
+
+    def _named(self, body: str, define: Callable[[str], object]) -> str:
+        self._size += len(body)
+        if self._size > LONGEST_COMPOSITION:
+            raise ValueError(f"its grammar has more than {LONGEST_COMPOSITION} characters")
+        if body not in self._names:
+            self._names[body] = f"part{len(self._names)}"
+            define(self._names[body])
+        return self._names[body]
+
+    def rule(self, alternatives: Iterable[str], attribute: str = "") -> str:
+        if not (body := " | ".join(each.strip() or '""' for each in alternatives)):
+            raise ValueError("no value satisfies it")
+        return self._named(attribute + body, lambda name: self._lines.append(f"{name}{attribute}: {body}"))
+
+    def form(self, option: str, source: object) -> str:
+        definition = _definition(option, source)
+        (part,) = json.loads(definition)["grammars"] if definition.startswith("{") else [{"lark_grammar": definition}]
+        return "@" + self._named(definition, lambda name: self._parts.append({**part, "name": name}))
+
+    def check_schema(self, schema: object) -> None:
+        _check_chain(_schema_chain(json.loads(_schema(schema))))
+
+    def json(self, schema: Mapping[str, Any], *, lenient: bool) -> str:
+        """A lenient one passes over the keywords that cannot be enforced."""
+        options = {**_JSON_OPTIONS, "lenient": lenient, "coerce_one_of": lenient}
+        return self.rule([f"%json {json.dumps({**schema, 'x-guidance': options})}"])
+
+    def text(self, text: str) -> str:
+        """With the special tokens that it spells."""
+        return " ".join(
+            f"<[{self._specials[part]}]>" if number % 2 else json.dumps(part, ensure_ascii=False)
+            for number, part in enumerate(self._special.split(text))
+            if part
+        )
+
+    def text_until(self, closing: str, shapes: Sequence[str] = ()) -> str:
+        """Any text that meets all of the regular expressions `shapes`, and then `closing`."""
+        from llguidance import regex_to_lark
+
+        first, special, *_ = [*self._special.split(closing), ""]
+        first = first if special else first.rstrip()
+        spelled = regex_to_lark(re.escape(special if special and not first else closing.strip()).replace("\\ ", " "))
+        demands = [f"/{regex_to_lark(_text(shape, LONGEST_REGEX), 'd')}/" for shape in shapes] or ["/(?s:.*)/"]
+        body = f"({' & '.join(demands)} & ~/(?s:.*){spelled}(?s:.*)/) {json.dumps(first, ensure_ascii=False)}"
+        terminal = self._named(body, lambda name: self._lines.append(f"{name.upper()}: {body}")).upper()
+        return f"{terminal if special else self.rule([terminal], '[lazy]')} {self.text(closing[len(first) :])}"
+
+    def definition(self, start: str) -> str:
+        lark = "\n".join([f"start: {start}", *self._lines])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._parts]})
 
 
 def _definition(option: str, source: object) -> str:

@@ -2,23 +2,26 @@
 
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from tailbite.engine.checks import count_steps, model_stop_tokens, token_ids
-from tailbite.engine.grammar import Grammars
+from tailbite.engine.chat.forcing import write_grammar
+from tailbite.engine.chat.options import ChatOptions
+from tailbite.engine.chat.reader import Expected, Reader
+from tailbite.engine.chat.template import Template
+from tailbite.engine.checks import Configured, count_steps, model_stop_tokens, token_ids
+from tailbite.engine.grammar import Composition, Constraint, Grammars, only_form
 from tailbite.engine.request import Request
 from tailbite.engine.sampler import History
-from tailbite.engine.sampling import MOST_LOGPROBS, Sampling, whole_number
+from tailbite.engine.sampling import MOST_LOGPROBS, Sampling, switch, whole_number
 from tailbite.engine.stop_strings import StopStrings
 from tailbite.engine.stream import Writer
-from tailbite.engine.text import Detokenizer, Message, encode_chat, encode_text, end_tokens
-from tailbite.errors import CapacityError, InputError
+from tailbite.engine.text import Detokenizer, Message, encode_text, end_tokens
+from tailbite.errors import InputError, TooLongError, blaming
 from tailbite.families.lengths import context_length
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Tensor | np.ndarray
@@ -42,20 +45,35 @@ class Options:
     json_schema: Mapping[str, Any] | str | bool | None = None
     regex: str | None = None
     grammar: str | None = None
+    reason_first: bool = False
+    fit_cache: bool = False
 
 
 _OTHERS = {field.name for field in fields(Options)}
+_CHAT = {field.name for field in fields(ChatOptions)}
 
 
 def _strings(name: str, given: object, most: int, longest: int) -> tuple[str, ...]:
     strings = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, list | tuple | set) else None
     if strings is None or len(strings) > most or not all(isinstance(s, str) and 0 < len(s) <= longest for s in strings):
-        raise InputError(f"{name} must be at most {most} strings of 1 to {longest} characters, not {given!r:.80}")
+        message = f"{name} must be at most {most} strings of 1 to {longest} characters, not {given!r:.80}"
+        raise InputError(message, field=name)
     return strings
 
 
+def _present(given: dict[str, Any]) -> dict[str, Any]:
+    if unknown := given.keys() - (known := _SAMPLING | _OTHERS | _CHAT):
+        message = f"there is no option {min(unknown)!r:.80}; the options are {', '.join(sorted(known))}"
+        raise InputError(message, field=min(unknown))
+    return {name: value for name, value in given.items() if value is not None or name == "max_new_tokens"}
+
+
+def _among(given: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: given[name] for name in given.keys() & names}
+
+
 class Intake:
-    def __init__(self, model: PreTrainedModel, tokenizer: Any, cache_tokens: int | None) -> None:
+    def __init__(self, model: Configured, tokenizer: Any, cache_tokens: int | None) -> None:
         self._config, self._tokenizer, self._cache_tokens = model.config, tokenizer, cache_tokens
         self._vocabulary = model.config.get_text_config().vocab_size
         ends = model_stop_tokens(model) if tokenizer is None else end_tokens(tokenizer, model_stop_tokens(model))
@@ -63,36 +81,79 @@ class Intake:
         self._ends = frozenset(token for token in ends if 0 <= token < self._vocabulary)
         self._breakers: dict[tuple[str, ...], frozenset[int]] = {}
 
-    def request(self, prompt: Prompt, given: dict[str, Any]) -> tuple[Request, Writer]:
-        if unknown := given.keys() - _SAMPLING - _OTHERS:
-            raise InputError(
-                f"there is no option {min(unknown)!r:.80}; the options are {', '.join(sorted(_SAMPLING | _OTHERS))}"
-            )
-        given = {name: value for name, value in given.items() if value is not None or name == "max_new_tokens"}
-        options = Options(**{name: given[name] for name in given.keys() & _OTHERS})
-        sampling = self._sampling({name: given[name] for name in given.keys() & _SAMPLING}, options)
-        forms = {name: given[name] for name in ("json_schema", "regex", "grammar") if name in given}
-        usual_stop = () if forms else self._stop
+    def tokenize(self, prompt: Prompt, given: dict[str, Any]) -> list[int]:
+        return self._tokens(prompt, ChatOptions(**_among(_present(given), _CHAT)))[0].tolist()
+
+    def requests(self, prompt: Prompt, given: dict[str, Any], count: int = 1) -> list[tuple[Request, Writer]]:
+        """So many choices, which differ in their seeds."""
+        given = _present(given)
+        options, chat = Options(**_among(given, _OTHERS)), ChatOptions(**_among(given, _CHAT))
+        sampling = self._sampling(_among(given, _SAMPLING), options)
+        forms = _among(given, {"json_schema", "regex", "grammar"})
+        binding = "tool_choice" if chat.is_forced else min(forms, default=None)
+        usual_stop = () if binding else self._stop
         stop = _strings(
             "stop", usual_stop if options.stop is None else options.stop, MOST_STOP_STRINGS, LONGEST_STOP_STRING
         )
         ends = self._ends
         if options.stop_tokens is not None:
-            ends = frozenset(token_ids("stop_tokens", options.stop_tokens, self._vocabulary))
+            with blaming("stop_tokens"):
+                ends = frozenset(token_ids("stop_tokens", options.stop_tokens, self._vocabulary))
         scored = options.prompt_logprobs
         scored = None if scored is None else whole_number("prompt_logprobs", scored, 0, MOST_LOGPROBS)
-        tokens = self._tokens(prompt)
-        steps = count_steps(self._config, self._cache_tokens, len(tokens), options.max_new_tokens)
+        reasons = switch("reason_first", options.reason_first)
+        tokens, expected = self._tokens(prompt, chat)
+        steps = self._steps(prompt, len(tokens), options)
         most = steps if options.max_new_tokens is None else options.max_new_tokens
         least, constraint = whole_number("min_new_tokens", options.min_new_tokens, 0, most), None
-        if forms:
+        if binding:
             endings = {"min_new_tokens": least, "stop": stop, "stop_tokens": ends - self._ends}
             if rival := next((name for name, value in endings.items() if value), None):
-                raise InputError(f"{rival} cannot go with {min(forms)}, which says itself where the answer ends")
-            constraint, ends = self._grammars.compile(**forms), self._ends
-        tokenizer = self._needed("stop") if stop else self._tokenizer
-        writer = Writer(len(tokens), None if tokenizer is None else Detokenizer(tokenizer, tokens), StopStrings(stop))
-        return Request(History(sampling, tokens), writer, steps, least, ends, constraint, scored), writer
+                message = f"{rival} cannot go with {binding}, which says itself where the answer ends"
+                raise InputError(message, field=rival)
+            expected = replace(expected, is_bound=True) if reasons or expected.tools else Expected()
+            with blaming(binding):
+                constraint, ends = self._constraint(forms, chat, expected), self._ends
+        elif expected.tools and options.stop_tokens is None:
+            ends |= {self._added[expected.format.stop]} if expected.format.stop in self._added else set()
+        with blaming("stop"):
+            tokenizer = self._needed("stop") if stop else self._tokenizer
+
+        def choice(number: int) -> tuple[Request, Writer]:
+            seeded = (
+                sampling
+                if not number or sampling.seed is None
+                else replace(sampling, seed=(sampling.seed + number) % 2**63)
+            )
+            detokenizer = None if tokenizer is None else Detokenizer(tokenizer, tokens)
+            reader = Reader(expected) if expected.thinking or expected.tools else None
+            writer = Writer(len(tokens), detokenizer, StopStrings(stop), reader)
+            own = constraint.copy() if constraint and number else constraint
+            return Request(History(seeded, tokens[:]), writer, steps, least, ends, own, scored), writer
+
+        return list(map(choice, range(count)))
+
+    def _steps(self, prompt: Prompt, length: int, options: Options) -> int:
+        most = options.max_new_tokens
+        if switch("fit_cache", options.fit_cache) and most is not None and self._cache_tokens is not None:
+            most = min(whole_number("max_new_tokens", most, 0), max(self._cache_tokens - length + 1, 1))
+        with blaming("messages" if _is_conversation(prompt) else "prompt"):
+            return count_steps(self._config, self._cache_tokens, length, most)
+
+    def _constraint(self, forms: dict[str, Any], chat: ChatOptions, expected: Expected) -> Constraint:
+        if chat.continue_final_message and expected.start != "reasoning":
+            message = "continue_final_message cannot go with a constraint or a forced tool, which would begin anew"
+            raise InputError(message, field="continue_final_message")
+        if not expected.thinking and not expected.tools:
+            return self._grammars.compile(**forms)
+        form = only_form(forms) if forms and not chat.is_forced else None
+
+        def write(grammar: Composition) -> str:
+            return write_grammar(grammar, expected, chat.callable, form and grammar.form(*form))
+
+        if form and expected.tools:
+            self._grammars.compile(**forms)  # so that its faults are not laid to the tools
+        return self._grammars.compose(form[0] if form and not expected.tools else "tools", write)
 
     def _needed(self, what: str) -> Any:
         if self._tokenizer is None:
@@ -108,7 +169,8 @@ class Intake:
                 self._breakers = {strings: breakers}
             given["dry_breakers"] = breakers
         sampling = Sampling(**given)
-        token_ids("logit_bias", sampling.logit_bias or (), self._vocabulary)
+        with blaming("logit_bias"):
+            token_ids("logit_bias", sampling.logit_bias or (), self._vocabulary)
         return sampling
 
     @cached_property
@@ -120,17 +182,28 @@ class Intake:
     def _grammars(self) -> Grammars:
         return Grammars(self._needed("a schema, regex or grammar"), self._vocabulary, self._ends)
 
-    def _tokens(self, prompt: Any) -> "array[int]":
-        if isinstance(prompt, str):
-            self._check_characters(len(prompt))
-            prompt = encode_text(self._needed("a text"), prompt) if prompt else []
-        elif isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            if not all(isinstance(each, Mapping) and isinstance(each.get("role"), str) for each in prompt):
-                raise InputError("each message of a conversation must be a dictionary with a role")
-            if not all(isinstance(each.get("content"), str | list | tuple | None) for each in prompt):
-                raise InputError("the content of a message must be a text or a list of parts")
-            self._check_characters(sum(len(str(each.get("content"))) for each in prompt))
-            prompt = encode_chat(self._needed("a conversation"), prompt)
+    @cached_property
+    def _template(self) -> Template:
+        return Template(self._needed("a conversation"))
+
+    @cached_property
+    def _added(self) -> dict[str | None, int]:
+        return {token.content: number for number, token in self._tokenizer.added_tokens_decoder.items()}
+
+    def _tokens(self, prompt: Any, chat: ChatOptions) -> tuple["array[int]", Expected]:
+        if _is_conversation(prompt):
+            with blaming("messages"):
+                tokens, expected = self._template.encode(prompt, chat, self._check_characters)
+                return self._checked(tokens), expected
+        if name := next((n for n in ("tools", "template_options", "continue_final_message") if getattr(chat, n)), None):
+            raise InputError(f"{name} needs a conversation; give a list of messages as the prompt", field=name)
+        with blaming("prompt"):
+            if isinstance(prompt, str):
+                self._check_characters(len(prompt))
+                prompt = encode_text(self._needed("a text"), prompt) if prompt else []
+            return self._checked(prompt), Expected()
+
+    def _checked(self, prompt: Any) -> "array[int]":
         try:
             tokens = np.asarray(prompt.cpu() if isinstance(prompt, Tensor) else prompt)
         except (ValueError, TypeError):
@@ -144,6 +217,9 @@ class Intake:
 
     def _check_characters(self, count: int) -> None:
         if (context := context_length(self._config)) is not None and count > context * _LONGEST_TOKEN:
-            raise CapacityError(
-                f"the prompt has {count} characters, but the model's context is {context} tokens; shorten it"
-            )
+            message = f"the prompt has {count} characters, but the model's context is {context} tokens; shorten it"
+            raise TooLongError(message, -(-count // _LONGEST_TOKEN), min(context, self._cache_tokens or context))
+
+
+def _is_conversation(prompt: object) -> bool:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)

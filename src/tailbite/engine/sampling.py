@@ -60,9 +60,15 @@ def whole_number(name: str, given: object, least: int, most: int | None = None) 
     return int(_within(name, given, Integral, least, float("inf") if most is None else most, wanted))
 
 
+def switch(name: str, given: object) -> bool:
+    if not isinstance(given, bool):
+        raise InputError(f"{name} must be True or False, not {_shown(given)}", field=name)
+    return given
+
+
 def _within(name: str, given: Any, kind: type, least: float, most: float, wanted: str) -> Any:
     if isinstance(given, bool) or not isinstance(given, kind) or not least <= given <= most:  # type: ignore[operator]
-        raise InputError(f"{name} must be {wanted}, not {_shown(given)}")
+        raise InputError(f"{name} must be {wanted}, not {_shown(given)}", field=name.split()[-1])
     return given
 
 
@@ -89,7 +95,7 @@ def _bias(given: object) -> dict[int, float] | None:
     if given is None:
         return None
     if not isinstance(given, Mapping):
-        raise InputError(f"logit_bias must map token ids to numbers, not {_shown(given)}")
+        raise InputError(f"logit_bias must map token ids to numbers, not {_shown(given)}", field="logit_bias")
     limits = -_LARGEST_BIAS, _LARGEST_BIAS, f"between -{_LARGEST_BIAS} and {_LARGEST_BIAS}"
     return {
         _token("logit_bias", token): float(_within("each value of logit_bias", bias, Real, *limits))

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
-from tailbite.engine.answer import Answer, Piece
+from tailbite.engine.answer import Answer, Event, Piece
+from tailbite.engine.chat.reader import Reader
 from tailbite.engine.request import Request
 from tailbite.engine.sampling import Logprobs
 from tailbite.engine.stop_strings import StopStrings
@@ -19,12 +20,14 @@ _LOOK_AGAIN = 0.25  # seconds; Windows takes no Ctrl-C during an endless wait
 class Writer:
     """The listener of a request. On the engine's thread, it turns tokens into an answer and wakes whoever waits."""
 
-    def __init__(self, prompt_tokens: int, detokenizer: Detokenizer | None, stop: StopStrings) -> None:
+    def __init__(
+        self, prompt_tokens: int, detokenizer: Detokenizer | None, stop: StopStrings, reader: Reader | None
+    ) -> None:
         self.answer = Answer(prompt_tokens)
         self.on_piece: list[Callable[[], object]] = []
         self.on_end: list[Callable[[], object]] = []
         self._detokenizer, self._stop, self._start = detokenizer, stop, time.perf_counter()
-        self._stopped = False
+        self._reader, self._stopped = reader, False
 
     def take(self, request: Request, token: int, logprobs: Logprobs | None) -> bool:
         answer, text = self.answer, ""
@@ -35,22 +38,28 @@ class Writer:
         if self._detokenizer and token not in request.stop_tokens:
             armed = request.written >= request.min_new_tokens
             text, self._stopped = self._stop.push(self._detokenizer.push(token), armed=armed)
-        answer.pieces.append(Piece(text, token, logprobs))
-        return self._stopped
+        answer.pieces.append(Piece(text, token, logprobs, self._events(text)))
+        return self._stopped or (self._reader is not None and self._reader.is_done)
+
+    def _events(self, text: str, *, is_last: bool = False) -> tuple[Event, ...]:
+        if self._reader is not None:
+            return self._reader.push(text, is_last=is_last)
+        return (Event("content", text),) if text else ()
 
     def announce(self) -> None:
         _wake(self.on_piece)
 
     def end(self, request: Request, reason: str, error: Exception | None) -> None:
-        answer = self.answer
+        answer, text = self.answer, ""
         try:
             if self._detokenizer and not self._stopped and error is None:
                 text, stopped = self._stop.push(self._detokenizer.flush())
                 reason, text = "stop" if stopped else reason, text + self._stop.flush()
-                answer.pieces += [Piece(text)] if text else []
+            if (events := self._events(text, is_last=True)) or text:
+                answer.pieces.append(Piece(text, events=events))
         finally:
             answer.cached_tokens, answer.prompt_logprobs = request.cached_tokens or 0, request.scores
-            answer.error, answer.finish_reason = error, reason
+            answer.stop_string, answer.error, answer.finish_reason = self._stop.found, error, reason
             _wake(self.on_end)
 
 
@@ -72,6 +81,11 @@ class Stream:
         """The request ends after the step in hand, and gives back its pages."""
         if self.answer.finish_reason is None:
             self._cancel()
+
+    def notify(self, wake: Callable[[], object]) -> None:
+        """Has `wake` called on the engine's thread after new pieces and at the end. It must be quick, and not raise."""
+        self._writer.on_piece.append(wake)
+        self._writer.on_end.append(wake)
 
     def result(self) -> Answer:
         """Waits for the end. Ctrl-C cancels the request."""
@@ -99,8 +113,7 @@ class Stream:
     def __iter__(self) -> Iterator[Piece]:
         with self:
             event = threading.Event()
-            self._writer.on_piece.append(event.set)
-            self._writer.on_end.append(event.set)
+            self.notify(event.set)
             while not self._is_spent():
                 event.clear()
                 if self._must_wait():

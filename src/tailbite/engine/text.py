@@ -1,5 +1,6 @@
 """Between text and tokens: chat templates, raw prompts, and an answer's text as it is written."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,7 +17,7 @@ _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 _CONTEXT = 16  # tokens before an answer, on which its first space or character may depend
 
 
-def _encode(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
+def encode(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -29,21 +30,26 @@ def _encode(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
 
 def opening_tokens(tokenizer: Any) -> list[int]:
     """What the tokenizer puts before every text: its BOS, if it adds one."""
-    bare, wrapped = _encode(tokenizer, "a"), _encode(tokenizer, "a", special=True)
+    bare, wrapped = encode(tokenizer, "a"), encode(tokenizer, "a", special=True)
     return wrapped[: next((at for at in range(len(wrapped)) if wrapped[at : at + len(bare)] == bare), 0)]
 
 
 def encode_text(tokenizer: Any, text: str) -> list[int]:
     """A text to be continued: it starts as the model expects, once, and no end token follows it."""
-    opening, tokens = opening_tokens(tokenizer), _encode(tokenizer, text)
+    opening, tokens = opening_tokens(tokenizer), encode(tokenizer, text)
     return tokens if tokens[: len(opening)] == opening else opening + tokens
 
 
-def _render(tokenizer: Any, messages: Sequence[Message], *, prompting: bool = True) -> str:
+def render(
+    tokenizer: Any, messages: Sequence[Message], *, prompting: bool = True, tools: Sequence[Any] | None = None,
+    variables: Mapping[str, Any] | None = None,
+) -> str:  # fmt: skip
     if not tokenizer.chat_template:
         raise InputError("the model has no chat template; continue plain text with `tailbite generate --raw`")
     try:
-        return tokenizer.apply_chat_template(list(messages), add_generation_prompt=prompting, tokenize=False)
+        return tokenizer.apply_chat_template(
+            list(messages), tools=tools, add_generation_prompt=prompting, tokenize=False, **(variables or {})
+        )
     except Exception as error:  # templates raise whatever their authors chose
         raise InputError(f"the model's chat template refuses these messages: {first_line(error)}") from error
 
@@ -52,37 +58,49 @@ def _mark(number: int) -> str:
     return f"tailbite{number}mark"
 
 
-def _left_out(tokenizer: Any, messages: Sequence[Message]) -> int | None:
-    """The number of a message that the template would leave out."""
-    marks = {n: _mark(n) for n, each in enumerate(messages) if each.get("content")}
+def _left_out(tokenizer: Any, messages: Sequence[Message], **options: Any) -> int | None:
+    """The number of a message whose text or call the template would leave out. It is shown marks in their places."""
+    owners: list[int] = []
 
-    def marked(number: int, content: Any) -> Any:
-        return marks[number] if isinstance(content, str) else [*content, {"type": "text", "text": marks[number]}]
+    def mark(number: int) -> str:
+        owners.append(number)
+        return _mark(len(owners) - 1)
 
-    text = _render(
-        tokenizer, [{**m, "content": marked(n, m["content"])} if n in marks else m for n, m in enumerate(messages)]
-    )
-    return next((number for number, mark in marks.items() if mark not in text.lower()), None)
+    def outlined(number: int, message: Message) -> Message:
+        outline, content = dict(message), message.get("content")
+        if content and isinstance(content, str):
+            outline["content"] = mark(number)
+        elif content:
+            outline["content"] = [{**p, "text": mark(number)} if p.get("type") == "text" else p for p in content]
+        if calls := message.get("tool_calls"):
+            empty = "{}" if isinstance(calls[0]["function"]["arguments"], str) else {}
+            outline["tool_calls"] = [{**c, "function": {"name": mark(number), "arguments": empty}} for c in calls]
+        return outline
+
+    options["tools"] = options.get("tools") and options["tools"][:1]
+    text = render(tokenizer, [outlined(*each) for each in enumerate(messages)], **options)
+    shown = set(re.findall(r"tailbite\d+mark", text.lower()))
+    return next((number for place, number in enumerate(owners) if _mark(place) not in shown), None)
 
 
-def render_chat(tokenizer: Any, messages: Sequence[Message], *, prompting: bool = True) -> str:
+def render_chat(tokenizer: Any, messages: Sequence[Message], *, prompting: bool = True, **options: Any) -> str:
     """Refuses messages that the template would leave out. Some templates take a text only as a list of parts."""
-    if (number := _left_out(tokenizer, messages)) is not None:
+    if (number := _left_out(tokenizer, messages, **options)) is not None:
         in_parts = [
             {**m, "content": [{"type": "text", "text": m["content"]}]} if isinstance(m.get("content"), str) else m
             for m in messages
         ]
         with suppress(InputError):
-            if _left_out(tokenizer, in_parts) is None:
-                return _render(tokenizer, in_parts, prompting=prompting)
+            if _left_out(tokenizer, in_parts, **options) is None:
+                return render(tokenizer, in_parts, prompting=prompting, **options)
         role = messages[number].get("role")
         mend = "restore its template file" if role == "user" else "put its text into a user's message"
         raise InputError(f"the model's chat template leaves out message {number + 1}, the {role} message; {mend}")
-    return _render(tokenizer, messages, prompting=prompting)
+    return render(tokenizer, messages, prompting=prompting, **options)
 
 
 def encode_chat(tokenizer: Any, messages: Sequence[Message]) -> list[int]:
-    return _encode(tokenizer, render_chat(tokenizer, messages))
+    return encode(tokenizer, render_chat(tokenizer, messages))
 
 
 def end_tokens(tokenizer: Any, named: set[int]) -> set[int]:
