@@ -1,14 +1,17 @@
 """The docs' examples run, on tiny models in place of the ones that they name, and give what the text says they do."""
 
+import io
+import json
 import re
 import runpy
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
 from exl3_checkpoints import write_exl3
-from tiny_models import write_tiny_model
+from tiny_models import tiny_tokenizer, write_tiny_model
 
 import tailbite
 from tailbite.bench import SUITES
@@ -142,6 +145,32 @@ def test_the_reference_has_every_public_name_option_and_suite():
     options = {field.name for kind in (Options, Sampling) for field in fields(kind)} - {"dry_breakers"}
     for page, names in ("python", {*tailbite.__all__, *options}), ("benchmarks", SUITES.keys()):
         assert not names - set(re.findall(r"`(?:tailbite bench )?([\w-]+)", PAGES[f"docs/reference/{page}.md"]))
+
+
+@pytest.mark.parametrize("name", ["generate", "chat"])
+def test_the_reference_has_every_option_of_a_command(name, command):
+    options = set(re.findall(r"^  (--[\w-]+)", command(name, "--help")[1], re.MULTILINE)) - {"--history"}
+    assert "--seed" in options and not options - set(re.findall(r"`(--[\w-]+)", PAGES["docs/reference/commands.md"]))
+
+
+def test_the_commands_of_the_guide_to_running_work(command, tmp_path, monkeypatch):
+    page = PAGES["docs/guides/run.md"]
+    monkeypatch.chdir(tmp_path)
+    write_exl3(tmp_path / "smol")
+    Path("report.txt").write_text("All is well.")
+    for file in "schema.json", "prompts.jsonl":
+        Path(file).write_text(re.findall(rf"```{file.partition('.')[2]}\n(.*?)```", page, re.DOTALL)[0])
+    outputs = {}
+    for line in re.findall(r"^tailbite ([^<>\n]*)", page, re.MULTILINE):
+        monkeypatch.setattr("sys.stdin", io.StringIO("Why?"))
+        # A random model would never close a string unless it is pushed to.
+        quote = f"{tiny_tokenizer().convert_tokens_to_ids(chr(34))}=100"
+        status, outputs[line.split()[-1]], err = command(
+            *shlex.split(line), "--max-new-tokens", 16, "--logit-bias", quote
+        )
+        assert status == 0, err
+    assert json.loads(outputs["schema.json"]).keys() == {"city"}
+    assert [json.loads(line)["id"] for line in outputs["prompts.jsonl"].splitlines()] == ["sky", "poem"]
 
 
 @pytest.mark.parametrize("script", ["peer_cache", "plot_cache", "plot_speed", "search_cost"])

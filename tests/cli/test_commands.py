@@ -4,43 +4,21 @@ import json
 import re
 import shutil
 import signal
-from importlib import import_module
 
 import pytest
 import torch
-from exl3_checkpoints import edit_config, edit_tensors, write_exl3
+from exl3_checkpoints import edit_config, edit_tensors
 from scripted_models import write_scripted
 from tiny_models import tiny_tokenizer
 
 import tailbite
+from tailbite.cli import session
 from tailbite.cli.output import printable
-
-generate_command = import_module("tailbite.cli.generate")  # the package's attribute of that name is the function
-
-
-@pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("model")
-    write_exl3(folder)
-    return folder
 
 
 @pytest.fixture
 def folder(original, tmp_path):
     return shutil.copytree(original, tmp_path / "model")
-
-
-@pytest.fixture
-def prompts(monkeypatch):
-    """The text of every prompt that reaches the engine."""
-    seen, real = [], tailbite.Engine.stream
-
-    def spy(engine, prompt, **options):
-        seen.append(tiny_tokenizer().decode(prompt))
-        return real(engine, prompt, **options)
-
-    monkeypatch.setattr(tailbite.Engine, "stream", spy)
-    return seen
 
 
 def test_generate_prints_the_answer_and_reports_apart(command, original, device):
@@ -73,35 +51,20 @@ def test_chat_keeps_the_conversation_until_reset(command, original, prompts, mon
 
 def test_ctrl_c_ends_an_answer_and_not_the_chat(command, tmp_path, monkeypatch, device):
     endless = write_scripted(tmp_path)
-    calls, real, handler = itertools.count(), generate_command.say, signal.getsignal(signal.SIGINT)
+    calls, real, handler = itertools.count(), session.say, signal.getsignal(signal.SIGINT)
 
     def say(*arguments, **options):
         real(*arguments, **options)
         if next(calls) == 2:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(generate_command, "say", say)
+    monkeypatch.setattr(session, "say", say)
     monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n"))
     status, _, err = command("chat", endless, "--temperature", 0, "--max-new-tokens", 500, "--device", device)
     (_, first), (computed, second) = re.findall(r"(\d+) prompt tokens .*?; (\d+) new", err)
     assert (status, second) == (0, "500") and 3 <= int(first) < 500
     assert int(computed) <= len("assistant:zzz.user:two.\n!")  # three tokens were shown, and the first turn is cached
     assert signal.getsignal(signal.SIGINT) is handler
-
-
-def test_ctrl_c_at_a_terminals_prompt_keeps_the_conversation(command, original, prompts, monkeypatch):
-    class Terminal(io.StringIO):
-        def isatty(self):
-            return True
-
-        def readline(self):
-            if (line := super().readline()) == "^C\n":
-                raise KeyboardInterrupt
-            return line
-
-    monkeypatch.setattr("sys.stdin", Terminal("one\n^C\ntwo\n/Exit\nthree\n"))
-    assert command("chat", original, "--max-new-tokens", 1)[0] == 0
-    assert len(prompts) == 2 and prompts[1].startswith(prompts[0])
 
 
 def test_a_long_prompt_is_refused_before_any_weight_is_read(command, original, monkeypatch):

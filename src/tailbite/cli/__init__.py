@@ -9,8 +9,9 @@ import typer
 
 from tailbite import __version__
 from tailbite.cli.bench import bench
+from tailbite.cli.chat import chat
 from tailbite.cli.evaluate import evaluate
-from tailbite.cli.generate import chat, generate
+from tailbite.cli.generate import generate
 from tailbite.cli.inspect import inspect
 from tailbite.cli.options import ungrouped
 from tailbite.cli.output import note, say

@@ -1,0 +1,37 @@
+import pytest
+from exl3_checkpoints import write_exl3
+
+import tailbite
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    write_exl3(folder)
+    return folder
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The text of every prompt that reaches the engine."""
+    seen, real = [], tailbite.Engine.stream
+
+    def spy(engine, prompt, **options):
+        seen.append(engine.tokenizer.decode(engine.tokenize(prompt, **options)))
+        return real(engine, prompt, **options)
+
+    monkeypatch.setattr(tailbite.Engine, "stream", spy)
+    return seen
+
+
+@pytest.fixture
+def refusal(command, original, monkeypatch):
+    """The one line with which `generate` refuses these options, before it reads a weight."""
+
+    def run(*options):
+        status, out, err = command("generate", original, *options)
+        assert (status, out, err.count("\n")) == (1, "", 1) and "\x1b" not in err
+        return err
+
+    monkeypatch.setattr("tailbite.checkpoint.loading.load", None)
+    return run
