@@ -108,27 +108,39 @@ class TensorFiles(Mapping[str, torch.Tensor]):
         self.meta: dict[str, torch.Tensor] = {}
         self.starts: dict[str, tuple[int, int]] = {}
         self._handles: list[Any] = []
-        kinds: dict[tuple[Any, ...], torch.Tensor] = {}
+        self._kinds: dict[tuple[Any, ...], torch.Tensor] = {}
         firsts = []
         for number, file in enumerate(files):
             handle, offset = _open(file)
             firsts.append(offset)
             self._handles.append(handle)
             for name in handle.offset_keys():
-                if not name.isprintable():
-                    raise InputError(f"{file} has a tensor with the unprintable name {name[:80]!r}; {_AGAIN}")
                 header = handle.get_slice(name)
-                kind = header.get_dtype(), *header.get_shape()
-                if (meta := kinds.get(kind)) is None:
-                    meta = kinds[kind] = _meta(file, name, header.get_dtype(), header.get_shape())
-                if name in self.meta:
-                    raise InputError(f"tensor {name} is in two files of {file.parent}; remove the stale one")
-                self.meta[name], self.starts[name] = meta, (number, offset)
-                offset += meta.nbytes  # the library has checked that the tensors lie end to end
+                self.starts[name] = number, offset
+                # The library has checked that the tensors lie end to end.
+                offset += self._add(file, name, header.get_dtype(), header.get_shape()).nbytes
         step = sum(file.stat().st_size for file in files) // holes.PROBES
         for number, (file, first) in enumerate(zip(files, firsts, strict=True)):
             if name := holes.first_hole(file, first, step, partial(self._extents, number), self):
                 raise InputError(f"{file} holds only zeros in a part of {name}, as after a broken download; {_AGAIN}")
+
+    @classmethod
+    def of_headers(cls, headers: Mapping[Path, bytes]) -> "TensorFiles":
+        """Of files that are not here, from the JSON that each starts with. No tensor can be read."""
+        files = cls([])
+        for file, header in headers.items():
+            try:
+                entries = json.loads(header)
+                entries.pop("__metadata__", None)
+                kinds = {name: (str(entry["dtype"]), list(entry["shape"])) for name, entry in entries.items()}
+                for name, (_, shape) in kinds.items():
+                    if any(type(size) is not int or size < 0 for size in shape) or math.prod(shape[:64]) >= 2**48:
+                        raise ValueError(f"{name[:80]!r} has an impossible shape")
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                raise truncated(file, error) from error
+            for name, kind in kinds.items():
+                files._add(file, name, *kind)
+        return files
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._handles[self.starts[name][0]].get_tensor(name)
@@ -141,6 +153,16 @@ class TensorFiles(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self.meta)
+
+    def _add(self, file: Path, name: str, dtype: str, shape: list[int]) -> torch.Tensor:
+        if not name.isprintable():
+            raise InputError(f"{file} has a tensor with the unprintable name {name[:80]!r}; {_AGAIN}")
+        if (meta := self._kinds.get(kind := (dtype, *shape))) is None:
+            meta = self._kinds[kind] = _meta(file, name, dtype, shape)
+        if name in self.meta:
+            raise InputError(f"tensor {name} is in two files of {file.parent}; remove the stale one")
+        self.meta[name] = meta
+        return meta
 
     def _extents(self, number: int) -> list[holes.Extent]:
         starts = {name: start for name, (file, start) in self.starts.items() if file == number}
@@ -168,8 +190,8 @@ def _open(file: Path) -> tuple[Any, int]:
 def _meta(file: Path, name: str, dtype: str, shape: list[int]) -> torch.Tensor:
     if dtype not in DTYPES:
         raise UnsupportedError(
-            f"tensor {name} in {file} has type {dtype}, which is not read; it is usual in models that MLX or another "
-            "method has quantized, so get an EXL3 or a 16-bit edition"
+            f"tensor {name} in {file} has type {dtype:.40}, which is not read; it is usual in models that MLX or "
+            "another method has quantized, so get an EXL3 or a 16-bit edition"
         )
     # The file's length bounds the sides of any tensor but an empty one.
     if len(shape) > MAX_DIMENSIONS or (0 in shape and math.prod(filter(None, shape)) >= 2**48):

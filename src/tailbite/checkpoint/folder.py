@@ -29,23 +29,35 @@ if TYPE_CHECKING:
 __all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
 
 
-def find_model(model: str | os.PathLike[str]) -> Path:
-    """The folder of a local model, or of a hub id (`owner/name` or `owner/name@revision`), downloaded if need be."""
-    name, path = os.fspath(model), Path(os.path.expanduser(model))  # noqa: PTH111  pathlib raises on an unknown user
+def is_hub_id(model: str | os.PathLike[str]) -> bool:
+    """`owner/name` or `owner/name@revision`, unless that is a path on this machine."""
+    if not isinstance(model, str) or model.startswith(".") or model.partition("@")[0].count("/") != 1:
+        return False
+    path = _expanded(model)
+    return not (path.is_absolute() or path.exists())
+
+
+def find_model(model: str | os.PathLike[str], *, headers_only: bool = False) -> Path:
+    """The folder of a local model, or of a hub id, which is downloaded if need be."""
+    name, path = os.fspath(model), _expanded(model)
+    if is_hub_id(model):
+        return _download(name, headers_only)
     if name and path.is_dir():
         return path
     if path.is_file():
         raise foreign.file_for_folder(path)
-    repo = name.partition("@")[0]
-    if not isinstance(model, str) or path.is_absolute() or name.startswith(".") or repo.count("/") != 1:
-        raise InputError(f"no model at '{name}': give an existing folder or a hub id such as owner/name")
-    return _download(name)
+    raise InputError(f"no model at '{name}': give an existing folder or a hub id such as owner/name")
 
 
-def _download(name: str) -> Path:
+def _expanded(model: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(model))  # noqa: PTH111  pathlib raises on an unknown user
+
+
+def _download(name: str, headers_only: bool) -> Path:
     # The index comes first: it tells the weights from the second copy of them that some repositories hold.
     # The hub's * also matches a slash. README.md keeps it from warning that no file matched.
-    small = ["config.json", "quantization_config.json", "adapter_config.json", INDEX, "README.md", *side_files.ALL]
+    small = ["config.json", "adapter_config.json", INDEX, "README.md"]
+    small += [] if headers_only else ["quantization_config.json", *side_files.ALL]
     folder = hub.fetch(name, small, [f"*/{pattern}" for pattern in small if pattern.startswith("*")], quiet=True)
     if not (folder / "config.json").is_file():
         if instead := foreign.other_weights(folder):
@@ -53,10 +65,22 @@ def _download(name: str) -> Path:
         mend = hub.branch_advice(name) or "pick one with owner/name@revision. A repository of GGUF files is not read"
         raise InputError(f"{name} has no config.json. {foreign.BRANCHES}; {mend}")
     foreign.refuse_method(folder, read_json(folder / "config.json"))  # before gigabytes are fetched in vain
-    indexed = indexed_files(folder)
-    if not all((folder / file).is_file() for file in indexed or [WEIGHTS]):
-        hub.fetch(name, ["config.json", *(indexed or [WEIGHTS, SHARDS])], ["*/*"])
+    if not (headers_only or _has_weights(folder)):
+        hub.fetch(name, ["config.json", *(indexed_files(folder) or [WEIGHTS, SHARDS])], ["*/*"])
     return folder
+
+
+def _has_weights(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in indexed_files(folder) or [WEIGHTS])
+
+
+def _hub_headers(name: str, folder: Path) -> TensorFiles:
+    """folder: the cached one, which is named after its commit."""
+    pinned = f"{name.partition('@')[0]}@{folder.name}"
+    files = indexed_files(folder) or list(hub.weight_sizes(pinned))
+    if not files:
+        raise InputError(f"{name} has no {WEIGHTS} and no shards of it; only safetensors weights are read")
+    return TensorFiles.of_headers(dict(zip(map(Path(name).joinpath, files), hub.headers(pinned, files), strict=True)))
 
 
 def _end_tokens(file: Path, settings: dict[str, Any]) -> list[int]:
@@ -70,11 +94,12 @@ def _end_tokens(file: Path, settings: dict[str, Any]) -> list[int]:
 class Checkpoint:
     """A model on disk, given by folder or hub id: its configuration, its tensors and its side files.
 
-    `raw_config` is config.json, within its limits and with its rotary settings given once.
+    `raw_config` is config.json, within its limits and with its rotary settings given once. With `headers_only`, no
+    weights or side files are downloaded, and only the tensors' shapes and types can be counted on.
     """
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.folder = find_model(model)
+    def __init__(self, model: str | os.PathLike[str], *, headers_only: bool = False) -> None:
+        self.folder = find_model(model, headers_only=headers_only)
         file = self.folder / "config.json"
         if not file.is_file():
             raise foreign.without_config(self.folder)
@@ -82,7 +107,10 @@ class Checkpoint:
         check_limits(file, settings)
         self.raw_config = settle_rope(file, settings)
         try:
-            self.tensors = TensorFiles(weight_files(self.folder))
+            if headers_only and is_hub_id(model) and not _has_weights(self.folder):
+                self.tensors = _hub_headers(os.fspath(model), self.folder)
+            else:
+                self.tensors = TensorFiles(weight_files(self.folder))
         except TailbiteError:
             foreign.refuse_method(self.folder, settings)  # other methods have other files and types
             raise

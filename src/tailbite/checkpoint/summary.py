@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
+from tailbite.checkpoint.assembly import empty_module
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import check_format
 from tailbite.checkpoint.matching import Matching
@@ -15,6 +17,7 @@ from tailbite.checkpoint.stored_layer import StoredLayer
 from tailbite.checkpoint.unpacked_matching import check_unpacked
 from tailbite.trellis.embedding import TrellisEmbedding
 from tailbite.trellis.linear.module import TrellisLinear
+from tailbite.trellis.linear.packed_module import PackedModule
 
 
 @dataclass(frozen=True)
@@ -56,9 +59,13 @@ class Summary:
         return groups
 
 
-def summarize(checkpoint: Checkpoint) -> Summary:
-    """Checks a checkpoint as loading does, without reading its weights."""
-    check_format(checkpoint)
+def summarize(checkpoint: Checkpoint, unread: list[str] | None = None) -> Summary:
+    """Checks a checkpoint as loading does, without reading its weights.
+
+    unread: of one that cannot be loaded, and that the converter has checked instead.
+    """
+    if unread is None:
+        check_format(checkpoint)
     model = empty_model(checkpoint.config, torch.float16)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     layers: list[LayerSummary] = []
@@ -71,7 +78,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
             is_head = model.get_submodule(path) is model.get_output_embeddings()
             (tables if path in matching.embeddings else head if is_head else layers).extend(found)
         unread = matching.unread
-    else:
+    elif unread is None:
         unread = check_unpacked(model, checkpoint.tensors)
     weights = sum(layer.weights for layer in layers)
     return Summary(
@@ -92,6 +99,8 @@ def summarize(checkpoint: Checkpoint) -> Summary:
 
 
 def _unpacked_format(checkpoint: Checkpoint) -> str:
+    if method := checkpoint.quantization.get("quant_method"):
+        return str(method)
     largest = max(checkpoint.tensors.meta.values(), key=torch.Tensor.numel, default=None)
     return "empty" if largest is None else str(largest.dtype).removeprefix("torch.")
 
@@ -103,3 +112,19 @@ def _describe(matching: Matching, stored: StoredLayer) -> LayerSummary:
         return LayerSummary(stored.key, stored.inputs, stored.outputs, module.bits, module.codebook, size)
     weight = matching.meta[f"{stored.key}.weight"]
     return LayerSummary(stored.key, stored.inputs, stored.outputs, 8 * weight.element_size(), None, weight.nbytes)
+
+
+def hollow_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
+    """The modules that loading would make. Packed ones are on the meta device, and each other tensor repeats one 1."""
+    model = empty_model(checkpoint.config, dtype)
+    if checkpoint.is_exl3:
+        matching = Matching(model, checkpoint.tensors)
+        for path in matching.replaced:
+            model.set_submodule(path, empty_module(matching, path, dtype))
+    for module in model.modules():
+        for tensors in () if isinstance(module, PackedModule) else (module._parameters, module._buffers):
+            for name, meta in tensors.items():
+                if meta is not None and meta.is_meta:
+                    ones = torch.ones((), dtype=meta.dtype).expand(meta.shape)
+                    tensors[name] = torch.nn.Parameter(ones, False) if tensors is module._parameters else ones
+    return model.eval()

@@ -2,23 +2,53 @@
 
 from collections import Counter
 from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
 
-from tailbite.cli.options import AsJson, Device, Model
-from tailbite.cli.output import say, say_json, say_table, size
+import typer
+
+from tailbite.cli.options import AsJson, Model
+from tailbite.cli.output import say, say_json, say_table, size, table
+
+if TYPE_CHECKING:
+    from tailbite.checkpoint.summary import Summary
+    from tailbite.evaluate.survey import Survey
 
 
-def inspect(model: Model, as_json: AsJson = False, device: Device = None) -> None:
-    """Show a checkpoint's sizes and bit rates, without loading it."""
-    from tailbite.checkpoint.folder import Checkpoint
-    from tailbite.checkpoint.summary import summarize
+def inspect(
+    model: Model,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Show which rates, caches and contexts fit so much, such as 24GB."),
+    ] = None,
+    as_json: AsJson = False,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="cpu, to size it for a CPU. Default: a GPU, also without one.")
+    ] = None,
+) -> None:
+    """Show a model's sizes and bit rates, without loading or downloading its weights."""
+    from tailbite.convert.plan import parse_size
+    from tailbite.evaluate.survey import survey
     from tailbite.runtime.device import resolve_device
 
-    if device is not None:
-        resolve_device(device)
-    summary = summarize(Checkpoint(model))
+    most = None if memory is None else parse_size(memory)
+    found = survey(model, most, "cuda" if device is None else resolve_device(device).type)
     if as_json:
-        say_json(asdict(summary))
+        fields = asdict(found)
+        say_json(fields.pop("summary") | fields | {"fused": found.not_fused is None, "memory": most})
         return
+    say_table(([("Model", found.model)] if found.model != model else []) + _facts(found))
+    if found.summary.layers:
+        say()
+        say_table(_layers(found.summary))
+    if found.branches:
+        say()
+        say_table([("Branch", "Size"), *((branch, size(count)) for branch, count in found.branches.items())])
+    if most is not None:
+        _say_fits(found, most)
+
+
+def _facts(found: "Survey") -> list[tuple[str, str]]:
+    summary = found.summary
     facts = [
         ("Architecture", f"{summary.architecture}, {summary.blocks} blocks, {summary.parameters:,} parameters"),
         ("Format", ", ".join([summary.format, *summary.codebooks])),
@@ -29,14 +59,29 @@ def inspect(model: Model, as_json: AsJson = False, device: Device = None) -> Non
             ("Bits a weight", f"{summary.bits:.2f} in the blocks, {summary.stored_bits:.2f} with padding and scales")
         )
         facts.append(("Head", "tied to the embedding" if summary.head_bits is None else f"{summary.head_bits:g} bits"))
+    facts.append(("Fused", "yes" if found.not_fused is None else f"no, since {found.not_fused}"))
     if summary.unread:
         facts.append(("Not read", f"{len(summary.unread)} tensors, such as {summary.unread[0]}; --json lists them"))
-    say_table(facts)
-    if summary.layers:
-        table = [("Layer", "In x out", "Bits (layers)", "Size")]
-        for name, layers in summary.groups().items():
-            shapes = dict.fromkeys(f"{layer.in_features} x {layer.out_features}" for layer in layers)
-            rates = (f"{bits:g} ({count})" for bits, count in sorted(Counter(layer.bits for layer in layers).items()))
-            table.append((name, ", ".join(shapes), ", ".join(rates), size(sum(layer.bytes for layer in layers))))
-        say()
-        say_table(table)
+    return facts
+
+
+def _layers(summary: "Summary") -> list[tuple[str, str, str, str]]:
+    rows = [("Layer", "In x out", "Bits (layers)", "Size")]
+    for name, layers in summary.groups().items():
+        shapes = dict.fromkeys(f"{layer.in_features} x {layer.out_features}" for layer in layers)
+        rates = (f"{bits:g} ({count})" for bits, count in sorted(Counter(layer.bits for layer in layers).items()))
+        rows.append((name, ", ".join(shapes), ", ".join(rates), size(sum(layer.bytes for layer in layers))))
+    return rows
+
+
+def _say_fits(found: "Survey", memory: int) -> None:
+    from tailbite.evaluate.fit import SPARE_BYTES
+
+    rows = [["Weights", "Size", *dict.fromkeys(f"{fit.cache_bits}-bit cache" for fit in found.fits)]]
+    for name, count in found.weights.items():
+        rows.append([name, size(count), *(str(fit.context or "-") for fit in found.fits if fit.weights == name)])
+    say(f"\nThe longest context that fits {size(memory)}, with {size(SPARE_BYTES)} to spare.", end=" ")
+    say(f"The model's own limit is {found.context} tokens.\n")
+    say("\n".join(table(rows, numbers=True)))
+    for line in found.notes:
+        say(f"\n{line}.")

@@ -67,7 +67,9 @@ class ConversionPlan:
                 f"this model cannot be made as small as {size:,} bytes: at {rates[0]:g} bit a weight it takes "
                 f"{smallest.folder_size:,}; allow more, with a unit such as GB, or lower --head-bits"
             )
-        return replace(self, target_bits=min(rates[-1], rates[0] + (size - smallest.folder_size) * 8 / self._weights))
+        return replace(
+            self, target_bits=min(rates[-1], rates[0] + (size - smallest.folder_size) * 8 / self.block_weights)
+        )
 
     @cached_property
     def units(self) -> list[list[SourceLayer]]:
@@ -93,8 +95,10 @@ class ConversionPlan:
         if any(rates[key] != bits for key, bits in self.settled.items()):  # an earlier release chose them
             done = [layer for layers in blocks for layer in layers if layer.key in self.settled]
             rates = dict(self.settled)
-            if left := self._weights - sum(layer.padded_weights for layer in done):
-                spare = self.target_bits * self._weights - sum(rates[each.key] * each.padded_weights for each in done)
+            if left := self.block_weights - sum(layer.padded_weights for layer in done):
+                spare = self.target_bits * self.block_weights - sum(
+                    rates[each.key] * each.padded_weights for each in done
+                )
                 lowest, *_, highest = allowed_rates(self.codebook)
                 rest = [[layer for layer in layers if layer.key not in rates] for layers in blocks]
                 rates |= self._allocate(
@@ -104,10 +108,15 @@ class ConversionPlan:
         return rates | ({} if self.head_bits == UNQUANTIZED else {self.source.head.key: self.head_bits})
 
     @property
+    def block_weights(self) -> int:
+        return sum(layer.padded_weights for layers in self.source.blocks for layer in layers)
+
+    @property
     def bits(self) -> float:
         blocks = self.source.blocks
         return (
-            sum(self.rates[layer.key] * layer.padded_weights for layers in blocks for layer in layers) / self._weights
+            sum(self.rates[layer.key] * layer.padded_weights for layers in blocks for layer in layers)
+            / self.block_weights
         )
 
     @cached_property
@@ -223,10 +232,6 @@ class ConversionPlan:
     @cached_property
     def _text_names(self) -> set[str]:
         return set(self.source.text_names())
-
-    @property
-    def _weights(self) -> int:
-        return sum(layer.padded_weights for layers in self.source.blocks for layer in layers)
 
     def _allocate(self, blocks: list[list[SourceLayer]], bits: float) -> dict[str, float]:
         task = blocks, bits, self.codebook

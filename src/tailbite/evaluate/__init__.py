@@ -1,1 +1,1 @@
-"""How far a model is from its original: KL divergence, agreement and perplexity on a text."""
+"""How far a model is from its original, and what fits a device."""

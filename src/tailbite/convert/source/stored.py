@@ -62,12 +62,18 @@ class Slice(NamedTuple):
     part: Rows
 
 
-def check_not_quantized(checkpoint: Checkpoint) -> None:
-    method = checkpoint.quantization.get("quant_method", "exl3" if checkpoint.is_exl3 else "unknown method")
+def is_narrow(checkpoint: Checkpoint) -> bool:
+    """Whether it is in FP8 or MXFP4, which are converted but not run."""
+    method = checkpoint.quantization.get("quant_method")
     is_fp8 = method in _FP8_METHODS and any(meta.dtype in narrow.FP8 for meta in checkpoint.tensors.meta.values())
     is_mxfp4 = method == "mxfp4" and any(name.endswith(_BLOCKS) for name in checkpoint.tensors)
     packed = any(name.endswith(("weight_packed", "weight_scale_2")) for name in checkpoint.tensors)
-    if checkpoint.is_exl3 or (checkpoint.quantization and (packed or not (is_fp8 or is_mxfp4))):
+    return (is_fp8 or is_mxfp4) and not (packed or checkpoint.is_exl3)
+
+
+def check_not_quantized(checkpoint: Checkpoint) -> None:
+    if checkpoint.is_exl3 or (checkpoint.quantization and not is_narrow(checkpoint)):
+        method = checkpoint.quantization.get("quant_method", "exl3" if checkpoint.is_exl3 else "unknown method")
         raise InputError(f"{checkpoint.folder} is already quantized ({method}); convert from the original model")
 
 

@@ -1,0 +1,92 @@
+"""Whether a model is fused, and which rates, cache widths and contexts fit a memory. No weight is read.
+
+The answers come from the code that runs models, given one whose tensors take no memory.
+"""
+
+import copy
+from bisect import bisect_right
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from tailbite.attention.checks import MAX_LENGTH
+from tailbite.checkpoint.files import TensorFiles
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.loading import weight_bytes
+from tailbite.checkpoint.summary import hollow_model
+from tailbite.convert.effort import EFFORTS
+from tailbite.convert.plan import ConversionPlan
+from tailbite.convert.source.model import Source
+from tailbite.families.choice import fused
+from tailbite.families.lengths import context_length
+from tailbite.families.needs import needs_of, replaced_in
+from tailbite.families.parts import NotFused
+from tailbite.hosted.own_code import CHUNK_ROWS
+from tailbite.layers.decoder import Decoder
+from tailbite.memory.page_table import PAGE_SIZE, pages_for
+from tailbite.memory.shared import SharedMemory
+
+RATES = 2, 2.5, 3, 3.5, 4, 5, 6, 8
+CACHE_BITS = 16, 8, 6, 4
+SPARE_BYTES = 1_500_000_000  # for the libraries, and the work of a step
+_DTYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
+_HEAD_BITS = 6.0
+
+
+@dataclass(frozen=True)
+class Fit:
+    weights: str
+    cache_bits: int
+    context: int  # the longest that fits, up to the model's own; 0 if none does
+    cache_bytes: int
+
+
+class Hollow:
+    """A checkpoint as it would run on a device of this `kind`, "cuda" or "cpu"."""
+
+    def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
+        self.dtype, self._chunk = _DTYPES[kind], CHUNK_ROWS[kind]
+        self.context = min(context_length(checkpoint.config) or MAX_LENGTH, MAX_LENGTH)
+        self._model = hollow_model(checkpoint, self.dtype)
+        self._memories: dict[int, SharedMemory] = {}
+        self._decoder: Decoder | None = None
+        self.not_fused: str | None = None
+        try:
+            self._decoder = fused(self._model)
+        except NotFused as reason:
+            self.not_fused = str(reason)
+
+    @torch.no_grad()
+    def cache_bytes(self, bits: int, tokens: int) -> int:
+        """Of an engine with so many `cache_tokens`, for one request at a time.
+
+        Which layers get wider keys for the size of their offsets only the weights can tell, so none is counted.
+        """
+        if bits not in self._memories:
+            model, decoder = self._model, self._decoder
+            needs = decoder.needs(packed=False) if decoder else needs_of(model, replaced_in(model), packed=False)
+            needs = [replace(each, device=torch.device("meta")) for each in needs]
+            self._memories[bits] = SharedMemory(needs, bits=bits, tokens=None, batch=1, chunk=self._chunk)
+        return self._memories[bits].bytes_if_fixed(tokens, 1, self._chunk)
+
+    def fits(self, weights: Mapping[str, int], memory: int, bits: int) -> list[Fit]:
+        """weights: the bytes of each edition, by its name. Raises UnsupportedError if it cannot take this cache."""
+        contexts = {name: self._longest(bits, memory - SPARE_BYTES - size) for name, size in weights.items()}
+        return [
+            Fit(name, bits, context, context and self.cache_bytes(bits, context)) for name, context in contexts.items()
+        ]
+
+    def _longest(self, bits: int, room: int) -> int:
+        lengths = range(PAGE_SIZE, pages_for(self.context) * PAGE_SIZE + 1, PAGE_SIZE)
+        return min(PAGE_SIZE * bisect_right(lengths, room, key=lambda n: self.cache_bytes(bits, n)), self.context)
+
+
+def converted_bytes(source: Source, dtype: torch.dtype) -> dict[float, int]:
+    """By rate, the memory that the weights would take after `quantize` with no other option."""
+    plan = ConversionPlan(source, EFFORTS["fast"], float(RATES[0]), _HEAD_BITS, "mul1", 0)
+    output = copy.copy(source.checkpoint)
+    output.tensors = TensorFiles([])
+    output.tensors.meta = {name: meta for tensors in plan.modules.values() for name, meta in tensors.items()}
+    least = weight_bytes(output, dtype)
+    return {rate: least + int((rate - RATES[0]) * plan.block_weights) // 8 for rate in RATES}
