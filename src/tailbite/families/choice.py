@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tailbite.checkpoint.configuration import WRAPPERS
-from tailbite.families import gemma, gemma4, glm4_moe, gpt_oss, laguna, llama, minimax_m2, qwen3_5
+from tailbite.families import gemma, gemma4, glm4_moe, gpt_oss, laguna, llama, minimax_m2, nemotron_h, qwen3_5
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
@@ -22,6 +22,7 @@ _MODULES = (
     laguna,
     llama,
     minimax_m2,
+    nemotron_h,
     qwen3_5,
 )
 FAMILIES: dict[str, Callable[[Parts], Decoder]] = {name: each.build for each in _MODULES for name in each.MODEL_TYPES}

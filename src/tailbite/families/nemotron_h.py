@@ -52,10 +52,8 @@ def _mamba(parts: Parts, module: Any) -> MambaMixer:
     taps, a_log, biases, skips, gains = (
         each.detach().float() for each in (convolution.weight, module.A_log, module.dt_bias, module.D, norm.weight)
     )
-    bias, (least, most) = (
-        None if convolution.bias is None else convolution.bias.detach().float(),
-        module.time_step_limit,
-    )
+    bias = None if convolution.bias is None else convolution.bias.detach().float()
+    least, most = module.time_step_limit
     constants = Mamba(
         module.n_groups, taps[:, 0], bias, a_log.exp(), biases, skips, (least, most), gains, norm.variance_epsilon
     )

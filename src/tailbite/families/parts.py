@@ -132,7 +132,8 @@ class Parts:
     def layers(self) -> list[Any]:
         return list(self.body.layers)[: self.config.num_hidden_layers]
 
-    def decoder(self, blocks: list[Block], *, logit_cap: float | None = None) -> Decoder:
+    def decoder(self, blocks: list[Block], *, logit_cap: float | None = None, norm: nn.Module | None = None) -> Decoder:
+        """`norm` is the last one, if it is not the body's `norm`."""
         embedding, head = self.use(self.model.get_input_embeddings()), self.linear(self.model.get_output_embeddings())
         devices = [device_of(layer) for layer in self.layers]
-        return Decoder(embedding, blocks, devices, self.norm(self.body.norm), head, logit_cap)
+        return Decoder(embedding, blocks, devices, self.norm(norm or self.body.norm), head, logit_cap)

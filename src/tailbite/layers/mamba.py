@@ -27,10 +27,11 @@ class MambaMixer:
         return []
 
     def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
-        return Needs(like.device, recurrent=self.constants.needs())
+        return Needs(like.device, recurrent=self.constants.needs(), logged=(1, self.constants.record))
 
     def __call__(
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
-        out = advance(self.constants, joined(self.inputs([x], norm=norm)), batch_of(step), **state.recurrent)
+        inputs = joined(self.inputs([x], norm=norm))
+        out = advance(self.constants, inputs, batch_of(step), log=state.log, **state.recurrent)
         return joined(self.output([out], residual=residual))
