@@ -3,14 +3,20 @@ import torch
 
 import tailbite
 from tailbite.bench import engine, generate, shapes
+from tailbite.bench.agreement import error_by_block
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.layers.decoder import Decoder
+from tailbite.layers.mlp import Mixture
+
+FEWER = {"num_experts": 10, "num_local_experts": 6, "n_routed_experts": 6, "moe_intermediate_size": 128}
 
 
 @pytest.mark.parametrize(
     ("name", "billions"),
     [("smollm2-135m", 0.163), ("llama-3.2-1b", 1.498), ("llama-3.1-8b", 8.030), ("llama-3.1-70b", 70.554),
-     ("gemma-3-12b", 11.766), ("qwen3-30b-a3b", 30.532), ("mixtral-8x7b", 46.703)],
+     ("gemma-3-12b", 11.766), ("qwen3-30b-a3b", 30.532), ("mixtral-8x7b", 46.703), ("qwen3.5-27b", 26.896),
+     ("qwen3.5-35b-a3b", 34.661), ("gemma-4-31b", 30.697), ("gemma-4-26b-a4b", 25.233),
+     ("gpt-oss-20b", 20.915), ("glm-4.7-flash", 29.943)],
 )  # fmt: skip
 def test_shapes_have_the_published_sizes(name, billions):
     """The two small ones count their heads apart from their embeddings, as a packed head is."""
@@ -34,6 +40,23 @@ def test_wrong_logits_stop_the_suite(small, monkeypatch):
     monkeypatch.setattr(Decoder, "capped", lambda self, logits: logits * 1.1)
     with pytest.raises(tailbite.TailbiteError, match="is wrong on this device"):
         next(generate.generate(torch.device("cpu"), ["small"]))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-35b-a3b", "gemma-4-26b-a4b", "gpt-oss-20b"])
+def test_a_mixture_is_checked_block_by_block(device, monkeypatch, name):
+    architecture, (_, _, _, _, _, size, *_), others = shapes.SHAPES[name]
+    fewer = {field: small for field, small in FEWER.items() if field in others}
+    monkeypatch.setitem(shapes.SHAPES, name, (architecture, (4, 128, 128, 2, 2, size, 256, 512), others | fewer))
+    subject = generate.Subject.of(name, device)
+    assert subject.error < (2e-3 if device.type == "cpu" else 0.05)
+    usual, experts = Mixture.__call__, generate._experts(subject.model)[2]
+
+    def faulty(self, x, step, **others):
+        return usual(self, x, step, **others) * (-1 if self.experts is experts and not step.shape.prompts else 1)
+
+    monkeypatch.setattr(Mixture, "__call__", faulty)
+    with pytest.raises(tailbite.TailbiteError, match=f"block 2 of {name} is wrong"):
+        error_by_block(name, subject.model)
 
 
 def test_shapes_that_are_unknown_or_too_large_are_refused(monkeypatch):

@@ -1,5 +1,6 @@
 """The suite `generate`: whole models through `tailbite.generate`, with every token read back to the host."""
 
+import gc
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -9,17 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from tailbite.bench.results import Result, Rival, checked, peer
+from tailbite.bench.agreement import error_by_block, error_of_whole
+from tailbite.bench.results import Result, Rival, peer
 from tailbite.bench.shapes import random_model, shape_config
+from tailbite.cache.formats import Width
 from tailbite.engine import generate as generation
-from tailbite.engine.runner import FusedRunner
 from tailbite.errors import CapacityError
-from tailbite.families.choice import fused
 from tailbite.families.lengths import context_length
 from tailbite.hosted.kv_cache import KVCache
-from tailbite.hosted.own_code import Forward
-from tailbite.memory.sequence import Chunk
-from tailbite.memory.sequences import Memory
+from tailbite.trellis.experts.module import TrellisExperts
 
 STEPS = 100
 _UNTIMED = 4  # tokens: the prompt's, and those around the first step and the capture
@@ -40,28 +39,12 @@ _RECORDED = {
 class Subject(NamedTuple):
     name: str
     model: PreTrainedModel
-    error: float  # of its logits, against the model's own code
+    error: float  # against the model's own code
 
     @classmethod
     def of(cls, name: str, device: torch.device) -> "Subject":
         model = random_model(shape_config(name), device)
-        return cls(name, model, cls.check(name, model))
-
-    @staticmethod
-    def check(name: str, model: PreTrainedModel) -> float:
-        tokens = _prompt(model, 1, 140).to(model.device)
-        decoder, own_code = fused(model), Forward(model)
-        memory = Memory(decoder.needs(packed=False), bits=16)
-        runner, (sequence,) = FusedRunner(decoder, memory, batch=1, longest=140), memory.open(1)
-        ours, theirs = [], []
-        for piece in tokens[0].split([136, 1, 1, 1, 1]):
-            memory.extend([sequence], [end := sequence.length + len(piece)])
-            ours.append(runner.forward([Chunk(sequence, sequence.length, piece.tolist(), 1, end)], None).clone())
-            memory.commit([sequence], [len(piece)])
-            theirs.append(own_code.logits(piece[None], last=1)[0])
-        # Rounding sends some tokens of a mixture to another expert; a real fault gives an error of 1 or more.
-        limit = 0.3 if hasattr(model.config, "num_experts_per_tok") else 0.03
-        return checked(name, torch.cat(ours), torch.cat(theirs), limit)
+        return cls(name, model, (error_by_block if _experts(model) else error_of_whole)(name, model))
 
     def rivals(self, batch: int, length: int, tokens: int) -> tuple[Rival, ...]:
         speed = _RECORDED.get(self.name, {}).get((batch, length))
@@ -80,31 +63,42 @@ def _bytes(module: torch.nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
+def _experts(model: PreTrainedModel) -> list[TrellisExperts]:
+    return [module for module in model.modules() if isinstance(module, TrellisExperts)]
+
+
 def _bytes_a_step(model: PreTrainedModel) -> int:
     """The weights that a step must read: no embeddings, and at least one token's share of the experts."""
-    experts = [module for path, module in model.named_modules() if path.endswith(".experts")]
-    count = getattr(model.config, "num_local_experts", None) or getattr(model.config, "num_experts", 1)
-    idle = 1 - model.config.num_experts_per_tok / count if experts else 0
-    return _bytes(model) - _bytes(model.get_input_embeddings()) - int(idle * sum(map(_bytes, experts)))
+    chosen = getattr(model.config, "num_experts_per_tok", None) or getattr(model.config, "top_k_experts", 0)
+    idle = sum(int(_bytes(each) * (1 - chosen / each.stacks()[0].known)) for each in _experts(model))
+    return _bytes(model) - _bytes(model.get_input_embeddings()) - idle
+
+
+def _forget_peak(device: torch.device) -> None:
+    if device.type == "cuda":
+        gc.collect()  # the cache of the case before
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _peak(model: PreTrainedModel, cache: KVCache) -> str:
+    """All that has been allocated on a GPU at one time since `_forget_peak`."""
+    if model.device.type != "cuda":
+        return ""
+    weights, rest = _bytes(model), torch.cuda.max_memory_allocated(model.device) - _bytes(model) - cache.nbytes
+    return f", GB: weights {weights / 1e9:.2f} + cache {cache.nbytes / 1e9:.2f} + at most {rest / 1e9:.2f}"
 
 
 class Decode:
     """Making it runs the prompt and the untimed steps."""
 
-    def __init__(self, subject: Subject, batch: int, length: int, bits: int) -> None:
+    def __init__(self, subject: Subject, batch: int, length: int, bits: Width) -> None:
         self.subject, self.batch, self.length, self.bits = subject, batch, length, bits
-        model, self.spare = subject.model, ""
-        if on_gpu := model.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(model.device)
-            before = torch.cuda.memory_allocated(model.device)
+        model = subject.model
+        _forget_peak(model.device)
         self.cache = KVCache(model, bits=bits)
         self.steps = _greedy(model, _prompt(model, batch, length), self.cache, _UNTIMED + STEPS + 1)
         for _ in islice(self.steps, _UNTIMED):
             pass
-        if on_gpu:
-            spare = torch.cuda.max_memory_allocated(model.device) - before - self.cache.nbytes
-            self.spare = f", GB: weights {_bytes(model) / 1e9:.2f} + cache {self.cache.nbytes / 1e9:.2f}"
-            self.spare += f" + at most {spare / 1e9:.2f}"
 
     def result(self, rival: Rival | None = None) -> Result:
         next(self.steps)  # on a GPU it was queued before the clock could start
@@ -115,15 +109,15 @@ class Decode:
         (name, model, error), batch = self.subject, self.batch
         rivals = (rival,) if rival else self.subject.rivals(batch, self.length, batch)
         moved = _bytes_a_step(model) + self.cache.nbytes * self.length // (self.length + STEPS)
-        case = f"{name}, {batch} x {self.length}, {self.bits}-bit cache"
-        return Result(
-            case, microseconds, error, moved, 0, rivals, f"{1e6 * batch / microseconds:.1f} tokens/s{self.spare}"
-        )
+        case = f"{name}, {batch} x {self.length}, {'FP8' if self.bits == 'fp8' else f'{self.bits}-bit'} cache"
+        note = f"{1e6 * batch / microseconds:.1f} tokens/s{_peak(model, self.cache)}"
+        return Result(case, microseconds, error, moved, 0, rivals, note)
 
 
 def prefill(subject: Subject, length: int, rival: Rival | None = None) -> Result:
     """From the call of `generate`, with an empty cache, to the first token on the host."""
     name, model, error = subject
+    _forget_peak(model.device)
     cache, times = KVCache(model, bits=16), [time.perf_counter()]
     for _ in range(1 + _PREFILLS):
         cache.reset()
@@ -131,7 +125,7 @@ def prefill(subject: Subject, length: int, rival: Rival | None = None) -> Result
         times.append(time.perf_counter())
     microseconds = 1e6 * statistics.median(end - start for start, end in pairwise(times[1:]))
     rivals = (rival,) if rival else subject.rivals(0, length, length)
-    note = f"{1e6 * length / microseconds:.0f} tokens/s"
+    note = f"{1e6 * length / microseconds:.0f} tokens/s{_peak(model, cache)}"
     return Result(f"{name}, prefill of {length}", microseconds, error, 0, 0, rivals, note)
 
 
@@ -150,7 +144,9 @@ def _shape(name: str, device: torch.device) -> Iterator[Result]:
     subject, length = Subject.of(name, device), _PROMPTS[device.type]
     their_prefill, their_step = _transformers(name, length) if device.type == "cpu" else (None, None)
     yield prefill(subject, length, their_prefill)
-    for batch, length, bits in _DECODES[device.type]:
+    only_fp8 = KVCache(subject.model, bits=16).bits[0] == "fp8"
+    cases: list[tuple[int, int, Width]] = [(n, t, "fp8" if only_fp8 else bits) for n, t, bits in _DECODES[device.type]]
+    for batch, length, bits in dict.fromkeys(cases):
         if length < (context_length(subject.model.config) or 0):
             yield Decode(subject, batch, length, bits).result(their_step)
 

@@ -22,7 +22,24 @@ _FIELDS = (
     "vocab_size", "max_position_embeddings",
 )  # fmt: skip
 _QWEN3_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-_PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate", "router.proj")  # in checkpoints too
+_QWEN3_5_EXPERTS = {
+    "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
+    "linear_num_value_heads": 32,
+}  # fmt: skip
+_GEMMA4 = {
+    "sliding_window": 1024, "global_head_dim": 512, "num_global_key_value_heads": 4, "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0,
+}  # fmt: skip
+_GEMMA4_EXPERTS = _GEMMA4 | {
+    "num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}  # fmt: skip
+_GPT_OSS = {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
+_GLM_FLASH = {
+    "q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256,
+    "n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536,
+}  # fmt: skip
+_PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate", "router.proj", "kv_b_proj")  # in checkpoints too
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "smollm2-135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, 8192), {}),
     "llama-3.2-1b": ("llama", (16, 2048, 8192, 32, 8, 64, 128256, 131072), {}),
@@ -32,6 +49,11 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3-30b-a3b": ("qwen3_moe", (48, 2048, 6144, 32, 4, 128, 151936, 40960), _QWEN3_EXPERTS),
     "qwen3.5-9b": ("qwen3_5_text", (32, 4096, 12288, 16, 4, 256, 248320, 262144), {"linear_num_value_heads": 32}),
     "qwen3.5-27b": ("qwen3_5_text", (64, 5120, 17408, 24, 4, 256, 248320, 262144), {"linear_num_value_heads": 48}),
+    "qwen3.5-35b-a3b": ("qwen3_5_moe_text", (40, 2048, 512, 16, 2, 256, 248320, 262144), _QWEN3_5_EXPERTS),
+    "gemma-4-31b": ("gemma4_text", (60, 5376, 21504, 32, 16, 256, 262144, 262144), _GEMMA4),
+    "gemma-4-26b-a4b": ("gemma4_text", (30, 2816, 2112, 16, 8, 256, 262144, 262144), _GEMMA4_EXPERTS),
+    "gpt-oss-20b": ("gpt_oss", (24, 2880, 2880, 64, 8, 64, 201088, 131072), _GPT_OSS),
+    "glm-4.7-flash": ("glm4_moe_lite", (47, 2048, 10240, 20, 20, 64, 154880, 202752), _GLM_FLASH),
     "mixtral-8x7b": ("mixtral", (32, 4096, 14336, 32, 8, 128, 32000, 32768), {}),
 }
 
@@ -46,7 +68,8 @@ def shape_config(name: str) -> Any:
 def _packed(linear: nn.Linear, bits: int, device: torch.device) -> TrellisLinear:
     sizes = {"in_features": linear.in_features, "out_features": linear.out_features}
     layer = random_layer(padded(linear.in_features), padded(linear.out_features), bits, CODEBOOK, device)
-    return TrellisLinear(layer.trellis, layer.suh, layer.svh, codebook=CODEBOOK, bias=None, **sizes)
+    bias = None if linear.bias is None else torch.randn_like(layer.svh) / 10
+    return TrellisLinear(layer.trellis, layer.suh, layer.svh, codebook=CODEBOOK, bias=bias, **sizes)
 
 
 def random_model(config: Any, device: torch.device, *, packed: bool = True) -> Any:
@@ -72,5 +95,8 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
             setattr(module, name, nn.Parameter(weight, requires_grad=False))
         for name, meta in list(module.named_buffers(recurse=False)):
             if meta.is_meta:  # such as a router's bias
-                setattr(module, name, torch.zeros_like(meta, device=device))
+                setattr(module, name, torch.full_like(meta, int(name == "layer_scalar"), device=device))
+    for module in model.modules():
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):  # Gemma 4's norm holds the scale
+            module.q_norm.weight.mul_(module.head_dim**-0.5)
     return model.to(device).eval()
