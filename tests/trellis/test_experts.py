@@ -12,12 +12,14 @@ from trellis_cases import random_layer
 from tailbite.bench.random_experts import random_experts
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.rowwise.reference import Activation, Norm
+from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import ops as experts_ops
 from tailbite.trellis.experts.module import TrellisExperts
 from tailbite.trellis.experts.plain import RULES, Experts, Router, Shared, Stack
 from tailbite.trellis.format.reference import decode_weight
+from tailbite.trellis.linear import cuda as linear_cuda
 from tailbite.trellis.linear.plan import Format, fused_plan
 
 gpu = pytest.mark.gpu
@@ -114,6 +116,16 @@ def test_kernels_mix_behind_a_norm_and_before_a_residual(where, monkeypatch, row
     experts = module.stacks()[0]
     y = experts_cuda.mix(x, ids.int() if trusted else ids, weights, experts, norm, x, trusted)
     assert_near(y, x + expected_mix(module, normed(x, norm), ids, weights))
+
+
+def test_groups_that_are_taken_in_turns_give_the_same_bits(where, monkeypatch):
+    module, x = random_experts(5, 120, 72, device=where), torch.randn(10, 120, device=where).half()
+    mix = partial(experts_cuda.mix, x, *choices(10, 2, 5, where), module.stacks()[0], None, None, False)
+    at_once, seen, launch = mix(), [], Kernel.launch
+    monkeypatch.setattr(linear_cuda, "_SCRATCH_BYTES", 1)
+    monkeypatch.setattr(linear_cuda, "_LEAST_GROUPS", 2)
+    monkeypatch.setattr(Kernel, "launch", lambda self, *given: seen.append(self) or launch(self, *given))
+    assert torch.equal(mix(), at_once) and len(seen) == 2 + 2 * 3 * 3  # three turns of each product's three kernels
 
 
 @pytest.mark.parametrize(("rows", "gated"), [(1, False), (3, True)])

@@ -209,6 +209,7 @@ def mix(
         added = [None if tensor is None else tensor[part] for tensor in addends]
         fields = outputs, chosen, weights[part], *added, y[part], hidden, top_k
         own.combine.launch(x.device, (len(inputs), -(-hidden // 512)), *fields)
+        del halves, middle, outputs, fields  # their memory serves the next turn
     return y
 
 

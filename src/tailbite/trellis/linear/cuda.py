@@ -13,6 +13,7 @@ from tailbite.trellis.linear.arguments import MatrixArguments, ProductArguments
 from tailbite.trellis.linear.plan import Format, Plan, dense_kernel, fused_plan, group_rows, most_fused_rows
 
 _SCRATCH_BYTES = 512 << 20  # for decoded weights, or for the sums of the fused kernels, whatever the layer's size
+_LEAST_GROUPS = 64  # of a launch that takes only some of a mixture's groups
 
 
 class Matrix(NamedTuple):
@@ -122,11 +123,16 @@ def fused(
         parts.append(MatrixArguments(trellis, suh, svh, bias, n, out_features, width, blocks_end, units))
         width, panels = width + out_features, panels + n // BLOCK
     parts += [MatrixArguments(*own[:4], *parts[i][4:]) for i, own in enumerate(extra)]
-    blocks, slots = plan.shares[-1][0], groups * plan.tiling.rows
+    blocks = plan.shares[-1][0]
+    row_sums = BLOCK * (blocks + panels if plan.finish else 2 * blocks)
+    row_inputs = len(matrices) * (k + 2) if plan.prepare else 0
+    # A group has scratch for its empty rows too, so those of many large experts are taken in turns.
+    turns = -(-groups * plan.tiling.rows * (4 * row_sums + 2 * row_inputs) // _SCRATCH_BYTES)
+    at_once = -(-groups // max(min(turns, groups // _LEAST_GROUPS), 1)) if routes and plan.prepare else groups
     assert residual is None or width % 4 == 0, "the kernels would leave the residual out"
     y = x.new_empty(rows, width)
-    sums = x.new_empty(slots * BLOCK * (blocks + panels if plan.finish else 2 * blocks), dtype=torch.float32)
-    prepared = x.new_empty(slots * len(matrices) * (k + 2)) if plan.prepare else None
+    sums = x.new_empty(at_once * plan.tiling.rows * row_sums, dtype=torch.float32)
+    prepared = x.new_empty(at_once * plan.tiling.rows * row_inputs) if plan.prepare else None
     weight, epsilon, norm_offset = norm or (None, 0.0, 0.0)
     experts, places, fan = routes or (None, None, 1)
     in_features = x.shape[1] // (Activation.of(gate).inputs if gate else 1)
@@ -135,11 +141,15 @@ def fused(
         experts=experts, places=places, fan=fan, x_stride=x.stride(0), y_stride=width, rows=rows,
         in_features=in_features, k=k, epsilon=epsilon, norm_offset=norm_offset,
     )  # fmt: skip
-    if plan.prepare:
-        plan.prepare.launch(device, (plan.tiling.rows, groups, len(matrices)), arguments)
-    plan.product.launch(device, (blocks, groups), arguments)
-    if plan.finish:
-        plan.finish.launch(device, (panels * plan.tiling.rows // 8, groups), arguments)
+    for first in range(0, groups, at_once):
+        count = min(at_once, groups - first)
+        if first and experts is not None and places is not None:
+            arguments = arguments._replace(experts=experts[first:], places=places[first:])
+        if plan.prepare:
+            plan.prepare.launch(device, (plan.tiling.rows, count, len(matrices)), arguments)
+        plan.product.launch(device, (blocks, count), arguments)
+        if plan.finish:
+            plan.finish.launch(device, (panels * plan.tiling.rows // 8, count), arguments)
     return y
 
 
