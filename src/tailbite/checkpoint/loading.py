@@ -66,9 +66,10 @@ def _loaded_bytes(name: str, stored: torch.Tensor, dtype: torch.dtype) -> int:
     return stored.nbytes if keeps_type else stored.numel() * dtype.itemsize
 
 
-def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> int:
-    """The memory that the weights take once loaded."""
-    return sum(_loaded_bytes(name, stored, dtype) for name, stored in checkpoint.tensors.meta.items())
+def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype, prefix: str = "") -> int:
+    """The memory that the weights take once loaded, or those whose names start with `prefix`."""
+    tensors = checkpoint.tensors.meta.items()
+    return sum(_loaded_bytes(name, stored, dtype) for name, stored in tensors if name.startswith(prefix))
 
 
 def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
@@ -101,6 +102,7 @@ def load_checkpoint(
         ) from error
     if adapter := foreign.unread_adapter(checkpoint.folder):
         logging.getLogger(__name__).warning(adapter)
+    model.name_or_path = str(checkpoint.folder.absolute())
     model.generation_config = generation or model.generation_config
     if stop:
         model.generation_config.eos_token_id = stop if len(stop) > 1 else stop[0]
@@ -110,6 +112,13 @@ def load_checkpoint(
 def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> PreTrainedModel:
     model = empty_model(checkpoint.config, dtype)
     matching = Matching(model, checkpoint.tensors)
+    fill(model, matching, placement, dtype)
+    mark_quantized(model, checkpoint.quantization, keeps_names=matching.keeps_names)
+    return model
+
+
+def fill(model: nn.Module, matching: Matching, placement: Placement, dtype: torch.dtype) -> None:
+    """Gives an empty model its weights."""
     modules, others = read_weights(matching, dtype, placement.__getitem__)
     for path, module in modules.items():
         model.set_submodule(path, module)
@@ -117,8 +126,6 @@ def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype)
         _assign(model, name, tensor)
     for name, source in matching.tied.items():
         _assign(model, name, model.get_parameter(source))
-    mark_quantized(model, checkpoint.quantization, keeps_names=matching.keeps_names)
-    return model
 
 
 def _assign(model: nn.Module, name: str, tensor: torch.Tensor) -> None:

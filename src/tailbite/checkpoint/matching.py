@@ -35,8 +35,13 @@ class Matching:
     `zeros` the model's that the checkpoint does without.
     """
 
-    def __init__(self, model: PreTrainedModel, files: TensorFiles) -> None:
-        self.files, self.names = files, stored_names(model, files)
+    def __init__(self, model: PreTrainedModel, files: TensorFiles, prefix: str = "") -> None:
+        """With a `prefix`, the model is the part of the checkpoint whose names start with that."""
+        self._stored = [name for name in files if name.startswith(prefix)]
+        self.files = files
+        self.names = (
+            {name.removeprefix(prefix): name for name in self._stored} if prefix else stored_names(model, files)
+        )
         self.meta = {name: files.meta[stored] for name, stored in self.names.items()}
         self._by_key: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # `meta` by key, and then by suffix
         for name, meta in self.meta.items():
@@ -206,4 +211,4 @@ class Matching:
         spare = {*model.state_dict(), *(f"{layer.key}.scale" for layer in layers if self.is_packed(layer))}
         unread = [name for name in self.meta if name not in read and name not in spare]
         refuse_unread(model, unread, has_experts=bool(self.experts))
-        return sorted(self.files.keys() - {self.names[name] for name in read if name in self.names})
+        return sorted(set(self._stored) - {self.names[name] for name in read if name in self.names})

@@ -20,12 +20,12 @@ def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[Au
     return AutoModelForImageTextToText if config.model_type in WRAPPERS else AutoModelForCausalLM
 
 
-def empty_model(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+def empty_model(config: PreTrainedConfig, dtype: torch.dtype, maker: Any = None) -> PreTrainedModel:
     """The model in eval mode with its weights on the meta device; rotary tables and the like are real, on the CPU."""
     config = copy.deepcopy(config)
     try:
         with torch.device("meta"):
-            model = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
+            model = (maker or auto_class(config)).from_config(config, dtype=dtype, trust_remote_code=False)
         if sum(buffer.nbytes for module in model.modules() for _, buffer in _derived(module)) > MAX_DERIVED_BYTES:
             raise ValueError(f"its tables of positions would take more than {MAX_DERIVED_BYTES >> 20} MiB")
         _compute_buffers(model, model)

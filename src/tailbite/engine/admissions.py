@@ -44,7 +44,7 @@ class Admissions:
         for request in list(self.waiting) if len(running) < self._max_batch else ():
             if len(running) == self._max_batch or (self._is_full and running) or request.awaited >= 0:
                 break
-            tokens = np.array(request.tokens)
+            tokens = request.text()
             if self._follows_another(request, tokens, running):
                 continue
             try:
@@ -69,7 +69,7 @@ class Admissions:
         """Whether a running request is about to compute much of this one's prompt. It is then told to keep that."""
         for other in () if request.is_scoring else running:
             if other.sequence and not other.written and other.key == rotary_key(self._config, len(tokens)):
-                shared = min(shared_length(tokens[:-1], np.array(other.tokens)), len(other.tokens) - 1)
+                shared = min(shared_length(tokens[:-1], other.text()), len(other.tokens) - 1)
                 if shared > other.sequence.length and (
                     shared in other.snapshots or shared - other.sequence.length >= WORTH_A_SNAPSHOT
                 ):
@@ -79,7 +79,7 @@ class Admissions:
 
     def remember(self, request: Request) -> None:
         assert request.sequence is not None
-        tokens = np.array(request.tokens[: request.sequence.length])
+        tokens = request.text()[: request.sequence.length]
         if len(tokens) == request.sequence.length:  # or else its last token has not been read yet
             prefix = self._memory.remember(request.sequence, tokens, request.key)
             request.remembered += [] if prefix is None else [prefix]

@@ -29,6 +29,7 @@ from tailbite.engine.worker import Worker
 from tailbite.errors import InputError, TailbiteError
 from tailbite.families.choice import decoder_of
 from tailbite.families.lengths import context_length
+from tailbite.families.vision import vision_of
 from tailbite.hosted.kv_cache import KVCache
 from tailbite.hosted.own_code import CHUNK_ROWS, OwnCode
 from tailbite.memory.page_table import PAGE_SIZE
@@ -69,12 +70,12 @@ class Engine:
             raise InputError(f"tokenizer must be one of transformers, or None, not {type(tokenizer).__name__}")
         cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1, MAX_LENGTH)
         max_batch = whole_number("max_batch", max_batch, 1, MOST_BATCH)
-        self._intake = Intake(model, tokenizer, cache_tokens)
         self.tokenizer, self.sampling_defaults = tokenizer, sampling_defaults(model)
         self._vocabulary = model.config.get_text_config().vocab_size
         self.context_length = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
         runner, memory = _runner_for(model, parse_bits(cache_bits), cache_tokens, max_batch, self.context_length)
         self.device, self.is_fused = runner.device, isinstance(runner, FusedRunner)
+        self._intake = Intake(model, tokenizer, cache_tokens, partial(vision_of, model, tokenizer, self.is_fused))
         admissions = Admissions(memory, model.config, max_batch if self.is_fused else 1)
         self._worker = Worker(Scheduler(runner, Sampler(runner.device), admissions), runner.device)
         weakref.finalize(self, self._worker.close)

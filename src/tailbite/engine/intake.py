@@ -1,20 +1,23 @@
 """From a caller's prompt and options to a request, or to an error that names what is wrong. On the caller's thread."""
 
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
 from torch import Tensor
 
+from tailbite.attention.checks import MAX_LENGTH
 from tailbite.engine.chat.forcing import write_grammar
 from tailbite.engine.chat.options import ChatOptions
 from tailbite.engine.chat.reader import Expected, Reader
 from tailbite.engine.chat.template import Template
 from tailbite.engine.checks import Configured, count_steps, model_stop_tokens, token_ids
 from tailbite.engine.grammar import Composition, Constraint, Grammars, only_form
+from tailbite.engine.images.placed import PlacedImage
+from tailbite.engine.images.prompt import Images
 from tailbite.engine.request import Request
 from tailbite.engine.sampler import History
 from tailbite.engine.sampling import MOST_LOGPROBS, Sampling, switch, whole_number
@@ -23,6 +26,7 @@ from tailbite.engine.stream import Writer
 from tailbite.engine.text import Detokenizer, Message, encode_text, end_tokens
 from tailbite.errors import InputError, TooLongError, blaming
 from tailbite.families.lengths import context_length
+from tailbite.families.vision import Vision
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Tensor | np.ndarray
 
@@ -73,7 +77,10 @@ def _among(given: dict[str, Any], names: set[str]) -> dict[str, Any]:
 
 
 class Intake:
-    def __init__(self, model: Configured, tokenizer: Any, cache_tokens: int | None) -> None:
+    def __init__(
+        self, model: Configured, tokenizer: Any, cache_tokens: int | None, vision: Callable[[], Vision] | None = None
+    ) -> None:
+        self._vision = vision and cache(vision)
         self._config, self._tokenizer, self._cache_tokens = model.config, tokenizer, cache_tokens
         self._vocabulary = model.config.get_text_config().vocab_size
         ends = model_stop_tokens(model) if tokenizer is None else end_tokens(tokenizer, model_stop_tokens(model))
@@ -102,7 +109,7 @@ class Intake:
         scored = options.prompt_logprobs
         scored = None if scored is None else whole_number("prompt_logprobs", scored, 0, MOST_LOGPROBS)
         reasons = switch("reason_first", options.reason_first)
-        tokens, expected = self._tokens(prompt, chat)
+        tokens, expected, images = self._tokens(prompt, chat)
         steps = self._steps(prompt, len(tokens), options)
         most = steps if options.max_new_tokens is None else options.max_new_tokens
         least, constraint = whole_number("min_new_tokens", options.min_new_tokens, 0, most), None
@@ -129,7 +136,7 @@ class Intake:
             reader = Reader(expected) if expected.thinking or expected.tools else None
             writer = Writer(len(tokens), detokenizer, StopStrings(stop), reader)
             own = constraint.copy() if constraint and number else constraint
-            return Request(History(seeded, tokens[:]), writer, steps, least, ends, own, scored), writer
+            return Request(History(seeded, tokens[:]), writer, steps, least, ends, own, scored, images), writer
 
         return list(map(choice, range(count)))
 
@@ -190,18 +197,20 @@ class Intake:
     def _added(self) -> dict[str | None, int]:
         return {token.content: number for number, token in self._tokenizer.added_tokens_decoder.items()}
 
-    def _tokens(self, prompt: Any, chat: ChatOptions) -> tuple["array[int]", Expected]:
+    def _tokens(self, prompt: Any, chat: ChatOptions) -> tuple["array[int]", Expected, list[PlacedImage]]:
         if _is_conversation(prompt):
             with blaming("messages"):
-                tokens, expected = self._template.encode(prompt, chat, self._check_characters)
-                return self._checked(tokens), expected
+                room = min(context_length(self._config) or MAX_LENGTH, self._cache_tokens or MAX_LENGTH)
+                images = Images(self._vision, room) if self._vision else None
+                tokens, expected = self._template.encode(prompt, chat, self._check_characters, images)
+                return self._checked(tokens), expected, images.placed(tokens) if images else []
         if name := next((n for n in ("tools", "template_options", "continue_final_message") if getattr(chat, n)), None):
             raise InputError(f"{name} needs a conversation; give a list of messages as the prompt", field=name)
         with blaming("prompt"):
             if isinstance(prompt, str):
                 self._check_characters(len(prompt))
                 prompt = encode_text(self._needed("a text"), prompt) if prompt else []
-            return self._checked(prompt), Expected()
+            return self._checked(prompt), Expected(), []
 
     def _checked(self, prompt: Any) -> "array[int]":
         try:

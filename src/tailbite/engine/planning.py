@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from tailbite.engine.images.placed import uncut, with_images
 from tailbite.engine.request import Request
 from tailbite.memory.sequence import Chunk
 
@@ -23,9 +24,11 @@ def work_for(request: Request, count: int) -> Work:
     sequence = request.sequence
     assert sequence is not None
     start, length = sequence.length, request.length
+    count = uncut(request.images, start, count) if request.images else count
     tokens = request.tokens[start : start + count] or (0,)
     logits = count if request.is_scoring else int(count == 1 or start + count == length)
-    return Work(request, Chunk(sequence, start, tokens, logits, length + request.lead, request.awaited))
+    chunk = Chunk(sequence, start, tokens, logits, length + request.lead, request.awaited)
+    return Work(request, with_images(chunk, request.images) if request.images else chunk)
 
 
 def share_out(

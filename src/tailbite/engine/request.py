@@ -2,10 +2,14 @@
 
 from array import array
 from collections.abc import Collection
+from collections.abc import Sequence as Items
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
+
 from tailbite.engine.grammar import Constraint
+from tailbite.engine.images.placed import PlacedImage
 from tailbite.engine.sampler import History
 from tailbite.engine.sampling import Logprobs
 from tailbite.memory.sequence import Sequence
@@ -33,6 +37,7 @@ class Request:
     stop_tokens: Collection[int] = ()
     constraint: Constraint | None = None
     prompt_logprobs: int | None = None  # how many alternatives each token of the prompt gets
+    images: Items[PlacedImage] = ()
 
     # For a caller who keeps a batch in step.
     allowed: int = 1 << 62  # new tokens, for now; the scheduler makes it 0 at the last token
@@ -55,6 +60,13 @@ class Request:
     @property
     def tokens(self) -> "array[int]":
         return self.history.tokens
+
+    def text(self) -> np.ndarray:
+        """Its tokens as prefixes are told apart: those of an image are alike only if the images are."""
+        text = np.array(self.tokens, np.int64)
+        for image in self.images:
+            text[image.places] = image.mark
+        return text
 
     @property
     def written(self) -> int:

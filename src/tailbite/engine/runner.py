@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tailbite.engine.buckets import MIXED_PROMPTS, MIXED_ROWS, Buckets
+from tailbite.engine.images.placed import inputs_with_images
 from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.layers.decoder import Decoder
 from tailbite.memory.sequence import Chunk
@@ -65,8 +66,8 @@ class FusedRunner:
 
     @_without_autocast()
     def forward(self, chunks: Sequence[Chunk], chosen: Tensor | None) -> Tensor:
-        shape = Shape.fitting(chunks)
-        bucket = self._bucket_for(shape)
+        shape, has_images = Shape.fitting(chunks), any(chunk.images for chunk in chunks)
+        bucket = None if has_images else self._bucket_for(shape)
         if bucket is None:
             step = self.memory.describe(chunks, shape).on(self.device)
         else:
@@ -75,6 +76,8 @@ class FusedRunner:
         if unseen := [row for row, chunk in enumerate(chunks) if chunk.source >= 0]:
             assert chosen is not None
             _take_chosen(step, chosen, unseen)
+        if has_images:
+            return self._decode(*inputs_with_images(self.decoder, step, chunks))
         return self._run(step) if bucket is None else self._replay(bucket)
 
     @_without_autocast()
@@ -106,8 +109,10 @@ class FusedRunner:
         return self._buckets[shape]
 
     def _run(self, step: Step) -> Tensor:
-        logits = self.decoder(self.decoder.inputs(step), step, self.memory.pools.layers)
-        return self.decoder.capped(logits)
+        return self._decode(self.decoder.inputs(step), step)
+
+    def _decode(self, inputs: Sequence[Tensor], step: Step) -> Tensor:
+        return self.decoder.capped(self.decoder(inputs, step, self.memory.pools.layers))
 
     def _replay(self, bucket: _Bucket) -> Tensor:
         if bucket.replay is not None:

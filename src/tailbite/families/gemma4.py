@@ -24,7 +24,6 @@ def _block(parts: Parts, layer: Any, kind: str) -> Block:
     module = layer.self_attn
     variant = partial(
         NormedValuesAttention,
-        epsilon=parts.config.rms_norm_eps,
         keys_are_values=module.v_proj is None,
         two_way=module.is_sliding and parts.config.use_bidirectional_attention == "vision",
     )

@@ -14,6 +14,8 @@ def rope_of(module: Any, layer_type: str | None, device: torch.device) -> Rope:
     config, prefix = module.config, f"{layer_type}_" if layer_type else ""
     settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     context, gain = config.max_position_embeddings, float(getattr(module, f"{prefix}attention_scaling"))
+    rates, sections = getattr(module, f"{prefix}inv_freq"), getattr(module, "mrope_section", None)
+    axes = sections and torch.tensor([i % 3 * (i < 3 * sections[i % 3]) for i in range(len(rates))] * 2, device=device)
 
     def rates_for(length: int) -> Tensor:
         """These kinds of module change their rates as they run, so a copy is run."""
@@ -24,7 +26,7 @@ def rope_of(module: Any, layer_type: str | None, device: torch.device) -> Rope:
 
     if settings.get("rope_type") == "longrope":
         switch = settings["original_max_position_embeddings"]
-        return SwitchingRope(rates_for(1), context, gain, switch=switch, long_rates=rates_for(switch + 1))
+        return SwitchingRope(rates_for(1), context, gain, axes, switch=switch, long_rates=rates_for(switch + 1))
     if settings.get("rope_type") == "dynamic":
-        return StretchingRope(rates_for(1), context, gain, factor=settings["factor"])
-    return Rope(getattr(module, f"{prefix}inv_freq").to(device, torch.float32), context, gain)
+        return StretchingRope(rates_for(1), context, gain, axes, factor=settings["factor"])
+    return Rope(rates.to(device, torch.float32), context, gain, axes)

@@ -63,8 +63,9 @@ class Attention:
         assert state.keys is not None
         q, k, v, gates = self._project(x, norm)
         q = self._scaled(q, step)
+        ahead = step.images.ahead if self.two_way and step.images else None
         rotary = Rotary(q, *step.turns[self.rope], **self._norm_weights) if self.rope else None
-        attended = state.keys.attend(step, q, k, v, rotary=rotary, **self.options)
+        attended = state.keys.attend(step, q, k, v, rotary=rotary, ahead=ahead, **self.options)
         del q, k, v, rotary  # a prompt's are large
         attended = attended if gates is None else self._gate(attended, gates)
         return joined(self.output([attended.flatten(1)], residual=residual))

@@ -1,6 +1,8 @@
 """Attention as single families have changed it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from torch.nn import functional
 from tailbite.layers.attention import Attention, Heads
 from tailbite.layers.linear import Linear, joined
 from tailbite.layers.norm import Norm
+from tailbite.memory.needs import Needs
 from tailbite.memory.step import Step
 
 
@@ -39,13 +42,22 @@ class SoftplusGatedAttention(Attention):
 class NormedValuesAttention(Attention):
     """Gemma 4's: values pass an RMS norm with no weight. With `keys_are_values`, `inputs` has no values of its own."""
 
-    epsilon: float
     keys_are_values: bool
+
+    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
+        found = super().needs(like, norm, packed=packed)
+        assert found.pages is not None
+        return replace(found, pages=replace(found.pages, magnitudes=found.pages.magnitudes._replace(value_peak=0.0)))
 
     def _project(self, x: Tensor, norm: Norm | None) -> Heads:
         counts = [self.heads, *[self.key_heads] * (1 if self.keys_are_values else 2)]
         q, *others = self._split(self.inputs([x], norm=norm), counts)
-        return q, others[0], functional.rms_norm(others[-1], (self.size,), eps=self.epsilon), None
+        return q, others[0], others[-1], None
+
+    @cached_property
+    def _norm_weights(self) -> dict[str, Any]:
+        weights = super()._norm_weights
+        return weights | {"value_norm": torch.ones_like(weights["key_norm"])}
 
 
 @dataclass(eq=False, kw_only=True)

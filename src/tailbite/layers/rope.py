@@ -11,15 +11,19 @@ from tailbite.memory.centring import key_drift
 
 @dataclass(eq=False)
 class Rope:
-    """Channel i of a head pairs with channel i + n, and turns by `rates[i]` a token; `rates` is fp32 [n]."""
+    """Channel i of a head pairs with channel i + n, and turns by `rates[i]` a token; `rates` is fp32 [n].
+
+    With M-RoPE an image's token has three positions, and `axes` [2n] says which of them each channel takes.
+    """
 
     rates: Tensor
     context: int
     gain: float = 1.0
+    axes: Tensor | None = None
 
     def __call__(self, positions: Tensor, horizons: Tensor) -> tuple[Tensor, Tensor]:
         """fp32 [rows, 2n] each. `horizons` is the length of each token's whole text."""
-        angles = positions[:, None] * self._rates_at(horizons)
+        angles = (positions[:, None] if positions.ndim == 1 else positions[:, self.axes]) * self._rates_at(horizons)
         cos, sin = angles.cos(), angles.sin_()
         return (cos, sin) if self.gain == 1 else (cos.mul_(self.gain), sin.mul_(self.gain))
 

@@ -49,6 +49,10 @@ class Habits:
         return all(part["text"] in text for part in parts) and "'type'" not in text
 
     @cached_property
+    def shown_image(self) -> str:
+        return self._shown([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "tailbite"}]}])
+
+    @cached_property
     def refuses_system(self) -> bool:
         try:
             return not render(self._tokenizer, _says("system", "user"))

@@ -13,6 +13,7 @@ from tailbite.engine.chat.history import REASONING, Turn
 from tailbite.engine.chat.options import ChatOptions
 from tailbite.engine.chat.reader import Expected, Reader
 from tailbite.engine.chat.shield import Shield, new_mark
+from tailbite.engine.images.prompt import Images
 from tailbite.engine.text import Message, render_chat
 from tailbite.errors import InputError, blaming
 
@@ -39,12 +40,14 @@ class Template:
 
     def encode(
         self, messages: Sequence[Message], options: ChatOptions | None = None,
-        check_characters: Callable[[int], object] = int,
+        check_characters: Callable[[int], object] = int, images: Images | None = None,
     ) -> Encoded:  # fmt: skip
         """`check_characters` may refuse the prompt by its length, before it is tokenized."""
         options, mark, habits = options or ChatOptions(), new_mark(), self._habits
         with blaming("messages"):
             turns = history.tidied(messages)
+            if images is not None:
+                images.take(turns, lambda: habits.shown_image)
             check_characters(sum(len(turn["content"]) for turn in turns))
             try:
                 text, is_open = self._text(turns, options, mark)
@@ -52,7 +55,7 @@ class Template:
                 error.args = (str(error).replace(mark, ""),)
                 raise
             check_characters(len(text) - len(mark) * text.count(mark))
-            tokens = self._shield.encode(text, mark)
+            tokens = self._shield.encode(text if images is None else images.spelled_out(text), mark)
         thinking, end = habits.thinking, text.rstrip()
         expected = Expected(
             thinking=thinking, format=habits.format, one_call=options.is_single,

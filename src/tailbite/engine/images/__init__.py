@@ -1,0 +1,1 @@
+"""Images in a conversation: from their files to the rows of a step."""
