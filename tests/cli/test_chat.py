@@ -59,10 +59,31 @@ def test_a_pasted_block_is_one_message(chat, prompts):
     assert (out, prompts[-1]) == ("A\nA\n", talk("  if a:\n    b\n/exit", "c\nd"))
 
 
+@posix_only
+def test_keys_wait_unseen_between_prompts_and_never_reach_the_shell(monkeypatch):
+    import termios
+
+    keyboard, device = os.openpty()
+    with open(keyboard, "r+b", buffering=0) as outside, open(device, "w") as screen:
+        monkeypatch.setenv("TERM", "xterm")
+        monkeypatch.setattr("sys.stdout", screen)
+        monkeypatch.setattr(terminal, "_STDIN", device)
+        usual = termios.tcgetattr(device)
+        with terminal.keys_held():
+            outside.write(b"a\rleft over\n")
+            assert os.read(device, 2) == b"a\r"
+        outside.write(b"next\n")
+        assert termios.tcgetattr(device) == usual and os.read(device, 99) == b"next\n"
+        shown = b""
+        while b"next" not in shown:
+            shown += outside.read(99)
+        assert shown.startswith(b"\x1b[?2004h\x1b[?2004lnext")  # pastes were marked, and nothing was echoed
+
+
 def test_what_only_looks_like_a_command_is_a_message(chat, prompts):
     messages = "/etc/hosts", "/no_think", "/reset my router", "/save it\nfor later"
-    chat(*map(pasted, messages))
-    assert prompts[-1] == talk(*messages)
+    _, err = chat("/hlep", *map(pasted, messages))
+    assert prompts[-1] == talk(*messages) and "no command /hlep" in err
 
 
 def test_ctrl_c_at_the_prompt_keeps_the_conversation(chat, prompts):

@@ -1,5 +1,6 @@
 """The command `chat`, and the commands that can be typed in it."""
 
+import re
 import shlex
 import sys
 from collections.abc import Callable
@@ -80,6 +81,8 @@ class _Dialogue:
             try:
                 if command := _command_in(text):
                     _COMMANDS[command[0]].act(self, command[1])
+                elif re.fullmatch("/[A-Za-z]{1,20}", text):
+                    raise InputError(f"there is no command {text}; /help lists them")
                 else:
                     self._conversation.ask(user_message(checked_text(text, "the message"), self._images))
                     self._images = []

@@ -61,7 +61,7 @@ class Conversation:
         self.turns.append(Turn(asked, {"role": "assistant", "content": written["content"], **reasoning}))
         self._dropped = dropped
         with suppress(KeyboardInterrupt):  # a second press
-            self.session.report(stream.answer)
+            self.session.report(stream.answer, with_memory=not self._typed)
 
     def _to_drop(self, asked: Message) -> int:
         """How many of the oldest turns must go to leave room for an answer.

@@ -59,7 +59,7 @@ class Session(Loader):
         )
         return self.engine
 
-    def report(self, answer: "Answer") -> None:
+    def report(self, answer: "Answer", *, with_memory: bool = True) -> None:
         """Ends the answer's line, and gives its speed."""
         say()
         seconds = answer.seconds
@@ -69,7 +69,7 @@ class Session(Loader):
         timed = seconds[_UNTIMED - 1 :] if len(seconds) > _UNTIMED else seconds
         speed = f" at {(len(timed) - 1) / (timed[-1] - timed[0]):.1f} tokens/s" if len(timed) > 1 else ""
         parts.append(f"{len(answer.tokens)} new{speed}{'' if answer.finish_reason == 'stop' else ' (cut short)'}")
-        note("; ".join([*parts, self.memory()]))
+        note("; ".join([*parts, self.memory()] if with_memory else parts))
 
     def memory(self) -> str:
         import psutil

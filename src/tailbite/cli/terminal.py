@@ -12,6 +12,7 @@ from prompt_toolkit.document import Document
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import Output, create_output
+from prompt_toolkit.shortcuts import CompleteStyle
 from prompt_toolkit.utils import is_dumb_terminal
 
 from tailbite.cli.inputs import MOST_CHARACTERS, STANDARD_INPUT, checked_text, opened
@@ -66,7 +67,7 @@ def typed_messages(commands: Collection[str], *, keep_history: bool) -> Iterator
         key_bindings=keys,
         completer=_Completer(commands),
         complete_while_typing=False,
-        reserve_space_for_menu=0,
+        complete_style=CompleteStyle.READLINE_LIKE,
         output=_screen(),
     )
     while True:
