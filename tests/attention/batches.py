@@ -37,7 +37,7 @@ def stored(x, width):
 
 def paged_batch(
     device, queries, lengths, *, bits=(16, 16), dtype=torch.float16, heads=2, group=4, size=128, value_size=None,
-    page_size=16, flat_table=False, exact=None, centred=False, window=None,
+    page_size=16, flat_table=False, exact=None, centred=False, window=None, latent=False,
 ):  # fmt: skip
     """(q, kv, options) on shuffled pages. `exact` is (first, latest)."""
     sizes = (size, value_size or size)
@@ -64,6 +64,8 @@ def paged_batch(
         extras["exact"] = exact_tokens(device, queries, lengths, *exact, heads, sizes, dtype)
     q = torch.randn(sum(queries), heads * group, size).to(device, dtype)
     options = {} if len(set(queries)) == 1 else {"query_starts": starts(queries, device)}
+    if latent:  # head by head, as a batched product leaves them
+        options["value_queries"] = torch.randn(heads * group, len(q), sizes[1]).to(q).transpose(0, 1)
     return q, PagedKV(pages, table, ints(lengths, device), **extras), options | {"window": window}
 
 

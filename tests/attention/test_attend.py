@@ -86,6 +86,28 @@ def test_heads_of_512_with_exact_tokens_and_centring(backend, bits, queries):
     check(q, kv, **options)
 
 
+@pytest.mark.parametrize(
+    ("bits", "shape", "sizes", "dtype"),
+    [
+        ((4, 3), ([1, 1], [70, 5]), (64, 512), torch.float16),
+        ((16, 6), ([9, 1], [90, 40]), (16, 72), torch.bfloat16),
+        ((5, "fp8"), ([9, 1], [90, 40]), (32, 64), torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_values_that_are_also_keys(backend, bits, shape, sizes, dtype, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)  # so that a CPU divides the group
+    layout = {"heads": 1, "group": 10, "size": sizes[0], "value_size": sizes[1], "exact": (4, 32), "centred": True}
+    q, kv, options = paged_batch(backend, *shape, bits=bits, dtype=dtype, latent=True, **layout)
+    check(q, kv, **options)
+
+
+def test_value_queries_lengthen_the_keys():
+    q, k, v = torch.randn(5, 4, 24), torch.randn(9, 2, 8), torch.randn(9, 2, 16)
+    expected = attend_reference(q, (torch.cat([k, v], 2), v))
+    torch.testing.assert_close(attend_reference(q[..., :8], (k, v), value_queries=q[..., 8:]), expected)
+
+
 def test_alibi_from_the_row_inside_a_soft_cap(backend):
     q, kv, options = paged_batch(backend, *MIXED, heads=1, group=3, size=32)
     check(q, kv, alibi=alibi_slopes(3, backend), alibi_from_row=True, soft_cap=3.0, **options)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attention.batches import check, ints, paged_batch, seated
-from cuda_emulator import H100, emulate
+from cuda_emulator import H100, RTX_3090, emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,12 +22,16 @@ from tailbite.runtime.nvrtc import compile_program
 
 A100, SMALL_CARD = Card("A100", (8, 0), 108, 163 << 10), Card("small", (9, 0), 8, 99 << 10)
 KEPT = {"exact": (4, 32), "centred": True, "page_size": 64}
+LATENT = {"latent": True, "size": 64, "value_size": 512, "turned": 64, "adjacent": True}
 CASES = {
     "default": {"bits": (4, 4), **KEPT, "heads": 2, "turned": 128},
     "plain": {"size": 64, "group": 3, "dtype": torch.bfloat16, "turned": 64, "normed": True, "window": 50, "cap": 2.0},
     "planes": {"bits": (7, 3), **KEPT, "size": 64, "group": 9, "turned": 32, "window": 200, "sinks": True},
     "wide": {"bits": (2, 8), "exact": (0, 70), "size": 256, "group": 1, "flat_table": True},
     "adjacent": {"bits": (4, 4), **KEPT, "size": 64, "turned": 32, "normed": True, "adjacent": True},
+    "widest": {"bits": (4, 7), **KEPT, "size": 512, "group": 8, "turned": 512, "normed": True},
+    "latent": {"bits": (3, 4), **KEPT, **LATENT, "group": 10},
+    "plain latent": {**LATENT, "dtype": torch.bfloat16},
 }
 LENGTHS = [290, 1, 0, 37]
 
@@ -38,7 +42,8 @@ def batch(
     """The arguments of one step. The request of length 0 is padding."""
     q, kv, options = paged_batch(device, [1] * len(lengths), lengths, **({"heads": 1, "group": 2} | layout))
     pages, requests, last = kv.pages, torch.arange(len(lengths), device=device), (kv.lengths - 1).clamp(min=0)
-    k, v = torch.randn(len(q), 2, pages.heads, q.shape[2]).to(q).unbind(1)
+    k, v = torch.randn(len(q), 2, pages.heads, pages.values.size).to(q).unbind(1)
+    k = k[..., : q.shape[2]]
     starts = requests * kv.table.stride(0) if kv.table_starts is None else kv.table_starts[:-1]
     slots = kv.table.flatten()[starts + last // pages.page_size] * pages.page_size + last % pages.page_size
     options |= {"soft_cap": cap, "sinks": torch.randn(q.shape[1]).to(q) if sinks else None, "v_scale": 0.5}
@@ -160,8 +165,8 @@ def test_any_lengths_window_and_exact_tokens(place, lengths, exact, window):
 
 def check_step(arguments, written, options):
     q, kv = expected_step(*arguments, **written)
-    out = append_and_attend(*arguments, **written, **options, out=torch.full_like(q, torch.nan))
     expected = attend_reference(q, kv, **options)[0]
+    out = append_and_attend(*arguments, **written, **options, out=q.new_full(expected.shape, torch.nan))
     unit = 2**-8 if q.dtype == torch.bfloat16 else 2**-11
     assert ((out - expected).norm(dim=2) <= 2 * unit * expected.norm(dim=2)).all()
     assert_same_pages(arguments[4].pages, kv.pages)
@@ -212,7 +217,8 @@ def test_overlapped_steps_see_what_came_before():
 
 
 @pytest.mark.parametrize(
-    ("case", "seats", "target"), [("default", None, H100), ("default", [5, 2, 0, 3], H100), ("plain", None, A100)]
+    ("case", "seats", "target"),
+    [("default", None, H100), ("default", [5, 2, 0, 3], H100), ("plain", None, A100), ("latent", None, RTX_3090)],
 )
 def test_the_kernels_compile(monkeypatch, case, seats, target):
     pytest.importorskip("cuda.bindings")

@@ -36,6 +36,8 @@ def attend(
     ahead: [tokens]; each query also sees so many of the tokens that follow it in its request, as within an image.
     window: a query sees its own token and the window - 1 before it (and later ones, unless causal).
     scale: multiplies q . k, with q_scale and k_scale; by default 1 / sqrt(size). v_scale multiplies the output.
+    value_queries: [tokens, heads, value size]; their product with a value joins q . k, and their size joins that of q
+        in the default scale. So the values are also a part of the keys, as in latent attention, and are stored once.
     soft_cap: scores become soft_cap * tanh(score / soft_cap).
     sinks: [heads] scores that join the softmax with no value.
     mask: bool [queries, keys] or a Mask; hides keys in addition to `causal` and `window`.

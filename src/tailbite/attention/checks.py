@@ -31,6 +31,7 @@ def describe(
     q_scale: Scale = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    value_queries: Tensor | None = None,
     soft_cap: float | None = None,
     sinks: Tensor | None = None,
     mask: Tensor | Mask | None = None,
@@ -66,6 +67,11 @@ def describe(
         raise InputError(f"soft_cap must be positive and finite, or None, not {soft_cap}")
     if rope is not None and size % 2:
         raise InputError(f"rope needs an even head size, not {size}")
+    if value_queries is not None:
+        _check_value_queries(value_queries, q, pages.values.size)
+        if rope is not None:
+            raise UnsupportedError("rope cannot be used with value_queries; turn the keys as they are written")
+        size += pages.values.size
     if exact is not None:
         if not causal:
             raise UnsupportedError("exact tokens need causal attention; pass causal=True or a view without them")
@@ -86,7 +92,7 @@ def describe(
         None if window is None else min(int(window), MAX_LENGTH), scale, tuple(score_scales),
         _scale("v_scale", v_scale, device), None if soft_cap is None else float(soft_cap),
         _per_head("sinks", sinks, q), mask, _per_head("alibi", alibi, q), rope, split,
-        alibi is not None and bool(alibi_from_row), ahead if causal else None,
+        alibi is not None and bool(alibi_from_row), ahead if causal else None, value_queries,
     )  # fmt: skip
 
 
@@ -116,6 +122,15 @@ def _check_queries(q: Tensor, pages: Pages) -> None:
     for name, store in (("keys", pages.keys), ("values", pages.values)):
         if store.data.dtype in FLOATS and store.data.dtype != q.dtype:
             raise InputError(f"q is {q.dtype} but the {name} are {store.data.dtype}; give both one dtype")
+
+
+def _check_value_queries(queries: Tensor, q: Tensor, size: int) -> None:
+    check_tensors(value_queries=queries)
+    shape = (*q.shape[:2], size)
+    if (queries.shape, queries.dtype, queries.device) != (shape, q.dtype, q.device) or queries.stride(2) != 1 < size:
+        raise InputError(
+            f"value_queries must be {q.dtype} {list(shape)} on {q.device} with a dense last axis, not {_text(queries)}"
+        )
 
 
 def _check_exact_room(kept: int, rows: int, queries: int) -> None:

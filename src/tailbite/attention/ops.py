@@ -65,6 +65,7 @@ def _flatten(p: Problem) -> tuple[list[Tensor | None], list[int], list[float]]:
         p.seats,
         p.query_starts,
         p.ahead,
+        p.value_queries,
     ]
     tensors += [None, None] if exact is None else [exact.pages.keys.data, exact.pages.values.data]
     tensors += [None] * 3 if centring is None else centring.tensors
@@ -85,7 +86,8 @@ def _flatten(p: Problem) -> tuple[list[Tensor | None], list[int], list[float]]:
     schema="(Tensor q, Tensor?[] tensors, SymInt[] counts, float[] factors, Tensor(a!) out, Tensor(b!)? lse) -> ()",
 )
 def _attend(q: Tensor, tensors: list, counts: list[int], factors: list[float], out: Tensor, lse: Tensor | None) -> None:
-    keys, key_scales, values, value_scales, table, starts, lengths, seats, query_starts, ahead, *tensors = tensors
+    keys, key_scales, values, value_scales, table, starts, lengths, seats, query_starts, *tensors = tensors
+    ahead, value_queries, *tensors = tensors
     exact_keys, exact_values, key_mean, key_spread, value_mean, mask, mask_starts, *tensors = tensors
     sinks, alibi, v_scale, *score_scales = tensors
     key_size, value_size, requests, causal, window, split, alibi_from_row, first, latest = counts
@@ -98,7 +100,7 @@ def _attend(q: Tensor, tensors: list, counts: list[int], factors: list[float], o
         seats, query_starts, bool(causal), window or None, scale, tuple(score_scales),
         v_factor if v_scale is None else v_scale, soft_cap or None, sinks,
         None if mask is None else Mask(mask, mask_starts), alibi,
-        Rope(theta=theta, scale=rope_scale) if theta else None, bool(split), bool(alibi_from_row), ahead,
+        Rope(theta=theta, scale=rope_scale) if theta else None, bool(split), bool(alibi_from_row), ahead, value_queries,
     )  # fmt: skip
     _run(problem, out, lse)
 

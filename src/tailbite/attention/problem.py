@@ -53,6 +53,7 @@ class Problem:
     split: bool
     alibi_from_row: bool
     ahead: Tensor | None  # only if causal
+    value_queries: Tensor | None
 
     @cached_property
     def each_request(self) -> list[Request]:

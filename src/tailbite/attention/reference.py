@@ -65,6 +65,8 @@ def _one_request(problem: Problem, request: Request) -> tuple[Tensor, Tensor]:
 
     if problem.rope is not None:
         q, k = apply_rope(q, positions, problem.rope), apply_rope(k, keys, problem.rope)
+    if problem.value_queries is not None:
+        q, k = torch.cat([q, problem.value_queries[request.rows].double()], 2), torch.cat([k, v], 2)
     scores = torch.einsum("ihgd,jhd->ihgj", q.unflatten(1, (k.shape[1], -1)), k).flatten(1, 2) * problem.host_scale()
     if problem.alibi is not None:
         origins = rows if problem.alibi_from_row else positions

@@ -1,7 +1,7 @@
 // Tiles of 16 keys or values in shared memory, as they are stored, and their products on the tensor cores.
 // codes.py defines the packed layout. g and t are a lane's row and column in ptx.cuh's picture of `mma`.
 //
-// The includer defines GROUPS, the groups of 32 values in a head (2, 4 or 8), and BF16, the type of plain numbers.
+// GROUPS counts the groups of 32 values in a head (2, 4, 8 or 16). The includer defines BF16, the type of plain numbers.
 //
 // Masking two codes out of a word leaves two subnormal fp16 numbers, code * 2^(place - 24), and they go to the tensor
 // core as they are. Scales are applied to a group's products, and the middle code is taken off by one product more.
@@ -9,7 +9,7 @@
 #include "runtime/warp.cuh"
 
 constexpr int PLAIN = 16;  // any other format is a width of 2 to 8 bits
-constexpr int SIZE = 32 * GROUPS, TILE = 16;
+constexpr int TILE = 16;
 
 // One instruction, where a product of 64 bits takes three.
 __device__ inline unsigned long long times(u32 index, u32 stride) { return (unsigned long long)index * stride; }
@@ -29,7 +29,7 @@ __device__ inline float rotate(float x) {
   return x * 0.17677669529663687f;
 }
 
-template <int FORMAT> struct Tile {
+template <int FORMAT, int GROUPS> struct Tile {
   static constexpr bool PACKED = FORMAT != PLAIN, BRAIN = BF16 && !PACKED;  // BRAIN: the operands are bf16
   static constexpr int MIDDLE = PACKED ? 1 << FORMAT - 1 : 1, ROW_BYTES = 4 * GROUPS * FORMAT;
   static constexpr float UNIT = PACKED ? 0x1p24f : 1;
@@ -57,8 +57,13 @@ template <int FORMAT> struct Tile {
       if (first + 32 <= TILE * ACROSS || first + lane_id() < TILE * ACROSS)
         copy_or_clear<BYTES>(rows[0] + to.own + to.common, data + from.own + from.common, wanted);
     }
-    if (const u32 row = lane_id(); PACKED && row < TILE)
-      copy_or_clear<2 * GROUPS>(scales[row], scale_data + row * SCALE_STRIDE, !VALUES || live(row));
+    if constexpr (PACKED && GROUPS > 8) {
+      const u32 row = lane_id() / 2, half = lane_id() % 2;
+      copy_or_clear<16>(scales[row] + 8 * half, scale_data + row * SCALE_STRIDE + 16 * half, !VALUES || live(row));
+    } else if constexpr (PACKED) {
+      if (const u32 row = lane_id(); row < TILE)
+        copy_or_clear<2 * GROUPS>(scales[row], scale_data + row * SCALE_STRIDE, !VALUES || live(row));
+    }
   }
 
   // What the middle code adds to a group's products. q[i] is pair i of quarter t of query g, over 2^place(i).
@@ -69,21 +74,53 @@ template <int FORMAT> struct Tile {
     return {c[0], c[1]};
   }
 
+  // Eight queries, from rows of 16-bit numbers in shared memory. Registers have no room for the widest beside the sums,
+  // so those are read again for each tile, and row g keeps only the offsets of groups g and g + 8.
+  struct Queries {
+    static constexpr bool HELD = GROUPS <= 8;
+    pair held[HELD ? GROUPS : 1][4] = {};
+    float2 offset[HELD ? GROUPS : 2] = {};
+    const u8* row;
+
+    // `from` is the row of query g. If there is none it must still be readable.
+    __device__ void load(const u8* from, bool real) {
+      row = from + 16 * (lane_id() % 4);
+      UNROLL for (int group = 0; group < GROUPS; group++) {
+        if (real || !HELD) load_words<4>(held[group * HELD], row + 64 * group);
+        const float2 found = offsets(held[group * HELD]);
+        if (HELD || lane_id() / 4 == group % 8) offset[HELD ? group : group / 8] = found;
+      }
+    }
+
+    // Returns the group's offsets.
+    __device__ float2 get(pair (&q)[4], int group) const {
+      if constexpr (HELD) {
+        UNROLL for (int i = 0; i < 4; i++) q[i] = held[group][i];
+        return offset[group];
+      }
+      load_words<4>(q, row + 64 * group);
+      const int keeper = group % 8 * 4 + lane_id() % 4;
+      if (!PACKED) return {0, 0};
+      return {__shfl_sync(ALL_LANES, offset[group / 8].x, keeper), __shfl_sync(ALL_LANES, offset[group / 8].y, keeper)};
+    }
+  };
+
   // Adds the products, over UNIT, of keys g and g + 8 with queries 2t and 2t + 1.
-  __device__ void multiply(float (&products)[4], const pair (&q)[GROUPS][4], const float2 (&offset)[GROUPS]) const {
+  __device__ void multiply(float (&products)[4], const Queries& queries) const {
     const int g = lane_id() / 4, t = lane_id() % 4;
     pair scale[2][GROUPS / 2];
     UNROLL for (int h = 0; h < 2 * PACKED; h++) load_words<GROUPS / 2>(scale[h], scales[g + 8 * h]);
     UNROLL for (int group = 0; group < GROUPS; group++) {
-      pair k[2][4];
+      pair k[2][4], q[4];
       UNROLL for (int h = 0; h < 2; h++) {
         const u32* words = reinterpret_cast<const u32*>(rows[g + 8 * h]);
         if constexpr (PACKED) unpack(k[h], group, t, FORMAT & 4 ? words[4 * group + t] : 0, [&](int i) { return words[i]; });
         else load_words<4>(k[h], words + 16 * group + 4 * t);
       }
-      float c[4] = {-offset[group].x, -offset[group].y, -offset[group].x, -offset[group].y};
+      const float2 offset = queries.get(q, group);
+      float c[4] = {-offset.x, -offset.y, -offset.x, -offset.y};
       UNROLL for (int i = 0; i < 4; i += 2)
-        mma<BRAIN>(PACKED ? c : products, {k[0][i], k[1][i], k[0][i + 1], k[1][i + 1]}, q[group][i], q[group][i + 1]);
+        mma<BRAIN>(PACKED ? c : products, {k[0][i], k[1][i], k[0][i + 1], k[1][i + 1]}, q[i], q[i + 1]);
       UNROLL for (int i = 0; i < 4 * PACKED; i++) products[i] += c[i] * to_float(scale[i / 2][group / 2], group % 2);
     }
   }
@@ -91,12 +128,12 @@ template <int FORMAT> struct Tile {
   // A warp's weighted sums of values, for queries 2t and 2t + 1.
   struct Sums {
     float parts[GROUPS][2][4] = {};
-    float middles[4] = {};  // row g has the sum of group g's scaled weights
+    float middles[4] = {};  // row r has the sum of group r's scaled weights
 
     __device__ void shrink(const float (&factor)[2]) {
       UNROLL for (int i = 0; i < 4; i++) {
         UNROLL for (int part = 0; part < 2 * GROUPS; part++) parts[part / 2][part % 2][i] *= factor[i % 2];
-        if (PACKED && i < 2) middles[i] *= factor[i];
+        if (PACKED && (i < 2 || GROUPS > 8)) middles[i] *= factor[i % 2];
       }
     }
 
@@ -105,7 +142,7 @@ template <int FORMAT> struct Tile {
       const int g = lane_id() / 4, t = lane_id() % 4;
       UNROLL for (int group = 0; group < GROUPS; group++)
         UNROLL for (int query = 0; query < 2; query++) {
-          const float middle = PACKED ? __shfl_sync(ALL_LANES, middles[query], 4 * group + t) : 0;
+          const float middle = PACKED ? __shfl_sync(ALL_LANES, middles[group / 8 * 2 + query], group % 8 * 4 + t) : 0;
           UNROLL for (int j = 0; j < 4; j++) {
             const float sum = parts[group][j / 2][j % 2 * 2 + query] * (UNIT / (MIDDLE << place(j))) - middle;
             take(2 * t + query, 32 * group + (PACKED ? g / 2 * 8 + 2 * j + g % 2 : 8 * j + g), sum);
@@ -131,8 +168,8 @@ template <int FORMAT> struct Tile {
         }
         UNROLL for (int m = 0; m < 2; m++)
           mma(sums.parts[group][m], {v[0][2 * m], v[0][2 * m + 1], v[1][2 * m], v[1][2 * m + 1]}, b[0], b[1]);
-        const pair one = g == group ? 0x3c003c00 : 0;
-        mma(sums.middles, {one, 0, one, 0}, b[0], b[1]);
+        const pair one = g == group % 8 ? 0x3c003c00 : 0, upper = group < 8 ? one : 0, lower = group < 8 ? 0 : one;
+        mma(sums.middles, {upper, lower, upper, lower}, b[0], b[1]);
       } else {
         UNROLL for (int m = 0; m < 2; m++) {
           load_transposed(a, matrices + 64 * group + 32 * m);
@@ -143,7 +180,7 @@ template <int FORMAT> struct Tile {
   }
 
   // The whole warp stores a head. Lane l has value l of each group.
-  __device__ static void write(const Store& store, int page, int row, int head, const float (&x)[GROUPS]) {
+  __device__ static void write(const Store& store, int page, int row, int head, const float* x) {
     u8* at = store.data.at(page, row, head);
     UNROLL for (int group = 0; group < GROUPS; group++) {
       if constexpr (PACKED) {

@@ -43,10 +43,16 @@ class _QueryBlock:
         self.problem, self.request, self.rows = problem, request, rows
         offset = request.length - request.queries
         self.positions = torch.arange(offset + rows.start, offset + rows.stop)
-        q = problem.q[request.rows.start + rows.start : request.rows.start + rows.stop].float() * problem.host_scale()
+        own = slice(request.rows.start + rows.start, request.rows.start + rows.stop)
+        q = problem.q[own].float() * problem.host_scale()
         if problem.rope is not None:
             q = apply_rope(q, self.positions, problem.rope)
-        self.q = q.transpose(0, 1).reshape(problem.pages.heads, -1, q.shape[2])
+        self.q, self.value_q = self._by_head(q), None
+        if problem.value_queries is not None:
+            self.value_q = self._by_head(problem.value_queries[own].float() * problem.host_scale())
+
+    def _by_head(self, q: Tensor) -> Tensor:
+        return q.transpose(0, 1).reshape(self.problem.pages.heads, -1, q.shape[2])
 
     @torch.no_grad()
     def attend(self, out: Tensor, lse: Tensor | None) -> None:
@@ -105,6 +111,10 @@ class _QueryBlock:
         scores = (codes.rotate(q) if pages.keys.bits else q) @ k.permute(1, 2, 0)
         if centring is not None:
             scores += self.q @ centring.key_mean[seat, :, :, None]
+        if self.value_q is not None:
+            scores.baddbmm_(codes.rotate(self.value_q) if pages.values.bits else self.value_q, v.mT)
+            if centring is not None:
+                scores += self.value_q @ centring.value_mean[seat, :, :, None]
         return scores, v
 
     def _bias_and_mask(self, scores: Tensor, keys: Tensor, *, paged: bool) -> Tensor:

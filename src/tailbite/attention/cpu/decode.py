@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from tailbite.attention.problem import Problem, Request
@@ -31,19 +32,21 @@ from tailbite.runtime.simd import F32, Code, Value, Variable, emitter
 
 _PRODUCTS_PER_MICROSECOND = 4000
 BLOCK = 16  # keys that are unpacked together
+_LEAST_MEMBERS = 4  # query heads that are worth unpacking their keys once more, on another thread
 
 # The numbers of a job. Stores: the paged keys and values, then the exact ones. Addresses of what is absent are 0.
 PAGED, EXACT, VIEWS = range(ARGUMENTS, ARGUMENTS + 6 * STORE_FIELDS, 2 * STORE_FIELDS)
-Q, OUT, LSE, SINKS, LENGTHS, SEATS, COUNTS = range(VIEWS, VIEWS + 7 * VIEW_FIELDS, VIEW_FIELDS)
+Q, VALUE_Q, OUT, LSE, SINKS, LENGTHS, SEATS, COUNTS = range(VIEWS, VIEWS + 8 * VIEW_FIELDS, VIEW_FIELDS)
 (
-    HEADS, MEMBERS, KEY_SIZE, VALUE_SIZE, PAGE_SIZE, CAUSAL, WINDOW, FIRST, LATEST, RING,
+    HEADS, TEAMS, MEMBERS, KEY_SIZE, VALUE_SIZE, PAGE_SIZE, CAUSAL, WINDOW, FIRST, LATEST, RING,
     KEY_MEAN, KEY_SPREAD, VALUE_MEAN, FACTORS, TABLE_KIND, QUERY_COUNT, QUERIES,
-) = range(COUNTS, COUNTS + 17)  # fmt: skip
+) = range(COUNTS, COUNTS + 18)  # fmt: skip
 # Of each query, from QUERIES on. The views of lengths and seats are read as a job runs, so that it can be replayed.
 REQUEST, ROW, LATER_QUERIES, LENGTH, TABLE, QUERY_FIELDS = range(6)
 SCALE, VALUE_SCALE, SOFT_CAP = range(3)  # the float64 numbers at FACTORS
 TOP, TOTAL, SHIFT = range(3)  # the float64 numbers kept for each head of a group
-Scratch: TypeAlias = tuple[int, int, int, int]  # the addresses of those numbers, queries, sums and unpacked rows
+# The addresses of those numbers, queries, sums, unpacked rows and value queries.
+Scratch: TypeAlias = tuple[int, int, int, int, int]
 
 
 def serves(problem: Problem) -> bool:
@@ -62,9 +65,12 @@ def run(problem: Problem, requests: list[Request], out: Tensor, lse: Tensor | No
         job += job
     else:
         job += *store_fields(exact.pages.keys), *store_fields(exact.pages.values)
-    job += *view_fields(q), *view_fields(out), *view_fields(lse), *view_fields(problem.sinks)
+    job += *view_fields(q), *view_fields(problem.value_queries)
+    job += *view_fields(out), *view_fields(lse), *view_fields(problem.sinks)
     job += *view_fields(problem.lengths), *view_fields(problem.seats)
-    job += pages.heads, q.shape[1] // pages.heads, pages.keys.size, pages.values.size, pages.page_size
+    group, idle = q.shape[1] // pages.heads, torch.get_num_threads() * QUERY_FIELDS // (len(queries) * pages.heads)
+    teams = max((n for n in range(1, min(idle, group // _LEAST_MEMBERS) + 1) if group % n == 0), default=1)
+    job += pages.heads, teams, group // teams, pages.keys.size, pages.values.size, pages.page_size
     job += problem.causal, problem.window or 0
     job += (0, 0, 1) if exact is None else (exact.first, exact.latest, exact.pages.page_size - exact.first)
     job += (0, 0, 0) if centring is None else [tensor.data_ptr() for tensor in centring.tensors]
@@ -113,8 +119,8 @@ def _seat(job: Any, query: int) -> int:
 
 @subroutine
 def _add_keys(job: Any, store: int, query: int, head: int, start: int, stop: int, scratch: Scratch) -> None:
-    """Steps of the running softmax over these positions, for all heads of a group."""
-    (key_width, value_width), (state, q, sums, keys) = _widths(job), scratch
+    """Steps of the running softmax over these positions, for all members of a team."""
+    (key_width, value_width), (state, q, sums, keys, value_q) = _widths(job), scratch
     values, weights = keys + 4 * BLOCK * key_width, keys + 4 * BLOCK * (key_width + value_width)
     cap, scores = pointer(job[FACTORS], np.float64)[SOFT_CAP], pointer(weights, np.float32)
     seat = _seat(job, query)
@@ -131,6 +137,10 @@ def _add_keys(job: Any, store: int, query: int, head: int, start: int, stop: int
             load_row(job, store + STORE_FIELDS, page, row, head, job[VALUE_SIZE], values + 4 * i * value_width)
         for member in range(job[MEMBERS]):
             _multiply(0, (q + 4 * member * key_width, keys, key_width, count, weights))
+            if job[VALUE_Q]:
+                _multiply(0, (value_q + 4 * member * value_width, values, value_width, count, weights + 4 * BLOCK))
+                for i in range(count):
+                    scores[i] += scores[BLOCK + i]
             kept = pointer(state + 8 * 3 * member, np.float64)
             top, shift, total = kept[TOP], kept[SHIFT], 0.0
             if cap:
@@ -148,22 +158,27 @@ def _add_keys(job: Any, store: int, query: int, head: int, start: int, stop: int
 
 
 @subroutine
-def _load_queries(job: Any, query: int, head: int, key_mean: int, scratch: Scratch) -> None:
-    size, members, scale = job[KEY_SIZE], job[MEMBERS], pointer(job[FACTORS], np.float64)[SCALE]
-    at = 4 * (_seat(job, query) * job[HEADS] + head) * size
-    mean, spread = pointer(key_mean + at, np.float32), pointer(job[KEY_SPREAD] + at, np.float32)
-    for member in range(members):
-        floats, shift = scratch[1] + 4 * member * _widths(job)[0], 0.0
-        load_numbers(
-            job[Q], address(job, integer(Q), job[query + ROW], head * members + member, integer(0)), size, floats
-        )
-        q = pointer(floats, np.float32)
-        for i in range(size):
-            x = q[i] * scale
-            if key_mean:
-                shift, x = shift + x * mean[i], x * spread[i]
-            q[i] = x
-        pointer(scratch[0], np.float64)[3 * member + SHIFT] = shift
+def _load_queries(job: Any, store: int, query: int, team: int, scratch: Scratch) -> None:
+    """The queries, and any value queries, in the form that the rows of this store need."""
+    members, scale, kept = job[MEMBERS], pointer(job[FACTORS], np.float64)[SCALE], pointer(scratch[0], np.float64)
+    for side in range(2 if job[VALUE_Q] else 1):
+        view, size, width = Q + side * VIEW_FIELDS, job[KEY_SIZE + side], _widths(job)[side]
+        first, means = (scratch[4], job[VALUE_MEAN]) if side else (scratch[1], job[KEY_MEAN])
+        at, centred = 4 * (_seat(job, query) * job[HEADS] + team // job[TEAMS]) * size, store == PAGED and means != 0
+        mean, spread = pointer(means + at, np.float32), pointer(job[KEY_SPREAD] + at, np.float32)
+        for member in range(members):
+            floats, shift = first + 4 * member * width, kept[3 * member + SHIFT] if side else 0.0
+            source = address(job, view, job[query + ROW], team * members + member, integer(0))
+            load_numbers(job[view], source, size, floats)
+            q = pointer(floats, np.float32)
+            for i in range(size):
+                x = q[i] * scale
+                if centred:
+                    shift, x = shift + x * mean[i], x if side else x * spread[i]
+                q[i] = x
+            kept[3 * member + SHIFT] = shift
+        if job[store + side * STORE_FIELDS] < HALF:
+            rotate_groups(0, (first, members * width // GROUP))
 
 
 @subroutine
@@ -184,20 +199,21 @@ def _finish(job: Any, row: int, head: int, state: int, sums: int, spare: int) ->
 
 
 def _attend(job: Any) -> None:
-    """A piece of work is one query and one key head."""
-    heads, members, first, latest = job[HEADS], job[MEMBERS], job[FIRST], job[LATEST]
+    """A piece of work is one query and one team: some or all of the query heads that share a key head."""
+    heads, teams, members, first, latest = job[HEADS], job[HEADS] * job[TEAMS], job[MEMBERS], job[FIRST], job[LATEST]
     key_width, value_width = _widths(job)
     # One allocation, which the end of the function uses, so that numba does not free it while its addresses are held.
-    memory = np.empty((members + BLOCK) * (key_width + value_width) + 6 * members + BLOCK + 18, np.float32)
+    memory = np.empty((2 * members + BLOCK) * (key_width + value_width) + 6 * members + 2 * BLOCK + 16, np.float32)
     q = integer(memory.ctypes.data) + 63 & -64
-    sums = q + 4 * members * key_width
-    state = sums + 4 * members * value_width + 4 * BLOCK * (key_width + value_width + 1) + 8
-    scratch = (state, q, sums, sums + 4 * members * value_width)
+    value_q = q + 4 * members * key_width
+    sums = value_q + 4 * members * value_width
+    state = sums + 4 * members * value_width + 4 * BLOCK * (key_width + value_width + 2)
+    scratch = (state, q, sums, sums + 4 * members * value_width, value_q)
     kept, values = pointer(state, np.float64), pointer(sums, np.float32)
 
-    for piece in pieces(job, job[QUERY_COUNT] * heads):
-        query, head = QUERIES + piece // heads * QUERY_FIELDS, piece % heads
-        request = job[query + REQUEST]
+    for piece in pieces(job, job[QUERY_COUNT] * teams):
+        query, team = QUERIES + piece // teams * QUERY_FIELDS, piece % teams
+        request, head = job[query + REQUEST], team // job[TEAMS]
         length = index_at(job[LENGTHS], job[LENGTHS + 1], request) if job[LENGTHS] else job[query + LENGTH]
         position = length - 1 - job[query + LATER_QUERIES]
         start = max(position + 1 - job[WINDOW], 0) if job[WINDOW] else 0
@@ -207,9 +223,7 @@ def _attend(job: Any) -> None:
         for i in range(members * value_width):
             values[i] = 0
 
-        _load_queries(job, query, head, job[KEY_MEAN], scratch)
-        if job[PAGED] < HALF:
-            rotate_groups(0, (q, members * key_width // GROUP))
+        _load_queries(job, integer(PAGED), query, team, scratch)
         _add_keys(job, integer(PAGED), query, head, max(start, first), stop - latest, scratch)
         if job[PAGED + STORE_FIELDS] < HALF:
             rotate_groups(0, (sums, members * value_width // GROUP))
@@ -218,10 +232,10 @@ def _attend(job: Any) -> None:
             for i in range(job[VALUE_SIZE]):
                 values[member * value_width + i] += kept[3 * member + TOTAL] * mean[i]
 
-        _load_queries(job, query, head, integer(0), scratch)
+        _load_queries(job, integer(EXACT), query, team, scratch)
         _add_keys(job, integer(EXACT), query, head, start, min(first, stop), scratch)
         _add_keys(job, integer(EXACT), query, head, max(start, first, stop - latest), stop, scratch)
         for member in range(members):
             at = sums + 4 * member * value_width
-            _finish(job, job[query + ROW], head * members + member, state + 8 * 3 * member, at, scratch[3])
+            _finish(job, job[query + ROW], team * members + member, state + 8 * 3 * member, at, scratch[3])
     memory[0] = 0

@@ -70,6 +70,7 @@ class Arguments(NamedTuple):
     seats: Tensor | None
     last_seat: int
     value_norm: Tensor | None
+    value_q: Rows
 
 
 _NO_ROWS, _NO_VIEW = Rows(), View()

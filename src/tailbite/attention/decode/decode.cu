@@ -1,5 +1,6 @@
 // Attention of one query a request on 16-bit or packed pages and, if APPENDING, all else that a layer does between its
 // projections: norms, RoPE, and the write of the new token. launch.py lists the constants.
+// If LATENT, each query has a second part, whose product with a value joins the score.
 //
 // `attend_parts` has a block for each part (see decode.cuh) and each CHUNK query heads that share a key head. Its warps
 // take tiles in turn, each through its own ring in shared memory. `merge_parts` joins the parts' results.
@@ -7,10 +8,12 @@
 #include "attention/decode/decode.cuh"
 
 constexpr int HEAD_BYTES = 2 * SIZE + 16;
-constexpr int RING_BYTES = SHARED_BYTES - 10 * HEAD_BYTES - 640;
+// Queries that are read for each tile are padded so that two rows cover all banks.
+constexpr int QUERY_BYTES = GROUPS > 8 || LATENT ? (2 * (KEY_SIZE + LATENT * SIZE) + 127 & -128) + 64 : HEAD_BYTES;
+constexpr int RING_BYTES = SHARED_BYTES - 8 * QUERY_BYTES - 2 * HEAD_BYTES - 640;
 
 struct Shared {
-  alignas(16) u8 q[8][HEAD_BYTES], fresh[2][HEAD_BYTES];
+  alignas(16) u8 q[8][QUERY_BYTES], fresh[2][HEAD_BYTES];
   alignas(16) float factors[8], shifts[8];  // make a score, in units of log2, of a query's product with a key
   float2 weights[WARPS][8];
   alignas(16) u8 rings[RING_BYTES];
@@ -18,8 +21,8 @@ struct Shared {
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 template <int KEY, int VALUE> struct Stage {
-  using Keys = Tile<KEY>;
-  using Values = Tile<VALUE>;
+  using Keys = Tile<KEY, KEY_GROUPS>;
+  using Values = Tile<VALUE, GROUPS>;
   Keys keys;
   Values values;
 };
@@ -28,16 +31,16 @@ using Head = float[GROUPS];  // lane l has value l of each group
 
 __device__ inline int key_head() { return blockIdx.x / (MEMBERS / CHUNK); }
 
-template <int KIND = 1 + BF16> __device__ void load_head(Head& x, const void* from) {
-  UNROLL for (int j = 0; j < GROUPS; j++) x[j] = number<KIND>(from, 32 * j + lane_id());
+template <int COUNT, int KIND = 1 + BF16> __device__ void load_head(float* x, const void* from) {
+  UNROLL for (int j = 0; j < COUNT; j++) x[j] = number<KIND>(from, 32 * j + lane_id());
 }
 
 // Rotary.apply on a head.
-template <int NORM> __device__ void load_turned(Head& x, const Arguments& a, int request, const u8* row, const void* norm) {
-  load_head(x, row);
+template <int NORM> __device__ void load_turned(float* x, const Arguments& a, int request, const u8* row, const void* norm) {
+  load_head<KEY_GROUPS>(x, row);
   if constexpr (TURNED > 0) {
     float squares = 0;
-    UNROLL for (int j = 0; j < GROUPS; j++) {
+    UNROLL for (int j = 0; j < KEY_GROUPS; j++) {
       const int i = 32 * j + lane_id(), partner = (i + TURNED / 2) % TURNED, column = min(i, TURNED - 1);
       const auto place = [](int i) { return ADJACENT && i < TURNED ? i % (TURNED / 2) * 2 + i / (TURNED / 2) : i; };
       if (ADJACENT) x[j] = number(row, place(i));
@@ -47,14 +50,14 @@ template <int NORM> __device__ void load_turned(Head& x, const Arguments& a, int
       const float cos = number<COS_KIND>(a.cos.at(request, 0), column), sin = number<SIN_KIND>(a.sin.at(request, 0), column);
       if (i < TURNED) x[j] = x[j] * cos + (i < TURNED / 2 ? -other : other) * sin;
     }
-    const float shrink = NORM > 0 ? rsqrtf(warp_sum(squares) / SIZE + float(a.eps)) : 1;
-    UNROLL for (float& value : x) value = to_float<BF16>(to_pair<BF16>(value * shrink, 0));
+    const float shrink = NORM > 0 ? rsqrtf(warp_sum(squares) / KEY_SIZE + float(a.eps)) : 1;
+    UNROLL for (int j = 0; j < KEY_GROUPS; j++) x[j] = to_float<BF16>(to_pair<BF16>(x[j] * shrink, 0));
   }
 }
 
 // Rotary.normed on a value.
 __device__ inline void load_value(Head& x, const Arguments& a, const u8* row) {
-  load_head(x, row);
+  load_head<GROUPS>(x, row);
   if constexpr (VALUE_NORM_KIND > 0) {
     float squares = 0;
     UNROLL for (int j = 0; j < GROUPS; j++) squares += x[j] * x[j], x[j] *= number<VALUE_NORM_KIND>(a.value_norm, 32 * j + lane_id());
@@ -64,12 +67,17 @@ __device__ inline void load_value(Head& x, const Arguments& a, const u8* row) {
 }
 
 // One of the block's queries, in the hands of one warp, on its way to shared memory in the form that its keys need.
-template <typename Keys, bool CENTRING> struct Query {
-  Head x, mean, spread;
+template <typename Stage, bool CENTRING> struct Query {
+  using Keys = typename Stage::Keys;
+  using Values = typename Stage::Values;
+  static constexpr int COUNT = KEY_GROUPS + LATENT * GROUPS;
+  float x[COUNT], mean[COUNT], spread[KEY_GROUPS];
 
   __device__ void load(const Arguments& a, int request, int seat, int member) {
-    if (CENTRING) load_head<3>(mean, a.key_mean + a.channels(seat, key_head()));
-    if (CENTRING) load_head<3>(spread, a.key_spread + a.channels(seat, key_head()));
+    if (CENTRING) load_head<KEY_GROUPS, 3>(mean, a.key_mean + a.channels(seat, key_head(), KEY_SIZE));
+    if (CENTRING) load_head<KEY_GROUPS, 3>(spread, a.key_spread + a.channels(seat, key_head(), KEY_SIZE));
+    if (LATENT && CENTRING) load_head<GROUPS, 3>(mean + KEY_GROUPS, a.value_mean + a.channels(seat, key_head()));
+    if (LATENT) load_head<GROUPS>(x + KEY_GROUPS, a.value_q.at(request, blockIdx.x * CHUNK + member));
     load_turned<QUERY_NORM_KIND>(x, a, request, a.q.at(request, blockIdx.x * CHUNK + member), a.query_norm);
   }
 
@@ -77,16 +85,19 @@ template <typename Keys, bool CENTRING> struct Query {
     Shared& s = shared_memory<Shared>();
     float shift = 0;
     u32 peak = 0;
-    UNROLL for (int j = 0; j < GROUPS; j++) {
-      if (CENTRING) shift += x[j] * mean[j], x[j] *= spread[j];
-      if (Keys::PACKED) x[j] = rotate(x[j]);
+    UNROLL for (int j = 0; j < COUNT; j++) {
+      if (CENTRING) shift += x[j] * mean[j];
+      if (CENTRING && j < KEY_GROUPS) x[j] *= spread[j];
+      if (j < KEY_GROUPS ? Keys::PACKED : Values::PACKED) x[j] = rotate(x[j]);
       peak = max(peak, magnitude(x[j]));
     }
     // A power of two brings the largest value to 2^13, high in the range of fp16, and rounds nothing.
     const int exponent = min(max(int(__reduce_max_sync(ALL_LANES, peak) >> 23), 64), 200) - 127 - 13;
     const float lift = __uint_as_float(127 - exponent - Keys::place(lane_id() / 2) << 23), scale = float(a.scale) * LOG2_E;
-    UNROLL for (int j = 0; j < GROUPS; j++)
-      reinterpret_cast<u16*>(s.q[member])[32 * j + lane_id()] = to_pair<Keys::BRAIN>(x[j] * lift, 0);
+    const float value_lift = __uint_as_float(127 - exponent - Values::place(lane_id() / 2) << 23);
+    UNROLL for (int j = 0; j < COUNT; j++)
+      reinterpret_cast<u16*>(s.q[member])[32 * j + lane_id()] =
+          j < KEY_GROUPS ? to_pair<Keys::BRAIN>(x[j] * lift, 0) : to_pair<Values::BRAIN>(x[j] * value_lift, 0);
     if (CENTRING) shift = warp_sum(shift) * scale;
     if (lane_id() == 0) s.factors[member] = __uint_as_float(127 + exponent << 23) * scale * Keys::UNIT, s.shifts[member] = shift;
   }
@@ -96,25 +107,29 @@ template <typename Keys, bool CENTRING> struct Query {
 template <typename Stage> struct Softmax {
   using Keys = typename Stage::Keys;
   using Values = typename Stage::Values;
-  pair q[GROUPS][4] = {};
-  float2 offsets[GROUPS];
+  typename Keys::Queries q;
+  typename Values::Queries value_q;
   float factors[2] = {}, shifts[2] = {}, tops[2] = {FLOOR, FLOOR}, totals[2] = {};
   typename Values::Sums sums;
 
   __device__ Softmax() {
     const Shared& s = shared_memory<Shared>();
     const int g = lane_id() / 4, t = lane_id() % 4;
-    UNROLL for (int group = 0; group < GROUPS; group++) {
-      if (g < CHUNK) load_words<4>(q[group], &s.q[g][64 * group + 16 * t]);
-      offsets[group] = Keys::offsets(q[group]);
-    }
+    const u8* row = s.q[Values::Queries::HELD ? g : min(g, CHUNK - 1)];
+    q.load(row, g < CHUNK);
+    if (LATENT) value_q.load(row + 2 * KEY_SIZE, g < CHUNK);
     UNROLL for (int i = 0; i < 2; i++)
       if (2 * t + i < CHUNK) factors[i] = s.factors[2 * t + i], shifts[i] = s.shifts[2 * t + i];
   }
 
   template <typename Live> __device__ void add(const Arguments& a, const Stage& stage, Live live) {
     float scores[4] = {}, best[2];
-    stage.keys.multiply(scores, q, offsets);
+    stage.keys.multiply(scores, q);
+    if constexpr (LATENT) {
+      float more[4] = {};
+      stage.values.multiply(more, value_q);
+      UNROLL for (int i = 0; i < 4; i++) scores[i] += more[i] * (Values::UNIT / Keys::UNIT);
+    }
     UNROLL for (int i = 0; i < 4; i++) {
       const float score = scores[i] * factors[i % 2] + shifts[i % 2], cap = float(a.soft_cap) * LOG2_E;
       scores[i] = CAPPED ? cap * tanhf(__fdividef(score, cap)) : score;
@@ -178,7 +193,7 @@ template <typename Source> __device__ void attend(const Arguments& a, Source& so
   const int warp = warp_id(), end = warp < WORKERS ? source.end : 0;
   int tile = source.begin + warp, pages[STAGES];
   Stage* stages = Ring::stages(warp);
-  Query<typename Stage::Keys, Source::CENTRING> query;
+  Query<Stage, Source::CENTRING> query;
   UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(tile + i * WORKERS);
   if (warp < CHUNK) query.load(a, source.request, source.seat, warp);
   UNROLL for (int i = 0; i < STAGES; i++) {
@@ -254,7 +269,7 @@ struct Piece {
 
   // This warp's first tile, and the statistics.
   __device__ void prefetch_start() const {
-    if (const u32 at = a.channels(seat, key_head()) + threadIdx.x; CENTRED && threadIdx.x < SIZE && request >= 0)
+    if (const u32 at = a.channels(seat, key_head(), KEY_SIZE) + threadIdx.x; CENTRED && threadIdx.x < KEY_SIZE && request >= 0)
       prefetch(a.key_mean + at), prefetch(a.key_spread + at);
     const int tile = begin + threadIdx.x / 32, row = u32(tile) % (PAGE_SIZE / TILE) * TILE + lane_id() % TILE;
     const Store& store = lane_id() < TILE ? a.key_pages : a.value_pages;
@@ -292,20 +307,23 @@ struct Recent {
     const int first = a.first, own = key(tile, lane_id() % TILE);
     const int ring_row = own < first ? own : first + u32(own - first) % u32(a.exact_rows - first);
     const int wanted_row = EXACT && live(tile, lane_id() % TILE) ? ring_row : -1;
-    constexpr int ACROSS = SIZE / 8;
+    constexpr int ACROSS = SIZE < 256 ? SIZE / 8 : 32;
     const int at = lane_id() % ACROSS * 16;
     const u8 *keys = a.exact_keys.at(page, 0, key_head()) + at, *values = a.exact_values.at(page, 0, key_head()) + at;
     UNROLL for (int i = 0; i < TILE; i += 32 / ACROSS) {
       const int row = i + lane_id() / ACROSS, from = __shfl_sync(ALL_LANES, wanted_row, row);
-      copy_or_clear<16>(&stage.keys.rows[row][at], keys + times(max(from, 0), a.exact_keys.row_stride), from >= 0);
-      copy_or_clear<16>(&stage.values.rows[row][at], values + times(max(from, 0), a.exact_values.row_stride), from >= 0);
+      UNROLL for (int on = 0; on < 2 * SIZE; on += 16 * ACROSS) {
+        if (KEY_SIZE == SIZE || at + on < 2 * KEY_SIZE)
+          copy_or_clear<16>(&stage.keys.rows[row][at + on], keys + on + times(max(from, 0), a.exact_keys.row_stride), from >= 0);
+        copy_or_clear<16>(&stage.values.rows[row][at + on], values + on + times(max(from, 0), a.exact_values.row_stride), from >= 0);
+      }
     }
   }
 
   __device__ static void prefetch_start(const Arguments& a, int seat) {
     if (CENTRED && threadIdx.x < SIZE) prefetch(a.value_mean + a.channels(seat, key_head()) + threadIdx.x);
     for (int i = threadIdx.x; EXACT && i < int(a.exact_rows) * GROUPS; i += 32 * WARPS) {
-      prefetch(a.exact_keys.at(seat, i / GROUPS, key_head()) + i % GROUPS * 64);
+      prefetch(a.exact_keys.at(seat, i / GROUPS, key_head()) + i % KEY_GROUPS * 64);
       prefetch(a.exact_values.at(seat, i / GROUPS, key_head()) + i % GROUPS * 64);
     }
   }
@@ -315,32 +333,37 @@ struct Recent {
     if (warp % 2) load_value(fresh, a, a.values.at(request, key_head()));
     else load_turned<KEY_NORM_KIND>(fresh, a, request, a.keys.at(request, key_head()), a.key_norm);
     UNROLL for (int j = 0; j < GROUPS; j++)
-      reinterpret_cast<u16*>(shared_memory<Shared>().fresh[warp % 2])[32 * j + lane_id()] = to_pair<BF16>(fresh[j], 0);
+      if (j < KEY_GROUPS || warp % 2) reinterpret_cast<u16*>(shared_memory<Shared>().fresh[warp % 2])[32 * j + lane_id()] = to_pair<BF16>(fresh[j], 0);
   }
 
   __device__ void complete(Stage& stage, int tile) const {
     if (!APPENDING || tile != end - 1) return;
     const int side = lane_id() / 16, row = (count - 1) % TILE;
     uint4* to = reinterpret_cast<uint4*>(side ? stage.values.rows[row] : stage.keys.rows[row]);
-    for (int i = lane_id() % 16; i < SIZE / 8; i += 16) to[i] = reinterpret_cast<uint4*>(shared_memory<Shared>().fresh[side])[i];
+    for (int i = lane_id() % 16; i < (side ? SIZE : KEY_SIZE) / 8; i += 16) to[i] = reinterpret_cast<uint4*>(shared_memory<Shared>().fresh[side])[i];
     __syncwarp();
   }
 
   __device__ void finish(int warp) {
     if (!APPENDING || warp < WARPS - 2 || blockIdx.x % (MEMBERS / CHUNK)) return;
-    const bool value = warp % 2;
+    if (KEY_GROUPS == GROUPS) store<GROUPS>(warp % 2);
+    else if (warp % 2) store<GROUPS>(true);
+    else store<KEY_GROUPS>(false);
+  }
+
+  template <int COUNT> __device__ void store(bool value) {
     const int slot = a.slots[request], exact_slot = EXACT ? a.exact_slots[request] : -1;
-    Head mean, spread;
-    if (CENTRED) load_head<3>(mean, (value ? a.value_mean : a.key_mean) + a.channels(seat, key_head()));
-    if (CENTRED) load_head<3>(spread, a.key_spread + a.channels(seat, key_head()));
+    float mean[COUNT], spread[COUNT] = {};
+    if (CENTRED) load_head<COUNT, 3>(mean, (value ? a.value_mean : a.key_mean) + a.channels(seat, key_head(), 32 * COUNT));
+    if (CENTRED && COUNT == KEY_GROUPS) load_head<COUNT, 3>(spread, a.key_spread + a.channels(seat, key_head(), KEY_SIZE));
     if (const u32 rows = a.exact_rows; exact_slot >= 0 && exact_slot / rows < a.exact_pages)
-      Tile<PLAIN>::write({value ? a.exact_values : a.exact_keys}, exact_slot / rows, exact_slot % rows, key_head(), fresh);
-    UNROLL for (int j = 0; j < GROUPS * CENTRED; j++)
+      Tile<PLAIN, COUNT>::write({value ? a.exact_values : a.exact_keys}, exact_slot / rows, exact_slot % rows, key_head(), fresh);
+    UNROLL for (int j = 0; j < COUNT * CENTRED; j++)
       fresh[j] = __fdividef(fresh[j] - mean[j], value ? 1 : spread[j]) * float(value ? a.value_gain : a.key_gain);
     if (!__any_sync(ALL_LANES, slot >= 0 && slot / PAGE_SIZE < a.pages)) return;
     const Store& store = value ? a.value_pages : a.key_pages;
-    if (KEY_FORMAT != VALUE_FORMAT && value) Tile<VALUE_FORMAT>::write(store, slot / PAGE_SIZE, slot % PAGE_SIZE, key_head(), fresh);
-    else Tile<KEY_FORMAT>::write(store, slot / PAGE_SIZE, slot % PAGE_SIZE, key_head(), fresh);
+    if (KEY_FORMAT != VALUE_FORMAT && value) Tile<VALUE_FORMAT, COUNT>::write(store, slot / PAGE_SIZE, slot % PAGE_SIZE, key_head(), fresh);
+    else Tile<KEY_FORMAT, COUNT>::write(store, slot / PAGE_SIZE, slot % PAGE_SIZE, key_head(), fresh);
   }
 };
 

@@ -6,7 +6,8 @@
 #pragma once
 #include "cache/tiles.cuh"
 
-constexpr int WARPS = 8;
+constexpr int WARPS = 8, GROUPS = VALUE_GROUPS;
+constexpr int SIZE = 32 * GROUPS, KEY_SIZE = 32 * KEY_GROUPS;  // of a value and of a key, which is shorter only if LATENT
 constexpr bool RECENT = EXACT || APPENDING;  // whether there are the parts after the pieces
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float FLOOR = -3e38f;  // the largest score before any key: finite, since -inf - -inf is NaN
@@ -32,10 +33,11 @@ struct Arguments {
   const int* seats;
   i64 last_seat;
   const void* value_norm;
+  Rows value_q;
 
   __device__ int recent_part(int request) const { return int(budget + requests) + request; }
   __device__ u32 part_at(int head, int part) const { return head * recent_part(RECENT ? requests : 0) + part; }
-  __device__ u32 channels(int seat, int key_head) const { return (seat * (u32(heads) / MEMBERS) + key_head) * SIZE; }
+  __device__ u32 channels(int seat, int key_head, int size = SIZE) const { return (seat * (u32(heads) / MEMBERS) + key_head) * size; }
 };
 
 // The positions that are read from the pages.

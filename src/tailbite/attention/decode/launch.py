@@ -20,7 +20,7 @@ from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Address, Kernel
 from tailbite.runtime.nvrtc import Program
 
-SIZES = (64, 128, 256)
+SIZES = (64, 128, 256, 512)
 # These kernels start sooner than Triton's, which reads 5% faster: they win up to so many bytes for each processor.
 PLAIN_BYTES, PACKED_BYTES = 160 << 10, 1280 << 10
 _WARPS, _TILE, _PLAIN = 8, 16, 16
@@ -35,7 +35,9 @@ def suits(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfe
     members = problem.q.shape[1] // heads
     if _chunk(members) < min(members, 3):
         return False  # each chunk of the group reads all the keys, and these chunks are small
-    if problem.requests * heads * members // _chunk(members) > card.processors * _blocks(keys.size):
+    if values.size == SIZES[-1]:
+        return True  # not measured: Triton's kernel spills registers here, and shares a tile among warps
+    if problem.requests * heads * members // _chunk(members) > card.processors * _blocks(values.size):
         return False  # the blocks would run in several rounds, each with its own start-up
     bits = (keys.bits or _PLAIN) + (values.bits or _PLAIN)
     if keys.bits and values.bits and (transfer is not None or {5, 7} & {keys.bits, values.bits}):
@@ -51,8 +53,9 @@ def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer
         return False
     if any(x is not None for x in (problem.query_starts, problem.mask, problem.alibi, problem.rope)):
         return False
+    key_size, size = pages.keys.size, pages.values.size
     stores = [pages.keys, pages.values, *(() if exact is None else (exact.pages.keys, exact.pages.values))]
-    indices, rows = [table, problem.starts, problem.lengths, problem.seats], [q, out, lse]
+    indices, rows = [table, problem.starts, problem.lengths, problem.seats], [q, out, lse, problem.value_queries]
     if transfer is not None:
         indices += transfer.place.slots, transfer.copy and transfer.copy.slots
         rows += transfer.keys, transfer.values, *_rotary_tensors(transfer)
@@ -63,7 +66,8 @@ def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer
     return (
         q.itemsize == 2
         and out.dtype == q.dtype
-        and pages.keys.size == pages.values.size in SIZES
+        and {key_size, size} <= set(SIZES)
+        and (key_size == size if problem.value_queries is None else key_size <= size)
         and pages.page_size % _TILE == 0
         and pages.count > 0
         and 0 < _table_end(table) < 2**31
@@ -78,7 +82,7 @@ def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer
 def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer: Transfer | None = None) -> None:
     q, pages, table, exact, centring = problem.q, problem.pages, problem.table, problem.exact, problem.centring
     assert table is not None
-    requests, heads, size = q.shape
+    requests, heads, size = *q.shape[:2], pages.values.size
     attend_parts, merge_parts = kernels(problem, card, transfer)
     chunks, recent = heads // _chunk(heads // pages.heads), requests * (exact is not None or transfer is not None)
     # The pages are cut into as many pieces as fill the card in one round. Parts of recent tokens count against that if
@@ -117,6 +121,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
         scale=problem.scale, v_factor=float(problem.v_scale), soft_cap=problem.soft_cap or 0.0,
         sums=scratch, weights=Address(scratch.data_ptr() + 4 * parts * heads * size),
         seats=problem.seats, last_seat=(count_seats(exact, centring) or 1) - 1, value_norm=value_norm,
+        value_q=rows_of(problem.value_queries),
     )  # fmt: skip
     attend_parts.launch(q.device, (chunks, parts), arguments)
     merge_parts.launch(q.device, (heads, requests), arguments)
@@ -127,7 +132,9 @@ def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> t
     cos, sin, query_norm, key_norm, value_norm = _rotary_tensors(transfer)
     members = q.shape[1] // problem.pages.heads
     return _kernels(
-        card, GROUPS=keys.size // GROUP, MEMBERS=members, CHUNK=_chunk(members), BF16=q.dtype == torch.bfloat16,
+        card, KEY_GROUPS=keys.size // GROUP, VALUE_GROUPS=values.size // GROUP,
+        LATENT=problem.value_queries is not None,
+        MEMBERS=members, CHUNK=_chunk(members), BF16=q.dtype == torch.bfloat16,
         PAGE_SIZE=problem.pages.page_size, FLAT_TABLE=problem.starts is not None,
         KEY_FORMAT=keys.bits or _PLAIN, KEY_STRIDE=_row_stride(keys.data), KEY_SCALE_STRIDE=_row_stride(keys.scales),
         VALUE_FORMAT=values.bits or _PLAIN, VALUE_STRIDE=_row_stride(values.data),
@@ -142,7 +149,7 @@ def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> t
 
 @cache
 def _kernels(card: Card, **constants: int) -> tuple[Kernel, Kernel]:
-    size, overlap = GROUP * constants["GROUPS"], card.overlaps
+    size, overlap = GROUP * constants["VALUE_GROUPS"], card.overlaps
     blocks = _blocks(size)
     # Shared memory is capped, so that the kernels before and after fit beside this one. More was no quicker.
     enough = (52 if constants["KEY_FORMAT"] + constants["VALUE_FORMAT"] <= 8 else 84) * max(size // 128, 1) << 10

@@ -58,7 +58,10 @@ def takes(problem: Problem, out: Tensor, card: Card) -> bool:
     q, pages, centring, sources = problem.q, problem.pages, problem.centring, _sources(problem)
     if not card.is_hopper or q.shape[2] not in SHAPES or q.dtype == torch.float32 or not problem.requests:
         return False
-    if any(option is not None for option in (problem.mask, problem.alibi, problem.rope, problem.ahead)):
+    if any(
+        option is not None
+        for option in (problem.mask, problem.alibi, problem.rope, problem.ahead, problem.value_queries)
+    ):
         return False
     if not 1e-30 < problem.scale < 1e30:
         return False

@@ -34,6 +34,10 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
     query, member = tile_rows(queries, tile, tl.arange(0, C.block_rows), C)
     real, q_row, q_head = query < queries, (first_row + query).to(tl.int64), head * C.group + member
     q_at = a.q.data + q_row * a.q.stride0 + q_head.to(tl.int64) * a.q.stride1
+    value_q_at = q_at
+    if a.value_q is not None:
+        value_q_at = a.value_q.data + q_row * a.value_q.stride0 + q_head.to(tl.int64) * a.value_q.stride1
+    q_at = (q_at, value_q_at)
     position = length - queries + query
     oldest = length - queries + tile_rows(queries, tile, 0, C)[0]
     newest = tl.minimum(length - queries + tile_rows(queries, tile, C.block_rows - 1, C)[0], length - 1)
@@ -96,7 +100,7 @@ def attention(a: tl.tuple, C: tl.constexpr) -> None:
 
 @triton.jit
 def _attend_pages(
-    a: tl.tuple, q_at: tl.tensor, real: tl.tensor, scale: tl.tensor, rows: tl.tuple,
+    a: tl.tuple, q_at: tl.tuple, real: tl.tensor, scale: tl.tensor, rows: tl.tuple,
     request: tl.tensor, seat: tl.tensor, head: tl.tensor, span: tl.tuple, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     begin, start, stop, clear_start, clear_stop = span
@@ -105,7 +109,10 @@ def _attend_pages(
         table = tl.load(a.starts + request).to(tl.int64)
     pages = _look_up(a, table, begin, stop, C)
     channels = seat * a.heads + head
-    q, turned, factor, shift = _prepare_queries(a, q_at, real, scale, rows[0], channels, True, C)
+    q, turned, factor, shift = _prepare_queries(a, q_at[0], real, scale, rows[0], channels, True, False, C)
+    if a.value_q is not None:
+        value_q, _, value_factor, value_shift = _prepare_queries(a, q_at[1], real, scale, 0, channels, True, True, C)
+        value_factor, shift = value_factor / factor, shift + value_shift
     top = tl.full((C.block_rows,), FLOOR, tl.float32)
     total = tl.zeros_like(top)
     # Few rows and packed pages: both products are transposed, so that the rows take the tensor core's short side.
@@ -135,6 +142,10 @@ def _attend_pages(
             if C.key_bits:
                 k = interleave(k, 4, 4)
             scores = tl.trans(dot(k, tl.trans(q))) if C.narrow and C.key_bits else dot(q, tl.trans(k))
+        if a.value_q is not None:
+            v = load_tile(v_at, v_scales_at, live, C.value_size, C.value_block, C.value_bits, C.value_fp8, False)
+            more = tl.trans(dot(interleave(v, 4, 4), tl.trans(value_q))) if FLIPPED else dot(value_q, tl.trans(v))
+            scores += more * value_factor[:, None]
         scores, multiplier = _bias(a, scores, factor, shift, rows, key, real[:, None] & live, C)
         if (first < clear_start) | (first + C.block_keys > clear_stop):
             age = rows[0][:, None] - key
@@ -146,7 +157,8 @@ def _attend_pages(
             if a.window is not None:
                 seen &= age < a.window
             scores = tl.where(seen, scores, -float("inf"))
-        v = load_tile(v_at, v_scales_at, live, C.value_size, C.value_block, C.value_bits, C.value_fp8, C.narrow)
+        if a.value_q is None or FLIPPED:
+            v = load_tile(v_at, v_scales_at, live, C.value_size, C.value_block, C.value_bits, C.value_fp8, C.narrow)
         top, total, weights, shrink = _weigh(top, total, scores, multiplier)
         if FLIPPED:
             # interleave(v, 8, 1), transposed. Written as two steps, Triton would unpack through shared memory.
@@ -169,12 +181,14 @@ def _attend_pages(
 
 @triton.jit
 def _attend_exact(
-    a: tl.tuple, state: tl.tuple, q_at: tl.tensor, real: tl.tensor, scale: tl.tensor, rows: tl.tuple,
+    a: tl.tuple, state: tl.tuple, q_at: tl.tuple, real: tl.tensor, scale: tl.tensor, rows: tl.tuple,
     seat: tl.tensor, head: tl.tensor, share: tl.tuple, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     top, total, sums = state
     begin, end, skipped, oldest, farthest = share
-    q, turned, factor, shift = _prepare_queries(a, q_at, real, scale, rows[0], 0, False, C)
+    q, turned, factor, shift = _prepare_queries(a, q_at[0], real, scale, rows[0], 0, False, False, C)
+    if a.value_q is not None:
+        value_q = _prepare_queries(a, q_at[1], real, scale, 0, 0, False, True, C)[0]
     for block in tl.range(begin, end, num_stages=2):
         key = block * EXACT_BLOCK + tl.arange(0, EXACT_BLOCK)
         key = tl.where(key < a.first, key, key + skipped)
@@ -187,6 +201,8 @@ def _attend_exact(
         k = load_rows(_at(a.exact_keys, seat, row, head), live, C.key_size, C.key_block).to(q.dtype)
         v = load_rows(_at(a.exact_values, seat, row, head), live, C.value_size, C.value_block).to(q.dtype)
         scores = dot(q, tl.trans(k)) if a.rope_rate is None else _rope_scores(a, q, turned, k, key, C)
+        if a.value_q is not None:
+            scores = dot(value_q, tl.trans(v), scores)
         scores, multiplier = _bias(a, scores, factor, shift, rows, key, real[:, None] & live, C)
         top, total, weights, shrink = _weigh(top, total, tl.where(seen, scores, -float("inf")), multiplier)
         sums = dot(weights.to(v.dtype), v, sums * shrink[:, None])
@@ -196,14 +212,18 @@ def _attend_exact(
 @triton.jit
 def _prepare_queries(
     a: tl.tuple, q_at: tl.tensor, real: tl.tensor, scale: tl.tensor, position: tl.tensor, channels: tl.tensor,
-    PAGED: tl.constexpr, C: tl.constexpr,
+    PAGED: tl.constexpr, VALUES: tl.constexpr, C: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """The queries as the keys' format needs them, the same a quarter turn on (for RoPE), and for each row the
-    positive factor and the shift that make a score of their product with a key."""
-    q = load_rows(q_at, real, C.key_size, C.key_block)
+    positive factor and the shift that make a score of their product with a key. VALUES: the same of value queries."""
+    SIZE: tl.constexpr = C.value_size if VALUES else C.key_size
+    BLOCK: tl.constexpr = C.value_block if VALUES else C.key_block
+    BITS: tl.constexpr = C.value_bits if VALUES else C.key_bits
+    stored = a.value_data.data if VALUES else a.key_data.data
+    q = load_rows(q_at, real, SIZE, BLOCK)
     factor = tl.full((C.block_rows,), 1, tl.float32) * tl.maximum(tl.abs(scale), 1e-30)
     shift = tl.zeros_like(factor)
-    HALF: tl.constexpr = PAGED and (C.key_bits > 0 or a.key_data.data.dtype.element_ty.primitive_bitwidth == 8)
+    HALF: tl.constexpr = PAGED and (BITS > 0 or stored.dtype.element_ty.primitive_bitwidth == 8)
     OPERAND: tl.constexpr = tl.float16 if HALF else q.dtype
     q = q.to(tl.float32)
     if C.signed:
@@ -218,8 +238,9 @@ def _prepare_queries(
         cos, sin = _rope_angles(a, position, C)
         q, turned = q * cos - other * sin, other * cos + q * sin
     elif PAGED and a.key_mean is not None:
-        shift = tl.sum(q * _channels(a.key_mean, channels, C.key_size, C.key_block), 1) * factor
-        q *= _channels(a.key_spread, channels, C.key_size, C.key_block)
+        shift = tl.sum(q * _channels(a.value_mean if VALUES else a.key_mean, channels, SIZE, BLOCK), 1) * factor
+        if not VALUES:
+            q *= _channels(a.key_spread, channels, SIZE, BLOCK)
     if HALF or (PAGED and a.key_mean is not None):
         # A power of two brings each row into the range of fp16, and rounds nothing.
         exponent = tl.max(tl.abs(q), 1).to(tl.int32, bitcast=True) >> 23
@@ -227,8 +248,10 @@ def _prepare_queries(
         shrink = (254 - exponent << 23).to(tl.float32, bitcast=True)[:, None]
         q, turned, factor = q * shrink, turned * shrink, factor * (exponent << 23).to(tl.float32, bitcast=True)
     q = q.to(OPERAND)
-    if PAGED and C.key_bits and a.rope_rate is None:
-        q = interleave(rotate(q).to(OPERAND), 4, 4)
+    if PAGED and BITS and a.rope_rate is None:
+        q = rotate(q).to(OPERAND)
+        if C.narrow or not VALUES:
+            q = interleave(q, 4, 4)
     return q, turned.to(OPERAND), factor, shift
 
 

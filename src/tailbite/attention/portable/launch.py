@@ -71,6 +71,7 @@ class Arguments(NamedTuple):
     rope_rate: float | None
     rope_decay: float | None  # log2 of the ratio between the rates of neighbouring dimensions
     ahead: Tensor | None
+    value_q: Strided | None
 
 
 @dataclass(frozen=True, eq=False)  # made once for each set of values, so identity is the quickest key
@@ -113,7 +114,7 @@ def _settings(tiling: Tiling, group: int, page_size: int, paged: bool, *others: 
 _NOT_MERGED = {
     "q", "key_data", "key_scales", "value_data", "value_scales", "table", "exact_keys", "exact_values", "key_mean",
     "key_spread", "value_mean", "q_scale", "k_scale", "soft_cap", "alibi", "mask", "mask_starts", "rope_rate",
-    "rope_decay", "seats", "ahead",
+    "rope_decay", "seats", "ahead", "value_q",
 }  # fmt: skip
 # Picks from the arguments followed by None, in a third of the time of `_replace`.
 _pick_merged = itemgetter(*(-1 if name in _NOT_MERGED else index for index, name in enumerate(Arguments._fields)))
@@ -236,7 +237,7 @@ def plan(
         mask=mask.data.view(torch.uint8) if mask else None, mask_starts=mask.starts if mask else None,
         mask_size=len(mask.data) if mask else 0,
         rope_rate=1 / rope.scale if rope else None, rope_decay=-2 * math.log2(rope.theta) / k.size if rope else None,
-        ahead=problem.ahead,
+        ahead=problem.ahead, value_q=strided(problem.value_queries),
     )  # fmt: skip
 
     merge_grid = (

@@ -57,6 +57,7 @@ def unpack(problem: Problem, heads: slice, *, entries: int | None = None) -> Pro
     return replace(
         problem,
         q=q[:, members],
+        value_queries=None if problem.value_queries is None else problem.value_queries[:, members],
         pages=Pages(keys, values),
         table=torch.arange(table.numel(), dtype=torch.int32, device=q.device).view(table.shape),
         exact=exact and replace(exact, pages=_heads(exact.pages, heads)),
