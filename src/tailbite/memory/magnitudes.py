@@ -14,19 +14,26 @@ _HARMLESS_OFFSET = 10.0  # rounding so much with the rest of a group at most dou
 _MAGNIFYING = 4  # extra bits; a layer that needs so many magnifies the errors of the layers before it
 _HEADROOM = 32.0  # the largest number of a long text, over the root mean square of a head's answer to noise
 _FP8_LARGEST = 448.0
+_MOST_LIFT = 256.0  # queries are divided by it, and must stay in the range of fp16
 
 
 class Magnitudes(NamedTuple):
     """`offset` is the energy of a head's constant part over that of the rest of a group of channels, in the worst
-    head. `turned_offset` counts only what RoPE moves about, which centring cannot take off."""
+    head. `turned_offset` counts only what RoPE moves about, which centring cannot take off.
+
+    In a `latent` layer the values are normed latents, and the keys are the short ones that all heads share.
+    """
 
     offset: float = 0.0
     turned_offset: float = 0.0
     key_peak: float = 0.0
     value_peak: float = 0.0
+    latent: bool = False
 
     def scales(self, widths: tuple[Width, Width]) -> tuple[float, float]:
         """Powers of two that bring keys and values into the range of their pages and of fp16 copies."""
+        if self.latent and widths[1] == "fp8" and self.value_peak:  # latents may be too small for FP8 as well
+            return 1.0, 2.0 ** math.floor(math.log2(min(_FP8_LARGEST / self.value_peak, _MOST_LIFT)))
         limits = (_FP8_LARGEST if width == "fp8" else LARGEST for width in widths)
         key, value = (
             max(peak / limit, 1) for peak, limit in zip((self.key_peak, self.value_peak), limits, strict=True)
@@ -51,13 +58,23 @@ def layer_widths(
     """`bits`, and more in each layer whose keys have an offset that stays in its pages.
 
     Such a layer attends to few tokens, whose errors do not average out, so its values gain a bit for every three.
+    A latent is both key and value, and takes the wider of the two. The key beside it is short, and is not rounded.
     """
     last = max((n for n, each in enumerate(layers) if _lacking(each.turned_offset) >= _MAGNIFYING), default=0)
     lacking = [_lacking(each.turned_offset if centred else each.offset) for each in layers]
+    widest = max(bits, key=lambda width: 7.5 if width == "fp8" else width)
     return [
-        (_wider(bits[0], max(more, n < last)), _wider(bits[1], max(more // 3, n < last)))
-        for n, more in enumerate(lacking)
+        (16, widest)
+        if each.latent
+        else (_wider(bits[0], max(more, n < last)), _wider(bits[1], max(more // 3, n < last)))
+        for n, (each, more) in enumerate(zip(layers, lacking, strict=True))
     ]
+
+
+def of_latents(weight: Tensor | None) -> Magnitudes:
+    """From the weight of their RMS norm, if they are to be rounded. Taking off a mean may double their peak."""
+    peak = 0.0 if weight is None else 2 * math.sqrt(len(weight)) * float(weight.nan_to_num(0, 0, 0).abs().max())
+    return Magnitudes(value_peak=peak, latent=True)
 
 
 def noise_like(weight: Tensor, width: int) -> Tensor:

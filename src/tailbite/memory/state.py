@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,23 @@ def _no_pages(
     heads: int, sizes: tuple[int, int], bits: tuple[Width, Width], dtype: torch.dtype, device: torch.device
 ) -> Pages:
     return Pages.allocate(0, PAGE_SIZE, heads, sizes[0], bits=bits, value_size=sizes[1], dtype=dtype, device=device)
+
+
+class Views(NamedTuple):
+    """The tokens of a step's singles and of its prompts, if it has any. The prompts' exact tokens are borrowed."""
+
+    singles: PagedKV | None
+    prompts: PagedKV | None
+
+
+def _attend_mixed(step: Step, q: Tensor, views: Views, options: dict[str, Any]) -> Tensor:
+    (singles, prompts), count = views, step.shape.singles
+    assert prompts is not None
+    # Idle rows are never written, and must not bring NaN to a router.
+    out = (q.new_zeros if count else q.new_empty)(*q.shape[:2], prompts.pages.values.size)
+    if singles is not None:  # first, since the rows of idle singles may be a prompt's
+        attend(q[:count], singles, out=out[:count], return_lse=False, **options | {"ahead": None})
+    return attend(q, prompts, query_starts=step.prompts.starts, out=out, **options)
 
 
 class LayerState:
@@ -83,14 +100,18 @@ class PagedLayer:
         if not given == k.dtype == v.dtype == dtype:  # an fp32 model on a GPU, or autocast
             q, k, v = ((x.clamp(-LARGEST, LARGEST) if dtype == torch.float16 else x).to(dtype) for x in (q, k, v))
         if step.shape.prompts:
-            out = self._attend_mixed(step, q, k, v, rotary, options)
+            out = _attend_mixed(step, q, self.store(step, k, v, rotary), options)
         else:
-            out = append_and_attend(
-                q, k, v, step.slots[self.table], self._singles(step), requests=step.seats,
-                exact_slots=None if self.exact is None else step.ring_slots, rotary=rotary, **options,
-            )  # fmt: skip
+            out = self.append(step, q, k, v, rotary, **options)
         out = out if given == dtype else out.to(given)
         return out if value_scale == 1 else out.div_(value_scale)
+
+    def append(self, step: Step, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary | None, **options: Any) -> Tensor:
+        """`attend` for a step with no prompts, and for rows that have the type and the `scales` of the pages."""
+        return append_and_attend(
+            q, k, v, step.slots[self.table], self._singles(step), requests=step.seats,
+            exact_slots=None if self.exact is None else step.ring_slots, rotary=rotary, **options,
+        )  # fmt: skip
 
     def _exact_tokens(self, rings: Tensor) -> ExactTokens:
         assert self.ring is not None
@@ -105,12 +126,17 @@ class PagedLayer:
         seats = step.seats[: step.shape.singles]
         return PagedKV(self.pages, table, lengths, exact=exact, centring=self.centring, seats=seats)
 
-    def _attend_mixed(
-        self, step: Step, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary | None, options: dict[str, Any]
-    ) -> Tensor:
+    def store(self, step: Step, k: Tensor, v: Tensor, rotary: Rotary | None) -> Views:
+        """Only writes rows such as `append` takes, of any step."""
         prompts, shape, exact, centring = step.prompts, step.shape, None, self.centring
+        singles = self._singles(step) if shape.singles else None
         if self.exact is None:
             self.pages.write(k, v, step.slots[self.table], rotary=rotary)
+        elif not shape.prompts:
+            copy = Pages(*self.halves(self.exact[:, None])), step.ring_slots
+            self.pages.write(
+                k, v, step.slots[self.table], centring=centring, requests=step.seats, copy=copy, rotary=rotary
+            )
         else:
             wide = shape.prompts * step.borrowed_ring.rows
             borrowed = self.exact.new_zeros(wide + shape.singles + 1, *self.exact.shape[1:])
@@ -124,18 +150,16 @@ class PagedLayer:
             if centring is not None and step.images is not None and step.images.ahead is not None:
                 self._centre_within(step, rings)
             exact = self._exact_tokens(rings)
+        if not shape.prompts:
+            return Views(singles, None)
         if centring is not None:
             key_mean, key_spread, value_mean = (tensor.index_select(0, prompts.seats) for tensor in centring.tensors)
             centring = replace(centring, key_mean=key_mean, key_spread=key_spread, value_mean=value_mean)
-        # Idle rows are never written, and must not bring NaN to a router.
-        out = (q.new_zeros if shape.singles else q.new_empty)(*q.shape[:2], v.shape[2])
-        if shape.singles:  # first, since the rows of idle singles may be a prompt's
-            attend(q[: shape.singles], self._singles(step), out=out[: shape.singles], **options | {"ahead": None})
         table = prompts.tables[self.table]
         view = PagedKV(
             self.pages, table, prompts.lengths, table_starts=prompts.table_starts, exact=exact, centring=centring
         )
-        return attend(q, view, query_starts=prompts.starts, out=out, **options)
+        return Views(singles, view)
 
     @torch.autocast("cpu", enabled=False)
     def _centre_within(self, step: Step, rings: Tensor) -> None:
