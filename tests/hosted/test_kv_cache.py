@@ -318,7 +318,7 @@ def test_bad_arguments(model, options, message):
 def test_attention_that_is_not_served_is_refused(model):
     ids = tokens(1, 4)
     with pytest.raises(tailbite.UnsupportedError, match="MLA"):
-        KVCache(tiny_model("deepseek_v3", q_lora_rank=8, kv_lora_rank=8))
+        KVCache(tiny_model("minicpm3", q_lora_rank=8, kv_lora_rank=8))
     with pytest.raises(tailbite.UnsupportedError, match="masks"):
         model(ids, attention_mask=torch.ones(1, 1, 4, 4, dtype=torch.bool), past_key_values=KVCache(model))
     with pytest.raises(tailbite.UnsupportedError, match="another model"):

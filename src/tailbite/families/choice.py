@@ -9,12 +9,24 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tailbite.checkpoint.configuration import WRAPPERS
-from tailbite.families import gemma, gemma4, glm4_moe, gpt_oss, laguna, llama, minimax_m2, nemotron_h, qwen3_5
+from tailbite.families import (
+    deepseek_v3,
+    gemma,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
+    laguna,
+    llama,
+    minimax_m2,
+    nemotron_h,
+    qwen3_5,
+)
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
 
 _MODULES = (
+    deepseek_v3,
     gemma,
     gemma4,
     glm4_moe,

@@ -39,8 +39,8 @@ class Decoder:
 
     @property
     def is_opaque(self) -> bool:
-        """Whether it has code of unknown workings."""
-        return any(isinstance(block.mlp, OpaqueMlp) for block in self.blocks)
+        """Whether it has code of unknown workings, or any that may make the host wait for the device."""
+        return any(isinstance(block.mlp, OpaqueMlp) or getattr(block.mixer, "waits", False) for block in self.blocks)
 
     @cached_property
     def ropes(self) -> list[Rope]:

@@ -8,7 +8,7 @@ and idle sequences have no tokens.
 import math
 from collections.abc import Mapping
 from collections.abc import Sequence as Items
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
@@ -93,6 +93,7 @@ class Step:
     prompts: Prompts
     turns: Mapping[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # each RoPE's cos and sin, [rows, n]
     images: ImageRows | None = None
+    carried: dict[object, Tensor] = field(default_factory=dict)  # from layer to layer, also to those on other devices
     derived: dict[object, Any] = field(default_factory=dict, init=False)  # what one layer has made of it for the others
 
     @classmethod
@@ -105,7 +106,8 @@ class Step:
     def on(self, device: torch.device) -> "Step":
         """A copy there. From the host it is made while the host goes on."""
         buffer = staged(self.buffer, device) if isinstance(self.buffer, np.ndarray) else self.buffer
-        return self.over(buffer.to(device, non_blocking=device.type == "cuda"), self.shape, self.ring, len(self.slots))
+        copy = self.over(buffer.to(device, non_blocking=device.type == "cuda"), self.shape, self.ring, len(self.slots))
+        return replace(copy, carried=self.carried)
 
     @property
     def borrowed_ring(self) -> Ring:
