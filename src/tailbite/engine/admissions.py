@@ -13,6 +13,8 @@ from tailbite.memory.prefixes import shared_length
 from tailbite.memory.sequence import Sequence
 from tailbite.memory.shared import WORTH_A_SNAPSHOT, Admission
 
+_REWRITTEN = 16  # last tokens of a prompt that a next turn may lack, such as those that begin the thinking
+
 
 class Seats(Protocol):
     """What admissions need of a memory."""
@@ -61,8 +63,9 @@ class Admissions:
         request.sequence, branch = self._memory.admit(tokens, request.key, reuse=not request.is_scoring)
         if request.cached_tokens is None:
             request.cached_tokens = request.sequence.length
-            # A next turn may differ in the prompt's last tokens, and a recurrent state cannot go back.
-            last = (len(tokens) - 1) // PAGE_SIZE * PAGE_SIZE if self._memory.recurrent else len(tokens)
+            last = len(tokens)
+            if self._memory.recurrent:  # its state cannot go back
+                last = max(min((last - 1) // PAGE_SIZE * PAGE_SIZE, last - _REWRITTEN), 0)
             request.snapshots = sorted(length for length in {branch, last} if length)
 
     def _follows_another(self, request: Request, tokens: np.ndarray, running: list[Request]) -> bool:
