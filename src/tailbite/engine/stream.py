@@ -31,7 +31,7 @@ class Writer:
 
     def take(self, request: Request, token: int, logprobs: Logprobs | None) -> bool:
         answer, text = self.answer, ""
-        answer.cached_tokens = request.cached_tokens or 0
+        answer.cached_tokens, answer.prompt_logprobs = request.cached_tokens or 0, request.scores
         answer.tokens.append(token)
         answer.seconds.append(time.perf_counter() - self._start)
         answer.logprobs += [logprobs] if logprobs else []
