@@ -1,0 +1,60 @@
+"""The size of an engine that has its device to itself."""
+
+from bisect import bisect_right
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedModel
+
+from tailbite.attention.checks import MAX_LENGTH
+from tailbite.cache import Bits
+from tailbite.cache.formats import parse_bits
+from tailbite.errors import CapacityError
+from tailbite.families.choice import decoder_of
+from tailbite.families.lengths import context_length
+from tailbite.hosted.own_code import CHUNK_ROWS
+from tailbite.memory.page_table import PAGE_SIZE, pages_for
+from tailbite.memory.shared import SharedMemory
+from tailbite.runtime.device import free_bytes
+
+_USUAL_BATCH = {"cuda": 64, "cpu": 16}
+_MOST_TOKENS = {"cuda": MAX_LENGTH, "cpu": 32768}  # a CPU takes many minutes to read more
+_STEP_BYTES = 2 << 30  # for the activations of a chunk, its logits and the graphs
+_SEAT_SHARE = 3  # the recurrent states of a batch may take the room divided by this
+
+
+class Size(NamedTuple):
+    cache_tokens: int | None  # None for a model that is not fused, whose cache grows
+    max_batch: int
+
+
+def room_for_cache(device: torch.device) -> int:
+    """In bytes. Main memory is shared with all other programs."""
+    free = free_bytes(device)
+    return free // 4 if device.type == "cpu" else max(free - max(_STEP_BYTES, free // 10), free // 2)
+
+
+def fitting_size(model: PreTrainedModel, bits: Bits, tokens: int | None = None, batch: int | None = None) -> Size:
+    """Chooses those of `tokens` and `batch` that are not given."""
+    if (decoder := decoder_of(model)) is None:
+        return Size(tokens, 1)
+    kind, chunk = decoder.device.type, CHUNK_ROWS[decoder.device.type]
+    with torch.inference_mode():
+        needs = decoder.needs(packed=parse_bits(bits) != (16, 16))
+    empty = SharedMemory(needs, bits=bits, tokens=None, batch=1, chunk=chunk)
+    shares = Counter(each.device for each in needs)
+    room = min(room_for_cache(device) * len(needs) // layers for device, layers in shares.items())
+    if batch is None:
+        batches = range(2, _USUAL_BATCH[kind] + 1)
+        batch = 1 + bisect_right(batches, room // _SEAT_SHARE, key=lambda n: empty.bytes_if_fixed(0, n, chunk))
+    if tokens is None:
+        most = min(batch * pages_for(context_length(model.config) or MAX_LENGTH) * PAGE_SIZE, _MOST_TOKENS[kind])
+        sizes = range(PAGE_SIZE, most + 1, PAGE_SIZE)
+        tokens = PAGE_SIZE * bisect_right(sizes, room, key=lambda n: empty.bytes_if_fixed(n, batch, chunk))
+    if not tokens:
+        raise CapacityError(
+            f"the model leaves no room on {decoder.device} for a cache of {batch} sequences; "
+            "use a smaller batch, or a model in fewer bits"
+        )
+    return Size(tokens, batch)
