@@ -64,7 +64,7 @@ def test_keys_wait_unseen_between_prompts_and_never_reach_the_shell(monkeypatch)
     import termios
 
     keyboard, device = os.openpty()
-    with open(keyboard, "r+b", buffering=0) as outside, open(device, "w") as screen:
+    with os.fdopen(keyboard, "r+b", buffering=0) as outside, os.fdopen(device, "w") as screen:
         monkeypatch.setenv("TERM", "xterm")
         monkeypatch.setattr("sys.stdout", screen)
         monkeypatch.setattr(terminal, "_STDIN", device)
@@ -145,6 +145,28 @@ def test_a_full_context_drops_the_oldest_turns_and_says_so(chat, prompts, tmp_pa
     dropped = [int(count) for count in re.findall(r"no longer sees the oldest (\d+)", err)]
     assert 0 < len(dropped) < 3 and prompts[-1] == talk(*asked[dropped[-1] :], system="Be brief")
     assert len(json.loads((tmp_path / "chat").read_text())["messages"]) == 1 + 2 * len(asked)
+
+
+def test_images_go_with_the_next_message_and_are_saved(chat, seeing, asked):
+    red, blue = (f"/image '{seeing / name}'" for name in ("red.png", "blue.png"))
+    chat(red, blue, "/undo", "one", "two", "/save chat", "/reset", "/load chat", "three", model=seeing, options=SHORT)
+    image = (seeing / "red.png").read_bytes()
+    assert asked == [[[image]], [[image], []], [[image], [], []]]
+    assert chat(red, "/load chat", "four")[1].count("no tower for images") == 2 and asked[-1] == [[]]
+
+
+def test_too_many_images_drop_the_oldest_turns(chat, seeing, asked, monkeypatch):
+    monkeypatch.setattr("tailbite.engine.images.prompt.MOST_IMAGES", 2)
+    _, err = chat(*[f"/image '{seeing / 'red.png'}'", "this"] * 3, model=seeing, options=SHORT)
+    assert list(map(len, asked)) == [1, 2, 2] and "oldest 1 of 2" in err
+
+
+def test_a_loaded_chat_far_past_the_context_goes_on(chat, prompts, tmp_path):
+    answer = {"role": "assistant", "content": "A"}
+    messages = [message for text in ("x" * 2**20, "one") for message in ({"role": "user", "content": text}, answer)]
+    (tmp_path / "long").write_text(json.dumps({"format": "tailbite chat 1", "messages": messages}))
+    chat("/load long", "two")
+    assert prompts == [talk("one", "two")]
 
 
 def test_a_saved_chat_goes_on(chat, prompts, tmp_path):

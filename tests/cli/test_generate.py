@@ -6,6 +6,8 @@ import json
 import pytest
 from scripted_models import ID, fallback_tokenizer, write_scripted
 
+from tailbite.cli.output import printable
+
 SCHEMA = {"type": "object", "properties": {"sure": {"type": "boolean"}}, "required": ["sure"]}
 SCHEMA["additionalProperties"] = False
 SWITCHED = "{% for m in messages %}{{ m.content }}</s>{% endfor %}{{ 'n' if enable_thinking is false else 'y' }}"
@@ -36,6 +38,8 @@ def test_standard_input_is_read_only_where_a_dash_asks(command, original, monkey
         ("--file", "é".encode("latin-1"), "UTF-8"),
         ("--file", "text".encode("utf-16-le"), "UTF-8"),
         ("--file", b"a" * (2**23 + 1), "more than 8388608 characters"),
+        ("--image", None, "No such file"),
+        ("--image", b"%PDF-1.7", "given[2J: the image is none of PNG"),
         ("--json-schema", b'{\n"type": }', "line 2, column 9"),
         ("--json-schema", b"[" * 100_000, "nested too deeply"),
         ("--json-schema", b"null", "must hold a JSON schema"),
@@ -63,6 +67,20 @@ def test_a_bad_file_is_named_before_loading(refusal, tmp_path, option, content, 
 )
 def test_a_bad_option_is_named_before_loading(refusal, options, message):
     assert message in refusal("--prompt", "Hi", *options)
+
+
+def test_images_reach_the_model_in_their_order(command, seeing, asked, tmp_path):
+    red, blue = files = [seeing / name for name in ("red.png", "blue.png")]
+    usual = "generate", seeing, "--max-new-tokens", 4
+    status, out, _ = command(*usual, "--prompt", "Which?", "--image", red, "--image", blue)
+    assert status == 0 and asked == [[[file.read_bytes() for file in files]]]
+    (tmp_path / "batch").write_text(json.dumps({"prompt": "Which?", "images": list(map(str, files))}))
+    assert printable(json.loads(command(*usual, "--batch", tmp_path / "batch")[1])["text"]) + "\n" == out
+    assert asked[1] == asked[0]
+
+
+def test_an_image_for_a_text_model_is_refused_before_loading(refusal, seeing):
+    assert "no tower for images" in refusal("--prompt", "Hi", "--image", seeing / "red.png")
 
 
 def test_a_schema_gives_json_or_a_failure(command, original, tmp_path):

@@ -1,5 +1,6 @@
 """The turns of a chat, and which of them the model still sees."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailbite.cli.output import note
 from tailbite.cli.session import Message, Session, say_apart, say_as_written, system_messages
+from tailbite.errors import TooLongError
 
 if TYPE_CHECKING:
     from tailbite.engine.answer import Piece
@@ -68,12 +70,23 @@ class Conversation:
 
         All that stays is then computed again, so a quarter more goes, and the next turns find their cache.
         """
+        from tailbite.engine.images.prompt import MOST_IMAGES
+
         engine = self.session.engine
         room = engine.context_length - min(self.options["max_new_tokens"], engine.context_length // 2)
 
-        def length(dropped: int) -> int:
-            return len(engine.tokenize([*self.messages(self.turns[dropped:]), asked], **self.options))
+        def length(dropped: int) -> float:
+            messages = [*self.messages(self.turns[dropped:]), asked]
+            with suppress(TooLongError):
+                if _count_images(messages) <= MOST_IMAGES:
+                    return len(engine.tokenize(messages, **self.options))
+            return math.inf
 
         if length(self._dropped) <= room:
             return self._dropped
         return bisect_left(range(len(self.turns)), True, self._dropped, key=lambda n: length(n) <= room * 3 // 4)
+
+
+def _count_images(messages: list[Message]) -> int:
+    contents = (message["content"] for message in messages if not isinstance(message["content"], str))
+    return sum(part["type"] == "image" for content in contents for part in content)

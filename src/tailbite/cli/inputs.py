@@ -81,5 +81,13 @@ def parse_json(text: str, what: str) -> Any:
 
 
 def read_image_file(name: str) -> bytes:
+    """Its bytes, once they are known to hold an image."""
+    from tailbite.engine.images.reading import MOST_IMAGE_BYTES, read_image
+
     with _open(name, "rb") as stream:
-        return stream.read()
+        content = stream.read(MOST_IMAGE_BYTES + 1)
+    try:
+        read_image(content)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    return content

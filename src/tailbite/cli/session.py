@@ -1,6 +1,7 @@
 """A model that answers at the command line."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tailbite.cli.loader import Loader
@@ -33,11 +34,14 @@ class Session(Loader):
 
         from tailbite.checkpoint.skeleton import empty_model
         from tailbite.engine.intake import Intake
+        from tailbite.families.vision import vision_of
 
         super().__init__(model, loading)
         weightless = empty_model(self.config, torch.float32)
         weightless.generation_config.eos_token_id = self.checkpoint.end_tokens()
-        self._intake = Intake(weightless, self.tokenizer, self.cache_tokens)
+        weightless.name_or_path = str(self.checkpoint.folder.absolute())
+        vision = partial(vision_of, weightless, self.tokenizer, is_fused=True)  # only the loaded model can say no
+        self._intake = Intake(weightless, self.tokenizer, self.cache_tokens, vision)
         self._has_tried_switch = False
 
     def check(self, prompt: str | list[Message], options: dict[str, Any]) -> None:
