@@ -229,6 +229,7 @@ def test_kernels_compile(capability, tmp_path, monkeypatch):
         cache_cuda.copy_kernel("insert", 512, 16 if native else 4, card),
         cache_cuda.copy_kernel("insert", 128, 16, card, half=not native),
         cache_cuda.compress_kernel(*((512, 128, torch.float32) if native else (128, 4, torch.bfloat16)), 16, card),
+        cache_cuda.compress_kernel(512, 4, torch.float16, 16, card, "settle"),
         cache_cuda.rotary_kernel(torch.bfloat16 if native else torch.float16),
     ):
         assert compile_program(kernel.program, capability).startswith(b"\x7fELF")

@@ -10,6 +10,7 @@ from tailbite import InputError
 from tailbite.deepseek_v4 import Compressor, IndexerCache, KeyCache
 from tailbite.deepseek_v4.compressor.compression import MAX_LENGTH
 from tailbite.deepseek_v4.rotary import rope_frequencies, rotate_in_place, rotated
+from tailbite.recurrent.log import Log
 
 # ruff: noqa: F811
 
@@ -100,6 +101,37 @@ def test_any_cutting_gives_the_same_bytes(backend, kind, ratio, dtype, data):
 def test_token_by_token_gives_the_same_bytes(backend, kind, ratio, dtype):
     case = Case(kind, ratio, dtype, backend, [length := ratio + 14])
     assert torch.equal(case.run([range(1, length + 1)])[1], case.run([[length]])[1])
+
+
+@forms
+@settings(max_examples=6)
+@given(data=st.data())
+def test_tokens_that_a_log_takes_back_leave_no_trace(backend, kind, ratio, dtype, data):
+    """Each call brings some true tokens and then a false draft. The log begins late, and is widened once."""
+    lengths, draw = [2 * ratio + 16, ratio + 12], lambda most: data.draw(st.integers(0, most))
+    case = Case(kind, ratio, dtype, backend, lengths)
+    cache, buffer = guarded(kind, case.table.numel(), 2, backend, padding=8 * (kind is IndexerCache))
+    state, log, done = case.compressor.new_state(2), None, [0, 0]
+    for call in range(6):
+        if call == 1:
+            log = Log.empty(ints(done[::-1], backend), 2, 2048).widened(1 + draw(8))
+        log = log.widened(log.undo + draw(3)) if call == 3 else log
+        true = [
+            n - at if call == 5 else draw(min(n - at, data.draw(st.sampled_from([2, n]))))
+            for n, at in zip(lengths, done, strict=True)
+        ]
+        false = [draw(min(log.undo, n - at - t)) if log else 0 for n, at, t in zip(lengths, done, true, strict=True)]
+        pieces = [
+            torch.cat([x[at : at + t], -x[:f]]) for x, at, t, f in zip(case.inputs, done, true, false, strict=True)
+        ]
+        case.compressor(
+            *torch.cat(pieces).to(backend).chunk(2, 1), state, cache, case.table.to(backend),
+            ints([at + len(piece) for at, piece in zip(done, pieces, strict=True)], backend),
+            query_starts=ints([0, *accumulate(map(len, pieces))], backend), state_rows=ints([1, 0], backend),
+            log=log and Log(*(tensor[:, 1:] for tensor in log)),
+        )  # fmt: skip
+        done = [at + t for at, t in zip(done, true, strict=True)]
+    assert torch.equal(buffer, case.run([[n] for n in lengths])[1])
 
 
 def test_the_end_of_a_million_tokens(backend):

@@ -79,7 +79,7 @@ def test_prefill_then_decode_follows_transformers(device, monkeypatch, ratio, dt
         choices.append(choose_entries(*arguments, **options))
         return choices[-1]
 
-    monkeypatch.setattr("tailbite.deepseek_v4.layer.choose_entries", choose)
+    monkeypatch.setattr("tailbite.deepseek_v4.attention.choose_entries", choose)
     cache = layer.new_cache(2, TOKENS)
     out = torch.cat([layer(step, cache) for step in hidden.split([250] + [1] * (TOKENS - 250), 1)], 1)
     assert layer.ratio == ratio and cache.lengths == [TOKENS] * 2 and out.dtype == dtype
@@ -171,7 +171,7 @@ def test_bad_input_leaves_the_cache_usable():
         with pytest.raises(InputError, match=message):
             call()
     module = copy.deepcopy(recorded(False)[0][0])
-    module.config.head_dim = 256
+    module.config.head_dim = 576
     with pytest.raises(UnsupportedError, match="head_dim"):
         AttentionLayer(module)
     assert layer(hidden[:, :0], cache).shape == (2, 0, WIDTH)
@@ -197,7 +197,7 @@ def test_an_interrupted_sequence_is_refused_until_it_is_reset():
 
 def test_a_failure_between_pieces_interrupts_all_the_sequences_of_the_call():
     def fail_in_the_second_piece(*_):
-        if any(cache.lengths):
+        if max(cache.lengths) > 4:
             raise torch.OutOfMemoryError
 
     module, hidden, *_ = copy.deepcopy(recorded(False)[0])

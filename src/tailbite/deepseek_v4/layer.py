@@ -9,43 +9,30 @@ from uuid import uuid4
 import torch
 from torch import Tensor
 
-from tailbite.deepseek_v4.caches import codes
-from tailbite.deepseek_v4.compressor.api import Compressor
-from tailbite.deepseek_v4.indexer.api import choose_entries, quantize_queries
-from tailbite.deepseek_v4.layer_cache import LayerCache, Step
-from tailbite.deepseek_v4.rotary import rope_frequencies, rotate_in_place, rotated
-from tailbite.deepseek_v4.sparse.api import sparse_attend
-from tailbite.deepseek_v4.sparse.keys import Keys
-from tailbite.errors import InputError, UnsupportedError
+from tailbite.deepseek_v4.attention import Attention, Projections, dtype_of, input_modules
+from tailbite.deepseek_v4.layer_cache import LayerCache
+from tailbite.errors import InputError
 from tailbite.runtime.checks import FLOATS, check_count, check_tensor
 
 _PARTS = "config", "q_a_proj", "q_a_norm", "q_b_proj", "kv_proj", "kv_norm", "o_a_proj", "o_b_proj", "sinks"
 
 
-def _frequencies(config: Any, compressing: bool) -> Tensor:
-    rope = config.rope_parameters["compress" if compressing else "main"]
-    if rope["rope_type"] == "default":
-        return rope_frequencies(rope["rope_theta"])
-    if rope["rope_type"] != "yarn" or rope.get("attention_factor") != 1 or not rope.get("truncate", True):
-        raise UnsupportedError(f"RoPE must be plain, or truncated YaRN with an attention_factor of 1, not {rope}")
-    return rope_frequencies(
-        rope["rope_theta"],
-        factor=rope["factor"],
-        original_length=rope["original_max_position_embeddings"],
-        beta_fast=rope.get("beta_fast") or 32,
-        beta_slow=rope.get("beta_slow") or 1,
-    )
-
-
-def _dtype_of(projection: Any) -> torch.dtype | None:
-    """None for a quantized projection, which has no dtype to hold its input to."""
-    weight = getattr(projection, "weight", None)
-    return weight.dtype if isinstance(weight, Tensor) and weight.dtype in FLOATS else None
-
-
 def _projected(projection: Any, hidden: Tensor) -> Tensor:
-    """In a float16 model, transformers loads the compressors' and the scorer's projections as float32."""
-    return projection(hidden.to(_dtype_of(projection) or hidden.dtype))
+    return projection(hidden.to(dtype_of(projection) or hidden.dtype))
+
+
+def _projections(module: Any) -> Projections:
+    def inputs(hidden: Tensor) -> list[Tensor]:
+        low_rank, *others = (_projected(each, hidden) for each in input_modules(module))
+        return [module.q_a_norm(low_rank).to(hidden.dtype), *others]
+
+    return Projections(
+        inputs,
+        module.q_b_proj,
+        lambda low_rank: module.compressor.indexer.q_b_proj(low_rank),
+        lambda hidden: _projected(module.compressor.indexer.scorer.weights_proj, hidden),
+        lambda groups: module.o_b_proj(module.o_a_proj(groups).flatten(1)),
+    )
 
 
 class AttentionLayer:
@@ -58,34 +45,14 @@ class AttentionLayer:
     def __init__(self, module: Any) -> None:
         if missing := [name for name in (*_PARTS, "compressor") if not hasattr(module, name)]:
             raise InputError(f"{type(module).__name__} has no {missing[0]}: pass a DeepseekV4Attention")
-        self._module = module
-        config, compressor = module.config, module.compressor
-        self._indexer = getattr(compressor, "indexer", None)
-        sizes = config.head_dim, config.qk_rope_head_dim, config.index_head_dim if self._indexer else codes.INDEXER_SIZE
-        if sizes != (codes.KEY_SIZE, codes.ROPE_SIZE, codes.INDEXER_SIZE):
-            raise UnsupportedError(f"head_dim, qk_rope_head_dim and index_head_dim must be 512, 64, 128, not {sizes}")
-        self.device: torch.device = module.sinks.device
-        if self.device.type not in ("cpu", "cuda"):
-            raise UnsupportedError(f"the module is on {self.device}: load it on cpu or cuda first")
-        self._dtypes = [dtype] if (dtype := _dtype_of(module.q_a_proj)) else list(FLOATS)
+        self._module, self._attention = module, Attention(module)
+        self.device, self.ratio = self._attention.device, self._attention.ratio
+        self._dtypes = [dtype] if (dtype := dtype_of(module.q_a_proj)) else list(FLOATS)
         self._identity = uuid4()  # a copy of a cache keeps it
-        self._eps = float(config.rms_norm_eps)
-        self._frequencies = _frequencies(config, compressor is not None).to(self.device)
-        self._backwards = -self._frequencies
-        self._sinks, self._key_weight = (
-            tensor.detach().to(torch.float32, copy=True) for tensor in (module.sinks, module.kv_norm.weight)
-        )
-        self._sources = [source for source in (compressor, self._indexer) if source is not None]
-        self._compressors = [
-            Compressor(source.position_bias, source.kv_norm.weight, frequencies=self._frequencies, eps=self._eps)
-            for source in self._sources
-        ]
-        self.ratio = self._compressors[0].ratio if self._compressors else 0
 
     def new_cache(self, sequences: int, max_tokens: int, *, chunk_tokens: int = 2048) -> LayerCache:
         """Room for `max_tokens` in each sequence. A longer input than `chunk_tokens` a sequence runs in pieces."""
-        window = self._module.config.sliding_window
-        return LayerCache(self._identity, self._compressors, window, sequences, max_tokens, chunk_tokens, self.device)
+        return LayerCache(self._identity, self._attention, sequences, max_tokens, chunk_tokens)
 
     @torch.compiler.disable
     @torch.no_grad()
@@ -119,42 +86,10 @@ class AttentionLayer:
         return out
 
     def _run(self, hidden: Tensor, cache: LayerCache, counts: list[int]) -> Tensor:
-        module, frequencies = self._module, self._frequencies
-        low_rank = module.q_a_norm(module.q_a_proj(hidden)).to(hidden.dtype)
-        q, key = module.q_b_proj(low_rank).unflatten(1, (-1, codes.KEY_SIZE)), module.kv_proj(hidden)[:, None]
-        step = cache.advance(counts)
-        q = rotated(q, step.positions, frequencies, eps=self._eps)
-        key = rotated(key, step.positions, frequencies, weight=self._key_weight, eps=self._eps)
-        cache.window.insert(key[:, 0], step.window_slots[:, -1])
-        for source, compress, (pool, state) in zip(self._sources, self._compressors, cache.streams, strict=True):
-            values, gates = _projected(source.kv_proj, hidden), _projected(source.gate_proj, hidden)
-            compress(values, gates, state, pool, step.table, step.lengths, query_starts=step.starts)
-        entries = self._entries(hidden, low_rank, cache, step)
-        out = sparse_attend(q, Keys(cache.window, step.window_slots), entries, sinks=self._sinks)
-        rotate_in_place(out, step.positions, self._backwards)
-        grouped = out.to(hidden.dtype).view(len(out), module.config.o_groups, -1)
-        out = module.o_b_proj(module.o_a_proj(grouped).flatten(1))
-        return out if step.overflowed is None else out.masked_fill(step.overflowed[:, None], torch.nan)
-
-    def _entries(self, hidden: Tensor, low_rank: Tensor, cache: LayerCache, step: Step) -> Keys | None:
-        """The compressed entries that each token attends to."""
-        most = step.longest // self.ratio if self.ratio else 0
-        if not most:
-            return None
-        assert cache.entries is not None
-        visible, indexer = (step.positions + 1) // self.ratio, self._indexer
-        if indexer is None or most <= indexer.index_topk:
-            every = cache.numbers[:most].expand(len(hidden), most)
-            return Keys(cache.entries, every, lengths=visible, block_table=step.table, requests=step.sequences)
-        assert cache.indexer_keys is not None
-        q = rotated(
-            indexer.q_b_proj(low_rank).unflatten(1, (-1, codes.INDEXER_SIZE)), step.positions, self._frequencies
-        )
-        queries = quantize_queries(q, _projected(indexer.scorer.weights_proj, hidden))
-        chosen = choose_entries(
-            *queries, cache.indexer_keys, step.table, visible, top_k=indexer.index_topk, query_starts=step.starts
-        )
-        return Keys(cache.entries, chosen, lengths=visible, block_table=step.table, requests=step.sequences)
+        rows = cache.advance(counts)
+        out = self._attention(hidden, _projections(self._module), rows, cache.window, cache.compressed)
+        # In a CUDA graph nothing can raise.
+        return out.masked_fill(rows.positions[:, None] >= cache.max_tokens, torch.nan) if cache.is_capturing() else out
 
 
 def _checked(counts: Sequence[int], sequences: int, rows: int) -> list[int]:

@@ -73,12 +73,29 @@ def compress(cache: Pool, job: Compression) -> None:
     for request, (row, stop, length, state_row) in enumerate(job.spans()):
         for first in range(row, stop if state_row >= 0 else row, CHUNK):
             rows, begin = slice(first, min(first + CHUNK, stop)), length - (stop - first)
-            pooled = _pool(job, job.values[rows], job.gates[rows], begin, job.state[state_row])[:, None]
+            if job.log is None:
+                pooled = _pool(job, job.values[rows], job.gates[rows], begin, job.state[state_row])
+            else:
+                pooled = _pool_logged(job, torch.cat([job.values[rows], job.gates[rows]], 1), begin, state_row)
             if len(pooled):
                 entries = torch.arange(len(pooled), device=cache.device) + begin // job.ratio
                 rounded = torch.empty_like(pooled, dtype=torch.bfloat16)
-                rotate(rounded, pooled, entries * job.ratio, job.frequencies, job.weight, job.eps)
-                insert(cache, rounded[:, 0], table_slots(cache, job.table, request, entries), "ue8m0")
+                rotate(rounded[:, None], pooled[:, None], entries * job.ratio, job.frequencies, job.weight, job.eps)
+                insert(cache, rounded, table_slots(cache, job.table, request, entries), "ue8m0")
+
+
+def _pool_logged(job: Compression, tokens: Tensor, begin: int, seat: int) -> Tensor:
+    """As `_pool`, for a state that lags behind. `tokens` has the values and then the gates."""
+    assert job.log is not None
+    undo, end, state = job.log.undo, begin + len(tokens), job.state[seat]
+    records, before = job.log.records[seat, 0, :, : tokens.shape[1]], int(job.log.settled[seat, 0])
+    places, settled = torch.arange(before, end, device=tokens.device) % undo, max(before, end - undo)
+    old, kept = torch.cat([records[places[: begin - before]], tokens]).split([settled - before, end - settled])
+    width = job.values.shape[1]
+    earlier = _pool(job, old[:, :width], old[:, width:], before, state)
+    later = _pool(job, kept[:, :width], kept[:, width:], settled, state.clone())
+    records[places[len(old) :]], job.log.settled[seat, 0] = kept, settled
+    return torch.cat([earlier, later])[begin // job.ratio - before // job.ratio :]
 
 
 def _pool(job: Compression, values: Tensor, gates: Tensor, begin: int, state: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Where the tokens of one call lie, for a layer's own cache and for the engine's memory alike."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,24 +10,17 @@ PAGE_TOKENS = 256  # as in vLLM. At ratio 4 that is a block of 64 entries, which
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Rows:
-    """The tensors are int32. An idle row has a request and a slot of -1. Layers share what is derived here."""
+    """The tensors are int32. An idle row has a request and slots of -1. Layers share what is derived here."""
 
-    positions: Tensor  # this and the next two: [rows]
+    positions: Tensor  # this and the next: [rows]
     requests: Tensor
-    slots: Tensor  # in the window's cache
+    latest: Tensor  # [rows, window]: the slots of the keys that each sees, its own last; -1 before its text's start
     starts: Tensor | None  # [requests + 1]; None when all have equally many rows
     lengths: Tensor  # [requests], with the new tokens
     seats: Tensor | None  # [requests]: their rows of the compressors' states, or -1; None for their own numbers
     longest: int  # no length is greater
-    window: int
-    window_table: Tensor  # [requests, blocks]
-    table: Tensor  # the same for pages of PAGE_TOKENS, in which the entries and the indexer's keys lie
+    table: Tensor  # [requests, pages of PAGE_TOKENS], in which the entries and the indexer's keys lie
     _entries: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict, init=False)
-
-    @cached_property
-    def latest(self) -> Tensor:
-        """[rows, window]: the positions that each row sees, which are negative before its text's start."""
-        return self.positions[:, None] + self._range(1 - self.window, 1)
 
     def entries(self, ratio: int) -> tuple[Tensor, Tensor]:
         """How many entries each row sees, and [rows, entries] with the numbers of all that any row could."""

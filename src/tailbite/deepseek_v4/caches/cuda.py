@@ -1,4 +1,4 @@
-"""Launches the kernels of copies.cu, compress.cu and rotary.cu. Each has a twin in reference.py."""
+"""Launches the kernels of copies.cu, compress.cu, logged.cu and rotary.cu. Each has a twin in reference.py."""
 
 import functools
 
@@ -26,10 +26,12 @@ def copy_kernel(name: str, size: int, access: int, facts: Card, half: bool = Fal
 
 
 @functools.cache
-def compress_kernel(size: int, ratio: int, dtype: torch.dtype, access: int, facts: Card) -> Kernel:
+def compress_kernel(
+    size: int, ratio: int, dtype: torch.dtype, access: int, facts: Card, name: str = "compress"
+) -> Kernel:
     threads = size // 4
     program = Program.of(
-        "deepseek_v4/compressor/compress.cu",
+        f"deepseek_v4/compressor/{'compress' if name == 'compress' else 'logged'}.cu",
         SIZE=size,
         RATIO=ratio,
         TYPE=FLOATS.index(dtype),
@@ -39,7 +41,7 @@ def compress_kernel(size: int, ratio: int, dtype: torch.dtype, access: int, fact
         DEPTH=DEPTH,
         RESIDENT=RESIDENT_THREADS // threads,
     )
-    return Kernel(program, "compress", threads, 16)  # overlapped, it takes a tenth longer at ratio 128
+    return Kernel(program, name, threads, 16)  # overlapped, it takes a tenth longer at ratio 128
 
 
 @functools.cache
@@ -93,13 +95,20 @@ def gather_codes(cache: Pool, out: Tensor, scales: Tensor, table: Tensor, starts
 
 def compress(cache: Pool, job: Compression) -> None:
     values, gates, requests = aligned(job.values), aligned(job.gates), len(job.lengths)
-    kernel = compress_kernel(cache.SIZE, job.ratio, values.dtype, cache.alignment, card(cache.device))
-    kernel.launch(
-        cache.device, (len(values) // job.ratio + requests * job.series,), *_pool(cache), *_table(job.table),
-        *_indices(job.lengths), *_indices(job.starts), *_indices(job.state_rows), requests, len(values),
-        values, gates, *_strides(values), *_strides(gates), job.bias, job.weight, job.frequencies,
-        job.state, len(job.state), job.eps,
+    kind = cache.SIZE, job.ratio, values.dtype, cache.alignment, card(cache.device)
+    blocks = len(values) // job.ratio + requests * job.series
+    arguments = (
+        *_pool(cache), *_table(job.table), *_indices(job.lengths), *_indices(job.starts), *_indices(job.state_rows),
+        requests, len(values), values, gates, *_strides(values), *_strides(gates), job.bias, job.weight,
+        job.frequencies, job.state, len(job.state), job.eps,
     )  # fmt: skip
+    if job.log is None:
+        compress_kernel(*kind).launch(cache.device, (blocks,), *arguments)
+        return
+    records, settled = job.log
+    log = records, records.stride(0), records.stride(2), job.log.undo, settled, settled.stride(0)
+    for name, grid in ("compress_logged", blocks), ("settle", requests):
+        compress_kernel(*kind, name).launch(cache.device, (grid,), *arguments, *log)
 
 
 def rotate(

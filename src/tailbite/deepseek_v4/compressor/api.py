@@ -10,6 +10,7 @@ from tailbite.deepseek_v4.caches.pool import MAX_SLOTS, Pool
 from tailbite.deepseek_v4.compressor.compression import MAX_LENGTH, Compression
 from tailbite.deepseek_v4.rotary import rope_frequencies
 from tailbite.errors import InputError
+from tailbite.recurrent.log import Log
 from tailbite.runtime.checks import FLOATS, INDICES, check_count, check_tensor, checks_indices
 
 SERIES = {4: 2, 128: 1}  # ratio: the groups of tokens that an entry pools
@@ -46,10 +47,19 @@ class Compressor:
             for tensor in (position_bias, norm_weight, frequencies)
         )
 
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self._series, 3, self.size
+
+    @property
+    def record_width(self) -> int:
+        """What a log keeps of a token."""
+        return 2 * self._series * self.size
+
     def new_state(self, requests: int) -> Tensor:
         """What unfinished entries keep between calls, a row for each request. One that starts anew ignores its row."""
         check_count("requests", requests, 0, MAX_SLOTS)
-        return torch.zeros(requests, self._series, 3, self.size, dtype=torch.float32, device=self.device)
+        return torch.zeros(requests, *self.state_shape, dtype=torch.float32, device=self.device)
 
     def __call__(
         self,
@@ -62,19 +72,20 @@ class Compressor:
         *,
         query_starts: Tensor | None = None,
         state_rows: Tensor | None = None,
+        log: Log | None = None,
     ) -> None:
         """Takes in each request's next tokens, once and in order, and writes the entries that they complete.
 
         values and gates are the two projections, [tokens, position_bias.shape[1]]. Request r has the rows from
         query_starts[r] to query_starts[r + 1] (by default an equal share), lengths[r] tokens with those, and the row
-        state_rows[r] (by default r) of the state; a negative one skips it.
+        state_rows[r] (by default r) of the state; a negative one skips it. The engine passes a `log`.
         """
         device, kind = self.device, self.cache_type
         if not isinstance(cache, kind) or cache.device != device:
             raise InputError(f"this compressor's cache must be of type {kind.__name__} on {device}, not {_name(cache)}")
         check_tensor("values", values, FLOATS, ["tokens", self._bias.shape[1]], device)
         check_tensor("gates", gates, [values.dtype], values.shape, device)
-        check_tensor("state", state, [torch.float32], ["rows", self._series, 3, self.size], device)
+        check_tensor("state", state, [torch.float32], ["rows", *self.state_shape], device)
         check_tensor("lengths", lengths, INDICES, ["requests"], device)
         tokens, requests = len(values), len(lengths)
         check_tensor("block_table", block_table, INDICES, [requests, "blocks"], device)
@@ -90,10 +101,10 @@ class Compressor:
         if not tokens or not requests:
             return
         tensors = values, gates, self._bias, self._weight, self._frequencies, block_table, lengths
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() and log is None:
             _operator(cache.storage, cache.block_size, list(tensors), query_starts, state_rows, state, self._eps)
         else:
-            _compress(cache, Compression(*tensors, query_starts, state_rows, state, self._eps))
+            _compress(cache, Compression(*tensors, query_starts, state_rows, state, self._eps, log))
 
 
 def _name(cache: object) -> str:
@@ -129,5 +140,5 @@ def _operator(
     storage: Tensor, block_size: int, inputs: list[Tensor], starts: Tensor | None, state_rows: Tensor | None,
     state: Tensor, eps: float,
 ) -> None:  # fmt: skip
-    job = Compression._make([*inputs, starts, state_rows, state, eps])
+    job = Compression._make([*inputs, starts, state_rows, state, eps, None])
     _compress(wrap(storage, block_size, state.shape[-1]), job)

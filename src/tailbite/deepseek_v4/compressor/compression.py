@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tailbite.recurrent.log import Log
+
 MAX_LENGTH = 2**24  # RoPE takes positions as float32, which counts no further
 
 
@@ -19,6 +21,7 @@ class Compression(NamedTuple):
     state_rows: Tensor | None  # [requests]
     state: Tensor  # float32 [rows, series, 3, size]: a running softmax's peak, total weight and weighted sum
     eps: float
+    log: Log | None = None  # of one head, whose records start with a token's values and gates
 
     @property
     def ratio(self) -> int:
