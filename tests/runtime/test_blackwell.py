@@ -14,6 +14,7 @@ from tailbite.recurrent import singles as delta_singles
 from tailbite.recurrent.rule import Sizes
 from tailbite.rowwise import kernels as rowwise
 from tailbite.rowwise.choice import cuda as choice_cuda
+from tailbite.rowwise.streams import cuda as streams_cuda
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
@@ -44,11 +45,13 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         decode.kernels(describe(q, kv), card)[0],
         cache_cuda.copy_kernel("insert", 512, 16, card),
         cache_cuda.compress_kernel(128, 4, dtype, 16, card),
+        cache_cuda.compress_kernel(512, 4, dtype, 16, card, "settle"),
         cache_cuda.rotary_kernel(dtype),
         indexer_gpu.quantize_kernel(dtype, card),
         indexer_gpu.select_kernel(True),
         sparse_gpu.portable_kernels(True, True).attend,
         rowwise.kernel("gate", dtype, "silu", True),
+        streams_cuda.kernels(dtype, card)["project"],
         delta_singles.kernel(Sizes(16, 2, 128, 128, 4), dtype, dtype, True, False),
         *choice_cuda._kernels(card.is_hopper),
         wavefront_cuda.kernels()[0],

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from tailbite.checkpoint.configuration import WRAPPERS
 from tailbite.families import (
     deepseek_v3,
+    deepseek_v4,
     gemma,
     gemma4,
     glm4_moe,
@@ -26,6 +27,7 @@ from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
 
 _MODULES = (
+    deepseek_v4,
     deepseek_v3,
     gemma,
     gemma4,

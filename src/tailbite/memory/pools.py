@@ -50,7 +50,7 @@ class Pools:
                 layer.keys = PagedLayer(each.pages, each.device, next(widths), pagings.index(each.pages.paging))
         self.banks = [Bank(group, self.tables[group[0].table], ring) for group in _stacks(self.paged, kind_of, stacked)]
         held = (each for layer in self.layers for each in _records_of(layer))
-        groups = _stacks(held, lambda each: (each.needs, each.cache.device), stacked)
+        groups = _stacks(held, lambda each: (each.needs, each.storage.device), stacked)
         self._record_banks = [RecordBank(group, self.tables[group[0].table]) for group in groups]
         self.devices = list(dict.fromkeys(each.device for each in needs))
         self.seats = 0
