@@ -16,6 +16,7 @@ from tailbite.cli.inspect import inspect
 from tailbite.cli.options import ungrouped
 from tailbite.cli.output import note, say
 from tailbite.cli.quantize import quantize
+from tailbite.cli.serve import serve
 from tailbite.cli.start import INTERRUPTED, started
 from tailbite.errors import TailbiteError
 
@@ -26,6 +27,7 @@ _COMMANDS = {
     "quantize": quantize,
     "generate": generate,
     "chat": chat,
+    "serve": serve,
     "eval": evaluate,
     "inspect": inspect,
     "bench": bench,
