@@ -49,6 +49,7 @@ def serving(folder, *options):
         finally:
             process.kill()
             process.wait()
+            sys.stderr.writelines(re.findall("^tailbite: .*\n", log.read_text(), re.MULTILINE))
 
 
 def request(chance):
@@ -113,7 +114,11 @@ def main(requests=10_000):
         before = sum(server.cpu_times()[:2])
         time.sleep(10)
         print(f"Idle, it uses {(share := (sum(server.cpu_times()[:2]) - before) / 10):.2%} of a core.")
-        assert share < 0.01 and sizes[-1] - sizes[ROUNDS // 2 - 1] < MOST_GROWTH and "Traceback" not in log()
+        assert (
+            share < 0.01
+            and sizes[-1] - sizes[ROUNDS // 2 - 1] < MOST_GROWTH
+            and not re.search("Traceback|tailbite:", log())
+        )
 
 
 if __name__ == "__main__":

@@ -64,7 +64,9 @@ class Client:
 
     def metrics(self):
         """By their names, followed by their labels."""
-        samples = [each for family in text_string_to_metric_families(self.ask("/metrics")[1]) for each in family.samples]
+        samples = [
+            each for family in text_string_to_metric_families(self.ask("/metrics")[1]) for each in family.samples
+        ]
         return {" ".join([each.name.removeprefix("tailbite_"), *each.labels.values()]): each.value for each in samples}
 
 

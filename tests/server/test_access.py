@@ -21,7 +21,9 @@ def test_the_servers_own_names_pass(server, host):
     assert server.ask("/v1/models", headers={"Host": host})[0] == 200
 
 
-@pytest.mark.parametrize("host", ["page.example", "localhost.page.example", "127.0.0.1.page.example", "a@localhost", ""])
+@pytest.mark.parametrize(
+    "host", ["page.example", "localhost.page.example", "127.0.0.1.page.example", "a@localhost", ""]
+)
 def test_a_name_that_was_rebound_is_refused(server, host):
     for path in "/health", "/v1/models":
         status, answer = server.ask(path, headers={"Host": host})

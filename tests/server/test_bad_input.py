@@ -154,7 +154,9 @@ GOOD = [
     ("/tokenize", {"prompt": "a", "add_special_tokens": False, "messages": None}),
     ("/detokenize", {"tokens": [3, 4]}),
 ]
-WORDS = st.sampled_from(["", "<s>", "text", "image", "tool", "assistant", "system", "function", "type", "$ref", "#", "5"])
+WORDS = st.sampled_from(
+    ["", "<s>", "text", "image", "tool", "assistant", "system", "function", "type", "$ref", "#", "5"]
+)
 NUMBERS = st.sampled_from([0, 1, -1, 3, 259, 2**31, 2**63, -(2**64), 10**400, 1e-320, 0.5, 1e308])
 VALUES = st.recursive(
     st.none() | st.booleans() | NUMBERS | WORDS | st.text(max_size=4),

@@ -131,6 +131,15 @@ def test_prompts_are_scored_as_evaluation_harnesses_ask(server, model, new):
     assert answer.choices[1].logprobs.text_offset[:10] == [0, 1, 1, 2, 3, 3, 3, 4, 4, 4]
 
 
+def test_a_stream_echoes_its_prompts_scores_before_it_ends(server, slow):
+    request = {"prompt": PROMPT, "echo": True, "logprobs": 2, "max_tokens": 3, **GREEDY}
+    whole = server.openai.completions.create(**request).choices[0].logprobs
+    parts = [chunk.choices[0].logprobs for chunk in server.openai.completions.create(**request, stream=True)]
+    assert {
+        name: [each for part in parts for each in getattr(part, name)] for name in whole.to_dict()
+    } == whole.to_dict()
+
+
 def test_a_forced_tool_and_a_schema_in_each_protocol(server):
     chat, messages, responses = server.openai.chat.completions, server.anthropic.messages, server.openai.responses
     ask, items = {"model": "any", "messages": HELLO, "max_tokens": 200}, {"model": "any", "input": "Hello"}

@@ -73,7 +73,13 @@ def test_the_options_reach_the_server(command, folder, monkeypatch):
     options = ["--name", "mine", "--top-k", 5, "--no-thinking", "--max-queue", 7, "--max-batch", 2]
     status, _, errors = command("serve", folder, "--port", 0, "--device", "cpu", *options)
     (served, more), address = seen
-    assert (status, address, served.name, more["access"].key, more["max_queue"]) == (0, "127.0.0.1", "mine", "secret", 7)
+    assert (status, address, served.name, more["access"].key, more["max_queue"]) == (
+        0,
+        "127.0.0.1",
+        "mine",
+        "secret",
+        7,
+    )
     assert served.defaults == {"top_k": 5, "template_options": {"enable_thinking": False}}
     assert "8192 tokens" in errors and "2 answers at once" in errors and "secret" not in errors
 

@@ -22,7 +22,8 @@ TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<s>{{ m.role }}:"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
     "{% for call in m.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}</s>"
-    "{% endfor %}{% if add_generation_prompt %}<s>{{ '<think></think>:' if enable_thinking is false else '!' }}{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}<s>"
+    "{{ '<think></think>:' if enable_thinking is false else '!' }}{% endif %}"
 )
 CALLS = [("weather", {"city": "Oslo"}), ("files__patch", {"input": "+a"})]
 ASK = {"model": "any", "messages": HELLO, "max_tokens": 50}

@@ -72,9 +72,7 @@ def measure(subject: Subject, batch: int, cases: list[Case]) -> Iterator[Result]
 
     with Engine(model, tokenizer, cache_bits=4, cache_tokens=tokens, max_batch=batch) as engine:
         engine.warm_up()
-        app = App(
-            Served(engine, subject.name), access=Access(), log=lambda _: clock.append(time.thread_time())
-        )
+        app = App(Served(engine, subject.name), access=Access(), log=lambda _: clock.append(time.thread_time()))
         with in_background(app) as port:
             for case in cases:
                 _over_http(port, brief := case._replace(requests=min(case.clients, batch), answer=8), chats(brief))

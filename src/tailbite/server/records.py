@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from starlette.requests import ClientDisconnect
@@ -48,7 +49,7 @@ class Records:
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log, self._registry = log, CollectorRegistry()
         ProcessCollector(registry=self._registry)
-        ours = {"namespace": "tailbite", "registry": self._registry}
+        ours: dict[str, Any] = {"namespace": "tailbite", "registry": self._registry}
         self._requests = Counter("requests", "Requests that have ended.", ["route", "status"], **ours)
         self._counters = [Counter(*each, **ours) for each in _COUNTERS.items()]
         self._histograms = [Histogram(*each, buckets=_SECONDS, **ours) for each in _HISTOGRAMS.items()]

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
+from traceback import extract_tb
 from typing import Any, Self
 
 from starlette.responses import Response
@@ -29,7 +31,8 @@ class Refusal(Exception):
         if isinstance(error, Refusal):
             return error
         if not isinstance(error, TailbiteError):
-            logging.getLogger("tailbite").error("a request has failed with %r", error, exc_info=error)
+            places = ", ".join(f"{Path(each.filename).name}:{each.lineno}" for each in extract_tb(error.__traceback__))
+            logging.getLogger("tailbite").error("a request has failed with %r at %s; please report it", error, places)
             return cls("the server has failed on this request; its log says why", status=500)
         message, option = str(error), error.field
         param = None if option is None else names.get(option, option)
