@@ -41,9 +41,9 @@ class Writer:
         answer.pieces.append(Piece(text, token, logprobs, self._events(text)))
         return self._stopped or (self._reader is not None and self._reader.is_done)
 
-    def _events(self, text: str, *, is_last: bool = False) -> tuple[Event, ...]:
+    def _events(self, text: str, reason: str | None = None) -> tuple[Event, ...]:
         if self._reader is not None:
-            return self._reader.push(text, is_last=is_last)
+            return self._reader.push(text, is_last=bool(reason), is_cut=self._stopped or reason != "stop")
         return (Event("content", text),) if text else ()
 
     def announce(self) -> None:
@@ -53,9 +53,9 @@ class Writer:
         answer, text = self.answer, ""
         try:
             if self._detokenizer and not self._stopped and error is None:
-                text, stopped = self._stop.push(self._detokenizer.flush())
-                reason, text = "stop" if stopped else reason, text + self._stop.flush()
-            if (events := self._events(text, is_last=True)) or text:
+                text, self._stopped = self._stop.push(self._detokenizer.flush())
+                reason, text = "stop" if self._stopped else reason, text + self._stop.flush()
+            if (events := self._events(text, reason)) or text:
                 answer.pieces.append(Piece(text, events=events))
         finally:
             answer.cached_tokens, answer.prompt_logprobs = request.cached_tokens or 0, request.scores

@@ -30,12 +30,16 @@ class Cursor:
     def __init__(self) -> None:
         self._text, self._at, self.is_closed = "", 0, False
         self._skipped: list[str] = []
+        self.taken = 0  # characters
 
     def feed(self, text: str) -> None:
         self._text, self._at = self._text[self._at :] + text, 0
 
+    def put_back(self, text: str) -> None:
+        self._text, self._at = text + self._text[self._at :], 0
+
     def take(self, count: int) -> str:
-        self._at += count
+        self._at, self.taken = self._at + count, self.taken + count
         return self._text[self._at - count : self._at]
 
     def skip(self, text: str) -> None:

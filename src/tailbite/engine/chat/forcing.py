@@ -30,7 +30,7 @@ def write_grammar(grammar: Composition, expected: Expected, functions: Mapping[s
     end = grammar.rule(ends)
     if thinking is None:
         return f"{gap if functions else ''} {end}"
-    opening = "" if expected.start == "reasoning" else text(thinking.opening)
+    opening = "" if expected.start == "reasoning" else f"{gap} {text(thinking.opening)}"
     reasoned = f"{opening} {grammar.text_until(thinking.closing)} {gap} {end}"
     return reasoned if expected.start == "reasoning" else f"{reasoned} | {end}"
 

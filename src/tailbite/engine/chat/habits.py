@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from tailbite.engine.chat.formats import CHANNELS, FORMATS, HARMONY, HERMES, PROBE, THINKINGS, Format, Thinking, words
-from tailbite.engine.chat.history import Turn
+from tailbite.engine.chat.history import REASONING, Turn
 from tailbite.engine.text import render, render_chat
 from tailbite.errors import InputError
 
@@ -123,10 +123,20 @@ class Habits:
         return next(iter(named + [kind for kind in kinds if kind.closing in added]), None)
 
     @cached_property
+    def shows_reasoning(self) -> bool:
+        """That of a last answer, given apart from its content."""
+        question, answer = _says("user", "assistant")
+        answer |= dict.fromkeys(REASONING, "tailbitethought")
+        return "tailbitethought" in self._thoughtful([question, answer], prompting=False)
+
+    @cached_property
     def opens_thinking(self) -> bool:
         """Whether its prompts can, so that an earlier answer may end a reasoning that it did not begin."""
+        return self.thinking is not None and self._thoughtful(_says("user")).rstrip().endswith(self.thinking.opening)
+
+    def _thoughtful(self, turns: list[Turn], *, prompting: bool = True) -> str:
+        variables = {"enable_thinking": True, "thinking": True}
         try:
-            text = render(self._tokenizer, _says("user"), variables={"enable_thinking": True, "thinking": True})
+            return render(self._tokenizer, turns, prompting=prompting, variables=variables)
         except InputError:
-            return False
-        return self.thinking is not None and text.rstrip().endswith(self.thinking.opening)
+            return ""

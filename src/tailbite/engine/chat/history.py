@@ -60,7 +60,9 @@ def _content(place: str, content: object) -> str | list[dict[str, Any]]:
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     if not all(isinstance(p, Mapping) and (p.get("type") != "text" or isinstance(p.get("text"), str)) for p in parts):
         raise InputError(f'each part of the content of {place} must be like {{"type": "text", "text": "..."}}')
-    parts = [{"type": "text", "text": part["text"]} if part.get("type") == "text" else dict(part) for part in parts]
+    if odd := next((part for part in parts if part.get("type") not in ("text", "image")), None):
+        raise InputError(f"{place} has a part of the type {odd.get('type')!r:.40}; give a text or an image")
+    parts = [{"type": "text", "text": part["text"]} if part["type"] == "text" else dict(part) for part in parts]
     return parts if len(parts) > 1 else flattened(parts)
 
 

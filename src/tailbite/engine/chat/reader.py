@@ -40,15 +40,17 @@ class Reader:
     def __init__(self, expected: Expected) -> None:
         self.is_done = False  # the one call that is allowed has been made
         self._expected, self._format, self._cursor = expected, expected.format, Cursor()
+        self._is_cut, self._triggers = False, expected.format.triggers if expected.tools else ()
         self._closers = words(self._format.closing)
         self._events: list[Event] = []
         self._blanks: dict[Kind, list[str]] = {"reasoning": [], "content": []}  # held until more text follows
         self._begun: set[Kind] = set() if expected.start != "content" else {"content"}
         self._reading = self._read()
 
-    def push(self, text: str, *, is_last: bool = False) -> tuple[Event, ...]:
+    def push(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> tuple[Event, ...]:
+        """The last text `is_cut` if it was not the model that ended the answer."""
         self._cursor.feed(text)
-        self._cursor.is_closed = is_last
+        self._cursor.is_closed, self._is_cut = is_last, is_cut
         next(self._reading, None)
         events, self._events = tuple(self._events), []
         return events
@@ -96,25 +98,35 @@ class Reader:
             self._emit("content", "".join(self._blanks["content"]))
 
     def _thoughts(self, thinking: Thinking) -> Reading[None]:
+        """A call within them is a draft, unless the model ends its answer without having closed them."""
         cursor = self._cursor
-        if (yield from cursor.accept(thinking.opening)) or self._expected.start == "reasoning":
-            cursor.skipped()
-            cursor.take(len((yield from cursor.until(self._reasoning, thinking.closing)) or ""))
-            self._begun.add("reasoning")
+        if not (yield from cursor.accept(thinking.opening)) and self._expected.start != "reasoning":
+            return
+        cursor.skipped()
+        yield from cursor.until(self._reasoning, thinking.closing, *self._triggers)
+        rest, closing = yield from cursor.gather(thinking.closing)
+        if closing or self._is_cut:
+            self._reasoning(rest)
+            cursor.take(len(closing or ""))
+        else:
+            cursor.put_back(rest)
+        self._begun.add("reasoning")
 
     def _contents(self) -> Reading[None]:
-        cursor, expected = self._cursor, self._expected
-        triggers = self._format.triggers if expected.tools else ()
+        cursor, expected, triggers = self._cursor, self._expected, self._triggers
         if triggers and (yield from cursor.ahead(*triggers, *("{" if self._format is LLAMA else ""))):
             yield from self._calls()
         while not self.is_done:
             self._content(cursor.skipped())
-            if not (yield from cursor.until(self._content, *(() if expected.is_bound else triggers))):
+            if not (trigger := (yield from cursor.until(self._content, *(() if expected.is_bound else triggers)))):
                 return
+            taken = cursor.taken
             yield from self._calls()
+            if cursor.taken == taken:
+                cursor.skip(trigger)
 
     def _calls(self) -> Reading[None]:
-        """From a trigger, which it passes in any case. What it has skipped in vain stays with the cursor."""
+        """From a trigger. What it has skipped in vain stays with the cursor."""
         cursor, form = self._cursor, self._format
         self._content(cursor.skipped())
         yield from cursor.accept_all(form.triggers[0] if form is LLAMA else form.opening)
@@ -141,7 +153,8 @@ class Reader:
             yield from cursor.run(_NAME_PART)
         is_marked, tags = (yield from cursor.accept_all(form.after)), form.arguments
         opening = words(tags.opening)[0] if isinstance(tags, Tags) else "{"
-        if not NAME.fullmatch(name) or not ((found := (yield from cursor.ahead(opening, *self._closers))) or is_marked):
+        found = yield from cursor.ahead(opening, *(self._closers if is_marked or not words(form.after) else ()))
+        if not NAME.fullmatch(name) or not (found or is_marked):
             return False
         self._call(name)
         if isinstance(tags, Tags):

@@ -112,7 +112,7 @@ class Template:
     def _hidden(self, turns: list[Turn], mark: str, *, as_text: bool) -> list[Turn]:
         """A copy in which only the marks around an earlier answer's reasoning can become control tokens."""
         thinking, hide = self._habits.thinking, self._shield.hide
-        turns = [_parted(turn) if thinking is CHANNELS else turn for turn in turns]
+        turns = list(map(self._parted, turns)) if thinking else turns
         turns = hide(turns if as_text else history.with_parsed_arguments(turns), mark)
         if thinking is None or thinking is CHANNELS:
             return turns
@@ -126,6 +126,24 @@ class Template:
                 turn["content"] = text.replace(hide(closing, mark), closing, 1)
         return turns
 
+    def _parted(self, turn: Turn) -> Turn:
+        """An answer that has come back as the model wrote it, with its reasoning apart if the template wants it so."""
+        habits, thinking, text = self._habits, self._habits.thinking, turn["content"]
+        if not thinking or turn["role"] != "assistant" or not isinstance(text, str) or REASONING[0] in turn:
+            return turn
+        if thinking is CHANNELS:
+            is_raw = text.startswith("<|channel|>")
+        else:
+            is_opened = thinking.closing in text and (
+                text.lstrip().startswith(thinking.opening) or habits.opens_thinking
+            )
+            is_raw = is_opened and habits.shows_reasoning
+        if not is_raw:
+            return turn
+        events = Reader(Expected(thinking=thinking, start="reasoning")).push(text, is_last=True)
+        reasoning, content = ("".join(e.text for e in events if e.kind == kind) for kind in ("reasoning", "content"))
+        return {**turn, **dict.fromkeys(REASONING, reasoning), "content": content}
+
     def _unfinished(self, turns: list[Turn]) -> tuple[str | None, str | None]:
         """Readies the last message to be continued.
 
@@ -135,7 +153,7 @@ class Template:
         text = history.flattened(last["content"])
         if last["role"] != "assistant" or "tool_calls" in last or not isinstance(text, str) or len(turns) < 2:
             raise InputError("continue_final_message needs a text of the assistant after another message; add one")
-        if thinking and not text and REASONING[0] in last:
+        if thinking and not text and last.get(REASONING[0]):
             text = thinking.opening + "\n" * (thinking is not CHANNELS) + last[REASONING[0]]
         elif text and not (thinking and text.lstrip().startswith(thinking.opening) and thinking.closing not in text):
             last["content"] = text + (end := new_mark())
@@ -175,16 +193,3 @@ class Template:
             f"You can call these functions:\n{listing}\n\n"
             f"To call one, write the following, and its result will come in the next message:\n{example}"
         )
-
-
-def _parted(turn: Turn) -> Turn:
-    """Harmony's template refuses an answer as the model wrote it, and wants its channels apart."""
-    if (
-        turn["role"] != "assistant"
-        or not isinstance(text := turn["content"], str)
-        or not text.startswith("<|channel|>")
-    ):
-        return turn
-    events = Reader(Expected(thinking=CHANNELS)).push(text, is_last=True)
-    reasoning, content = ("".join(e.text for e in events if e.kind == kind) for kind in ("reasoning", "content"))
-    return {**dict.fromkeys(REASONING if reasoning else (), reasoning), **turn, "content": content}
