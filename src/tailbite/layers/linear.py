@@ -15,6 +15,7 @@ from tailbite.rowwise.reference import Activation
 from tailbite.rowwise.reference import Norm as RmsNorm
 from tailbite.trellis.linear import cuda
 from tailbite.trellis.linear.cuda import Matrix
+from tailbite.trellis.linear.low_rank import AdaptedLinear, Update, add_updates
 from tailbite.trellis.linear.module import TrellisLinear
 from tailbite.trellis.linear.sharing import shared_launches
 
@@ -35,7 +36,7 @@ class _Products(NamedTuple):
 
 
 class Linear:
-    """For few rows, each run of packed layers of one format is a single launch.
+    """For few rows, each run of packed layers of one format is a single launch, an adapter's updates included.
 
     With a `gate`, the input first goes through that activation, whose own inputs lie side by side in it.
     """
@@ -64,30 +65,42 @@ class Linear:
         else:
             x = _activated(columns, self.gate) if self.gate else norm(joined(columns)) if norm else joined(columns)
             if residual is not None and x.is_cuda and products and len(self.layers) == 1:
-                layer = cast(TrellisLinear, self.layers[0])
+                layer, update = cast(TrellisLinear, _base(self.layers[0])), _update(self.layers[0])
                 cuda.decode_and_multiply(x, _matrix(layer), layer.codebook, residual, add=True)
-                return [residual]
+                return [add_updates(residual, x, [update], [layer.out_features]) if update else residual]
             outputs = [layer(x) for layer in self.layers]
         return outputs if residual is None else [joined(outputs).add_(residual)]
 
     def _bind(self, norm: RmsNorm | None) -> _Products:
-        packed = [layer for layer in self.layers if type(layer) is TrellisLinear and _is_fusable(layer)]
+        packed = [layer for layer in map(_base, self.layers) if type(layer) is TrellisLinear and _is_fusable(layer)]
         if len(packed) < len(self.layers):
             return _Products([], 0, norm)
         products: list[Callable[..., Tensor]] = []
         most_rows = sys.maxsize
-        for group in (packed[launch] for launch in shared_launches(packed)):
-            matrices = list(map(_matrix, group))
-            codebook = group[0].codebook
+        for launch in shared_launches(packed):
+            matrices, updates = list(map(_matrix, packed[launch])), list(map(_update, self.layers[launch]))
+            codebook = packed[launch.start].codebook
             if matrices[0].trellis.is_cuda:
-                products.append(partial(cuda.fused, matrices=matrices, codebook=codebook, norm=norm, gate=self.gate))
+                run: Callable[..., Tensor] = partial(cuda.adapted, updates=updates) if any(updates) else cuda.fused
+                products.append(partial(run, matrices=matrices, codebook=codebook, norm=norm, gate=self.gate))
                 most_rows = min(most_rows, cuda.fused_rows(matrices))
             else:
                 from tailbite.trellis.linear.cpu_fused import FEW_ROWS, Product  # brings in numba
+                from tailbite.trellis.linear.cpu_low_rank import AdaptedProduct
 
-                products.append(Product(matrices, codebook, norm=norm, gate=self.gate))
+                product = Product(matrices, codebook, norm=norm, gate=self.gate)
+                widths = [matrix.out_features for matrix in matrices]
+                products.append(AdaptedProduct(product, updates, widths) if any(updates) else product)
                 most_rows = min(most_rows, FEW_ROWS[codebook])
         return _Products(products, most_rows, norm)
+
+
+def _base(layer: nn.Module) -> nn.Module:
+    return layer.base if type(layer) is AdaptedLinear else layer
+
+
+def _update(layer: nn.Module) -> Update | None:
+    return layer.update if type(layer) is AdaptedLinear else None
 
 
 def _matrix(layer: TrellisLinear) -> Matrix:

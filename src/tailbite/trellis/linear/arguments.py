@@ -1,4 +1,4 @@
-"""The structs of product.cuh, field for field. It says what each field means."""
+"""The structs of product.cuh and low_rank.cuh, field for field. Those files say what each field means."""
 
 from typing import NamedTuple
 
@@ -35,3 +35,16 @@ class ProductArguments(NamedTuple):
     k: int
     epsilon: float
     norm_offset: float
+
+
+class UpdateArguments(NamedTuple):
+    down: Tensor | None
+    up: Tensor | None
+    rank: int
+    first_panel: int
+
+
+class UpdatesArguments(NamedTuple):
+    of: list[UpdateArguments]
+    letters: Tensor
+    helpers: int

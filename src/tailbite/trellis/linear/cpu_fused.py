@@ -63,7 +63,7 @@ def _activate(settings: Any, source: int, width: int, to: int) -> None:
 
 
 @subroutine
-def _take_input(job: Any, product: Any, row: int, to: int) -> None:
+def take_input(job: Any, product: Any, row: int, to: int) -> None:
     """One row, normed or activated, and padded with zeros."""
     width, size, kind = job[WIDTH], product[BLOCKS] * BLOCK, product[INPUT]
     x, values = pointer(job[X] + 4 * row * job[X_STRIDE], np.float32), pointer(to, np.float32)
@@ -134,7 +134,7 @@ def _kernel(codebook: str, words: int) -> Kernel:
         taken = integer(memory.ctypes.data) + 63 & -64
         inputs = taken + rows * blocks * 4 * BLOCK
         for row in range(rows if piece < count else 0):
-            _take_input(job, fields, row, taken + row * blocks * 4 * BLOCK)
+            take_input(job, fields, row, taken + row * blocks * 4 * BLOCK)
         while piece < count:
             address = _matrix_of(job, piece)
             matrix = pointer(address, np.int64)
@@ -206,10 +206,11 @@ class Product:
         """x is [rows, in_features], or twice as wide for a gate, with a dense last axis. `residual` is contiguous."""
         if x.dtype != torch.float32:
             return self(x.float(), None if residual is None else residual.float()).to(x.dtype)
-        rows, width = x.shape
-        y = x.new_empty((rows, self._width))
-        self._kernel.run(
-            self._address, x.data_ptr(), x.stride(0), rows, width // self._inputs,
-            0 if residual is None else residual.data_ptr(), y.data_ptr(), microseconds=rows * self._row_microseconds,
-        )  # fmt: skip
+        y = x.new_empty((x.shape[0], self._width))
+        self._kernel.run(*self.job(x, residual, y), microseconds=x.shape[0] * self._row_microseconds)
         return y
+
+    def job(self, x: torch.Tensor, residual: torch.Tensor | None, y: torch.Tensor) -> tuple[int, ...]:
+        """The numbers from PRODUCT to Y."""
+        (rows, width), added = x.shape, 0 if residual is None else residual.data_ptr()
+        return self._address, x.data_ptr(), x.stride(0), rows, width // self._inputs, added, y.data_ptr()

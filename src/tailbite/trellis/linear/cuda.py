@@ -5,12 +5,22 @@ from typing import NamedTuple
 
 import torch
 
+from tailbite.rowwise import kernels
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import card
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.arguments import MatrixArguments, ProductArguments
-from tailbite.trellis.linear.plan import Format, Plan, dense_kernel, fused_plan, group_rows, most_fused_rows
+from tailbite.trellis.linear.arguments import MatrixArguments, ProductArguments, UpdateArguments, UpdatesArguments
+from tailbite.trellis.linear.low_rank import Update, add_updates
+from tailbite.trellis.linear.plan import (
+    Format,
+    Plan,
+    adapted_plan,
+    dense_kernel,
+    fused_plan,
+    group_rows,
+    most_fused_rows,
+)
 
 _SCRATCH_BYTES = 512 << 20  # for decoded weights, or for the sums of the fused kernels, whatever the layer's size
 _LEAST_GROUPS = 64  # of a launch that takes only some of a mixture's groups
@@ -100,12 +110,14 @@ def fused(
     routes: Routes | None = None,
     plan: Plan | None = None,
     extra: Sequence[Matrix] = (),
+    updates: Sequence[Update | None] = (),
 ) -> torch.Tensor:
     """The outputs of up to three matrices of one rate, side by side, in one launch (three beyond four rows).
 
     x is first normed, or goes through the activation `gate`, whose inputs lie side by side in it. `residual`,
     contiguous, is added to the result. Nothing is checked here: all is aligned, and 4 divides the input's width and a
     residual's. `extra` has the matrices of the expert that the plan's format calls so, shaped as one of the stacks'.
+    `updates` are for a plan that has helpers.
     """
     rows, k, device = x.shape[0] * (routes.fan if routes else 1), matrices[0].suh.shape[-1], x.device
     if routes:
@@ -114,8 +126,7 @@ def fused(
         size = plan.tiling.rows if plan else group_rows(rows, card(device))
         groups = -(-rows // size)
     if plan is None:
-        kind = gate or ("norm" if norm else "bare")
-        form = Format(rate_of(matrices[0].trellis), codebook, x.dtype == torch.bfloat16, kind, routes is not None)
+        form = _format(x, matrices[0], codebook, norm, gate, routed=routes is not None)
         plan = fused_plan(size, groups, k, tuple(matrix.svh.shape[-1] for matrix in matrices), form, card(device))
     parts, width, panels = [], 0, 0
     for (trellis, suh, svh, bias, out_features), (blocks_end, units) in zip(matrices, plan.shares, strict=True):
@@ -141,16 +152,57 @@ def fused(
         experts=experts, places=places, fan=fan, x_stride=x.stride(0), y_stride=width, rows=rows,
         in_features=in_features, k=k, epsilon=epsilon, norm_offset=norm_offset,
     )  # fmt: skip
+    more = [_updates_arguments(updates, matrices, plan)] if plan.helpers else []
     for first in range(0, groups, at_once):
         count = min(at_once, groups - first)
         if first and experts is not None and places is not None:
             arguments = arguments._replace(experts=experts[first:], places=places[first:])
         if plan.prepare:
             plan.prepare.launch(device, (plan.tiling.rows, count, len(matrices)), arguments)
-        plan.product.launch(device, (blocks, count), arguments)
+        plan.product.launch(device, (blocks, count), arguments, *more)
         if plan.finish:
             plan.finish.launch(device, (panels * plan.tiling.rows // 8, count), arguments)
     return y
+
+
+def _format(
+    x: torch.Tensor, matrix: Matrix, codebook: str, norm: Norm | None, gate: str | Activation | None, *, routed: bool
+) -> Format:
+    kind = gate or ("norm" if norm else "bare")
+    return Format(rate_of(matrix.trellis), codebook, x.dtype == torch.bfloat16, kind, routed)
+
+
+def _updates_arguments(updates: Sequence[Update | None], matrices: Sequence[Matrix], plan: Plan) -> UpdatesArguments:
+    each, panels = [], 0
+    for update, matrix in zip(updates, matrices, strict=True):
+        down, up = update or (None, None)
+        each.append(UpdateArguments(down, up, 0 if up is None else len(up), panels))
+        panels += len(matrix.svh) // BLOCK
+    letters = matrices[0].svh.new_empty(panels * plan.tiling.rows * 2 * BLOCK, dtype=torch.float32)
+    return UpdatesArguments(each, letters, plan.helpers)
+
+
+def adapted(
+    x: torch.Tensor,
+    matrices: Sequence[Matrix],
+    codebook: str,
+    updates: Sequence[Update | None],
+    *,
+    norm: Norm | None = None,
+    gate: Activation | None = None,
+    residual: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`fused`, with an update or None for each matrix. Few rows still take one launch. For more, torch adds them."""
+    here, form = card(x.device), _format(x, matrices[0], codebook, norm, gate, routed=False)
+    widths, ranks = tuple(len(each.svh) for each in matrices), tuple(len(each.up) if each else 0 for each in updates)
+    plan = adapted_plan(group_rows(len(x), here), len(matrices[0].suh), widths, ranks, form, here)
+    y = fused(x, matrices, codebook, norm=norm, gate=gate, residual=residual, plan=plan, updates=updates)
+    if plan:
+        return y
+    if gate:
+        inputs = x.chunk(gate.inputs, 1)
+        x = kernels.gate(inputs[0].clone(), inputs[-1], gate)  # another launch may yet read x
+    return add_updates(y, kernels.rms_norm(x, norm) if norm else x, updates, [each.out_features for each in matrices])
 
 
 def decode_and_multiply(x: torch.Tensor, matrix: Matrix, codebook: str, y: torch.Tensor, *, add: bool = False) -> None:

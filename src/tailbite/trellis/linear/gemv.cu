@@ -4,8 +4,9 @@
 // activation repeated for each term: a weight costs one bit field, one multiply and, but for mul1, one mask. Under
 // mul1 the terms are bytes, and an activation keeps 16 bits as a high and a low int8 column.
 // Constants: those of product.cuh; ROUNDS, the runs of 128 inputs that one warp rotates; PASS, the panels
-// that a pass takes.
+// that a pass takes; ADAPTED, whether the matrices have low-rank updates.
 #include "runtime/mail.cuh"
+#include "trellis/linear/low_rank.cuh"
 #include "trellis/linear/product.cuh"
 
 // The inputs that a block needs are scaled to this peak, which fits int16 (with the low byte's carry) and fp16 alike.
@@ -22,6 +23,13 @@ struct Memory {
   float squares[ROWS][WARPS];
 };
 static_assert(sizeof(Memory) == SHARED_BYTES, "plan.py must agree");
+
+#if ADAPTED
+using Arguments = Adapted;
+#else
+using Arguments = Product;
+#endif
+__device__ inline const Adapted& adapted(const Product& p) { return static_cast<const Adapted&>(p); }
 
 template <bool BYTES> struct Accumulator { using type = float; };
 template <> struct Accumulator<true> { using type = int; };
@@ -122,6 +130,7 @@ struct Duty {
     if (!busy) return;
     outputs = Outputs(p, share.matrix, share.expert, panel, output_row);
     prefetch((u8*)mailbox(p) + lane_id() * 32);  // a look at a box that is not in the L2 would wait for memory
+    if (ADAPTED && share.first <= panel * share.panel_steps) prefetch_update(adapted(p), share.index, panel);
   }
 
   __device__ Mailbox* mailbox(const Product& p) const {
@@ -132,7 +141,7 @@ struct Duty {
 // A warp posts its row's sums to the block that has the panel's first unit; or it is that block, and writes outputs.
 __device__ void end_pass(const Product& p, const Share& share, const Memory& memory, const Duty& duty, int turn) {
   const int panel = duty.panel, row = duty.row;
-  float scale, offset = 0, v[4] = {};
+  float scale, offset = 0, v[4] = {}, update[4] = {};
   if (duty.busy) {
     scale = peak_of(memory, row) * (ROTATION_NORM / PEAK);
     if (NORMED) scale *= inverse_rms(p, warp_sum(lane_id() < WARPS ? memory.squares[row][lane_id()] : 0.f));
@@ -141,6 +150,7 @@ __device__ void end_pass(const Product& p, const Share& share, const Memory& mem
     for (int step = share.first_in(panel) + 2 * lane_id(); MUL1 && step < share.last_in(panel); step += 64)
       total += memory.totals[row][activation_step(share, panel, step) / 2];
     if (MUL1) offset = MUL1_OFFSET * __reduce_add_sync(ALL_LANES, total);
+    if (ADAPTED && share.first <= panel * share.panel_steps) add_update(update, adapted(p), share.index, panel, row);
   }
   __syncthreads();
   if (!duty.busy) return;
@@ -165,14 +175,15 @@ __device__ void end_pass(const Product& p, const Share& share, const Memory& mem
     UNROLL for (int i = 0; i < AT_ONCE; i++)
       if (helps(other + i)) add(v, mail[-(other + i) * ROWS].take(letters[i]));
   }
-  duty.outputs.write(v);
+  duty.outputs.write(v, ADAPTED ? update : nullptr);
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) gemv(const __grid_constant__ Product p) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) gemv(const __grid_constant__ Arguments p) {
   Memory& memory = shared_memory<Memory>();
   const int g = lane_id() / 4, t = lane_id() % 4;
   if (ROUTED && !ACTIVATED) await_previous_kernel();  // so the activated product that follows finds the routes ready
   admit_next_kernel();
+  if (ADAPTED && blockIdx.x < adapted(p).updates.helpers) return help(adapted(p));
   const Share share(p);
   if (share.idle()) return await_previous_kernel();
   WeightStream stream(share, memory.rings);

@@ -21,6 +21,8 @@ FUSED_ROWS = 128
 _HOPPER_ROWS = 32, 64, 128, 192, 256  # of a group, in gemm_hopper.cu
 _MOST_ROTATIONS = 8  # rows x runs of 128 inputs that a warp holds in registers; twice that with no gate
 _MOST_SHARERS = 8  # blocks on one panel: each four more cost a trip through the L2
+_MOST_RANKS = 128  # of an update within gemv.cu: four for each lane
+_MOST_HELPERS = 16
 
 
 def input_kind(given: Input) -> int:
@@ -37,6 +39,7 @@ class Format:
     input: Input = "bare"
     routed: bool = False
     extra: int = 0  # if not 0, the number of one more expert, which lies apart from the stacks
+    adapted: bool = False  # gemv.cu adds low-rank updates
 
     @property
     def constants(self) -> dict[str, int]:
@@ -79,6 +82,7 @@ class Plan:
     prepare: Kernel | None
     product: Kernel
     finish: Kernel | None
+    helpers: int = 0  # the first blocks, which serve low-rank updates
 
 
 def most_fused_rows(card: Card) -> int:
@@ -118,6 +122,7 @@ def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tupl
         INPUT=kind,
         ROUTED=form.routed,
         EXTRA=form.extra,
+        ADAPTED=form.adapted,
         SHARED_BYTES=shared,
     )
     product = Kernel(program, name, 32 * (tiling.warps + 4 * (name == "gemm_hopper")), shared, overlap)
@@ -176,6 +181,24 @@ def fused_plan(rows: int, groups: int, k: int, widths: tuple[int, ...], form: Fo
     units = max(units for _, units in shares)
     fitting = (_fitted(tiling, form.bits, card) for tiling in _tilings(rows, k, units, form, card))
     return plan_with(next(filter(None, fitting)), shares, form, card)
+
+
+@functools.cache
+def adapted_plan(
+    rows: int, k: int, widths: tuple[int, ...], ranks: tuple[int, ...], form: Format, card: Card
+) -> Plan | None:
+    """For one group of rows, and matrices with updates of these ranks. None unless one launch can do it all.
+
+    Helpers take processors from the product. Each gets up to eight ranks, which it should finish well before the
+    shortest product ends; but four helpers cost nothing at the usual shapes, which leave that many processors idle.
+    """
+    helpers = min(max(4, -(-sum(ranks) // 8)), sum(ranks) // 4, _MOST_HELPERS, card.processors // 2)
+    if rows > GEMV_ROWS or max(ranks) > _MOST_RANKS:
+        return None
+    others = replace(card, processors=card.processors - helpers)
+    plan = fused_plan(rows, 1, k, widths, replace(form, adapted=True), others)
+    shares = tuple((helpers + end, units) for end, units in plan.shares)
+    return replace(plan, shares=shares, helpers=helpers) if plan.tiling.kernel == "gemv" else None
 
 
 @functools.cache

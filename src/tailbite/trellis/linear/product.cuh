@@ -214,10 +214,13 @@ struct Outputs {
     if (p.residual && whole) residual = __ldcg((const uint2*)(p.residual + at));  // it comes only with aligned rows
   }
 
-  __device__ void write(float (&v)[4]) const {
+  // `more` is added to the outputs as it is, with no rotation.
+  __device__ void write(float (&v)[4], const float* more = nullptr) const {
     butterflies(v);
     UNROLL for (int i = 0; i < 4; i++)
       v[i] = v[i] * ROTATION_NORM * to_float(factors, i) + to_float(bias, i) + to_float<IN_BF16>(residual, i);
+    UNROLL for (int i = 0; i < 4; i++)
+      if (more) v[i] += more[i];
     const uint2 packed = to_pairs<IN_BF16>(v);
     if (whole) *(uint2*)to = packed;
     UNROLL for (int i = 0; i < 4; i++)
