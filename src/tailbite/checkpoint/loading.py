@@ -9,9 +9,11 @@ from torch import nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint import foreign
+from tailbite.checkpoint.adapting import apply_adapter
 from tailbite.checkpoint.assembly import read_weights
 from tailbite.checkpoint.files import INDEX, WEIGHTS, first_line
 from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.lora import Adapter
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import block_paths, stored_names
 from tailbite.checkpoint.placement import Device, DeviceMap, Placement, enclosing, place, requested
@@ -30,6 +32,7 @@ def load(
     device: Device | None = None,
     dtype: torch.dtype | None = None,
     device_map: DeviceMap | None = None,
+    lora: str | os.PathLike[str] | Adapter | None = None,
 ) -> PreTrainedModel:
     """A transformers model for inference, from a folder or a hub id (`owner/name` or `owner/name@revision`).
 
@@ -38,6 +41,8 @@ def load(
 
     `device_map` spreads the blocks, and so their cache: over all GPUs ("auto"), over a list of devices by their free
     memory, or as a dictionary from blocks' names to devices says, with "" for all the rest.
+
+    `lora` is the folder or hub id of a LoRA adapter, as peft saves it.
     """
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
@@ -47,7 +52,8 @@ def load(
     check_format(checkpoint)
     if dtype == torch.float32 and on_gpu and checkpoint.is_exl3:
         raise UnsupportedError("EXL3 weights run in fp16 or bf16 on a GPU; choose one of them as dtype")
-    return load_checkpoint(checkpoint, request, dtype or _default_dtype(checkpoint.config, on_gpu))
+    adapter = lora if lora is None or isinstance(lora, Adapter) else Adapter(lora, checkpoint.config)
+    return load_checkpoint(checkpoint, request, dtype or _default_dtype(checkpoint.config, on_gpu), adapter)
 
 
 def check_format(checkpoint: Checkpoint) -> None:
@@ -85,7 +91,10 @@ def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
 
 
 def load_checkpoint(
-    checkpoint: Checkpoint, where: torch.device | list[torch.device] | dict[str, torch.device], dtype: torch.dtype
+    checkpoint: Checkpoint,
+    where: torch.device | list[torch.device] | dict[str, torch.device],
+    dtype: torch.dtype,
+    adapter: Adapter | None = None,
 ) -> PreTrainedModel:
     request, what = [where] if isinstance(where, torch.device) else where, f"the weights of {checkpoint.folder}"
     undivided = isinstance(request, list) and len(request) == 1
@@ -95,13 +104,15 @@ def load_checkpoint(
     try:
         model = _load_exl3(checkpoint, placement, dtype) if checkpoint.is_exl3 else _load_unpacked(checkpoint, dtype)
         placement.apply(model)
+        if adapter:
+            apply_adapter(model, adapter, dtype)
     except torch.OutOfMemoryError as error:  # the allocator rounds sizes up, and other programs take memory too
         raise CapacityError(
             f"{what} need {sum(sizes.values()) / 1e9:,.2f} GB, and a GPU filled up while they were loaded; "
             "free its memory, or use a smaller model or fewer bits"
         ) from error
-    if adapter := foreign.unread_adapter(checkpoint.folder):
-        logging.getLogger(__name__).warning(adapter)
+    if not adapter and (unread := foreign.unread_adapter(checkpoint.folder)):
+        logging.getLogger(__name__).warning(unread)
     model.name_or_path = str(checkpoint.folder.absolute())
     model.generation_config = generation or model.generation_config
     if stop:
