@@ -13,6 +13,7 @@ from tailbite.bench import (
     experts,
     generate,
     loading,
+    lora,
     serving,
     trellis,
 )
@@ -26,6 +27,7 @@ SUITES: dict[str, Callable[[torch.device], Iterator[Result]]] = {
     "prefill": attention.prefill,
     "cache": attention.cache,
     "generate": generate.generate,
+    "lora": lora.lora,
     "engine": engine.engine,
     "loading": loading.loading,
     "convert": convert.convert,

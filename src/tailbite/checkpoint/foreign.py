@@ -16,7 +16,7 @@ _PICKLED = "pickled weights; only safetensors weights are read, so get or save t
 _OTHER_WEIGHTS = {
     "*.gguf": f"GGUF, the format of llama.cpp, which is not read; {_MEND}",
     "output*.safetensors": f"usually EXL2, the format of ExLlamaV2, which is not read; {_MEND}",
-    "adapter_*": "part of a LoRA adapter, not of a whole model; merge the adapter into its base model first",
+    "adapter_*": "part of a LoRA adapter, not of a whole model; give its base model, and it as --lora or lora=",
     "consolidated*.safetensors": "in Mistral's own format; get the edition for transformers",
     "pytorch_model*.bin": _PICKLED,
     "*.pt": _PICKLED,
@@ -73,7 +73,7 @@ def unread_adapter(folder: Path) -> str | None:
     if names := sorted(file.name for file in (*folder.glob("adapter_config.json"), *folder.glob("adapter_model.*"))):
         return (
             f"the adapter in {folder} ({', '.join(names)}) is not applied, and the base model is used; to use the "
-            "adapter, merge it into the model first"
+            "adapter, give that folder as --lora or lora= too, or merge it into the model before converting"
         )
     return None
 

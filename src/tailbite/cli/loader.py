@@ -14,6 +14,7 @@ class Loader:
     def __init__(self, model: str, loading: Loading) -> None:
         from tailbite.cache.formats import parse_bits
         from tailbite.checkpoint.folder import Checkpoint
+        from tailbite.checkpoint.lora import Adapter
         from tailbite.checkpoint.placement import requested
 
         self._loading = loading
@@ -22,9 +23,11 @@ class Loader:
         requested(loading.device, loading.device_map)
         self.checkpoint = Checkpoint(model)
         self.config = self.checkpoint.config  # an unsupported architecture is named before its tokenizer fails
+        self._adapter = None if loading.lora is None else Adapter(loading.lora, self.config)
         self.tokenizer = self.checkpoint.tokenizer()
 
     def load(self) -> "PreTrainedModel":
         from tailbite.checkpoint.loading import load
 
-        return load(self.checkpoint, device=self._loading.device, device_map=self._loading.device_map)
+        loading = self._loading
+        return load(self.checkpoint, device=loading.device, device_map=loading.device_map, lora=self._adapter)

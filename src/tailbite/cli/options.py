@@ -35,10 +35,13 @@ Thinking = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class Loading:
-    """Where a model runs, and its cache."""
+    """Where a model runs, its adapter and its cache."""
 
     device: Device = None
     device_map: DeviceMap = None
+    lora: Annotated[
+        str | None, typer.Option(metavar="ADAPTER", help="A LoRA adapter as peft saves it: a folder or a hub id.")
+    ] = None
     cache_bits: CacheBits = None
     cache_tokens: Annotated[int | None, typer.Option(min=1, help="Fix the paged cache at this many tokens.")] = None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from tailbite.checkpoint.adapting import adapted_tower
 from tailbite.checkpoint.towers import StoredTower, image_processor, source_of
 from tailbite.errors import InputError, UnsupportedError
 
@@ -87,7 +88,8 @@ class _Qwen(Vision):
 
     @cached_property
     def _tower(self) -> nn.Module:
-        return self._stored.read(self._model.device) if self._stored else self._model.base_model.visual
+        model = self._model
+        return adapted_tower(model, self._stored.read(model.device)) if self._stored else model.base_model.visual
 
 
 class _Gemma3(Vision):

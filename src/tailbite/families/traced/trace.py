@@ -15,6 +15,7 @@ from tailbite.families.attention_hook import NewTokens, PagedOffset
 from tailbite.families.parts import NotFused
 from tailbite.families.probes import noise, stand_in
 from tailbite.trellis.embedding import TrellisEmbedding
+from tailbite.trellis.linear.low_rank import AdaptedEmbedding
 
 TOKENS = 2
 
@@ -65,7 +66,7 @@ class Trace:
         def answer(x: Tensor) -> Tensor:
             if path in self.calls:
                 raise NotFused(f"{path} is called twice")
-            if isinstance(module, nn.Embedding | TrellisEmbedding):
+            if isinstance(module, nn.Embedding | TrellisEmbedding | AdaptedEmbedding):
                 shape = (*x.shape, module.embedding_dim)
             else:
                 shape = (*x.shape[:-1], getattr(module, "out_features", x.shape[-1]))
