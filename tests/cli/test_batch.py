@@ -96,6 +96,7 @@ def test_a_line_that_fails_while_running_spares_the_others(command, tmp_path, li
     ("row", "message"),
     [
         (b'{"prompt": "a",}', "not valid JSON"),
+        (b"[", "one whole object on each line"),
         (b'{"prompt": "\xe9"}', "UTF-8"),
         (b'{"prompt": "a", "temperature": NaN}', "NaN"),
         (b"[" * 100_000, "nested too deeply"),

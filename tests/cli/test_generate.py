@@ -22,6 +22,13 @@ def test_files_follow_the_prompt(command, original, prompts, tmp_path, monkeypat
     assert prompts == ["a\nb\n", "Compare:\n\na\nb\n\npiped"]
 
 
+def test_a_files_outer_blank_lines_do_not_change_the_message(command, original, prompts, tmp_path):
+    for content in b" a\n b", b"\r\n a\r\n b\r\n \r\n":
+        (tmp_path / "text").write_bytes(content)
+        command("generate", original, "--file", tmp_path / "text", "--max-new-tokens", 1)
+    assert prompts[0] == prompts[1] and " a\n b" in prompts[0]
+
+
 def test_standard_input_is_read_only_where_a_dash_asks(command, original, monkeypatch):
     monkeypatch.setattr("sys.stdin", piped := io.StringIO("not for this command"))
     assert command("generate", original, "--prompt", "Hi", "--max-new-tokens", 1)[0] == 0

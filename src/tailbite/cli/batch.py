@@ -107,7 +107,11 @@ def _check(
 
 def _keys(line: _Line) -> dict[str, Any]:
     """Those that are null are left out."""
-    given = parse_json(checked_text(line.text, "it"), "it")
+    text = checked_text(line.text, "it")
+    try:
+        given = parse_json(text, "it")
+    except InputError as error:
+        raise InputError(f"{error}; write one whole object on each line") from None
     if not isinstance(given, dict):
         raise InputError('it must be an object such as {"prompt": "Hi"}')
     if unknown := given.keys() - _KEYS:

@@ -57,7 +57,7 @@ def generate(
         options["json_schema"] = _schema(json_schema)
     question = Question(system=system, images=images or [], raw=raw, options=options)
     if batch is None:
-        question = replace(question, prompt=_joined(prompt, files or []))
+        question = replace(question, prompt=_joined(prompt, files or [], raw))
         _answer(Session(model, loading), question)
     else:
         from tailbite.cli.batch import answer_batch
@@ -72,12 +72,13 @@ def _schema(source: str) -> object:
     return schema
 
 
-def _joined(prompt: str | None, files: list[str]) -> str:
+def _joined(prompt: str | None, files: list[str], raw: bool) -> str:
     """An empty file is refused, as it is what a failed program leaves in a pipe."""
     text = read_text(prompt) if prompt == STANDARD_INPUT else prompt
     for file in files:
         if not (more := read_text(file)).strip():
             raise InputError(f"{shown(file)} is empty; give the text to answer")
+        more = more if raw else more.rstrip().lstrip("\n")  # editors differ in how they end a file
         text = checked_text(text.rstrip("\n") + "\n\n" + more, "the prompt") if text else more
     return text or ""
 
