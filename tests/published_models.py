@@ -19,6 +19,8 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tailbite.checkpoint.folder import Checkpoint
+
 HIDDEN, EXPERTS, WINDOW = 128, 4, 48
 SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 TEXT = dict(
@@ -781,3 +783,11 @@ def write(name, folder, seed=0, plain=False):
     for file, content in (files | spec["files"]).items():
         (folder / file).write_text(json.dumps(content, indent=2))
     return folder
+
+
+def original(name, folder, seed=0):
+    """The same weights, decoded by the writer and run by transformers in fp32."""
+    auto = "AutoModelForImageTextToText" if name in ("mistral3", "qwen3_vl") else "AutoModelForCausalLM"
+    write(name, folder, seed, plain=True)
+    config = Checkpoint(folder).config if name == "minimax_m2" else None  # transformers 5.17 ignores its rotary_dim
+    return getattr(transformers, auto).from_pretrained(folder, config=config, dtype=torch.float32).requires_grad_(False)

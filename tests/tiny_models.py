@@ -14,7 +14,6 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<s>{{ message.role }}\n{{ message.content }}</s>\n{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
-HYBRIDS = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 _DELTA_RULE = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,

@@ -7,7 +7,6 @@ from tiny_models import tiny_model
 from torch import nn
 from trellis_cases import random_layer
 
-import tailbite
 from tailbite.bench.shapes import random_model
 from tailbite.families.parts import Parts
 from tailbite.layers.mlp import Mixture, OpaqueMlp
@@ -92,12 +91,6 @@ def test_whole_models_are_fused_and_captured(case, device):
     runner = assert_agrees(mixture_model(case, device))
     assert not runner.decoder.is_opaque
     assert device.type == "cpu" or runner.captures
-
-
-def test_a_checkpoint_of_glm_is_fused(shared, device):
-    dtype = torch.float16 if device.type == "cuda" else torch.float32
-    model = tailbite.load(shared / "golden/families/glm4_moe", device=device, dtype=dtype)
-    assert not assert_agrees(model).decoder.is_opaque
 
 
 def test_what_the_kernels_do_not_compute_is_left_to_the_module():

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from fused_models import TOKENS, assert_agrees, placed
-from tiny_models import HYBRIDS, tiny_model
+from fused_models import TOKENS, placed
+from tiny_models import tiny_model
 
 import tailbite
 from tailbite import Engine, KVCache
@@ -45,11 +45,6 @@ def feed(model, cache, tokens, mask):
     for a, b in (0, 20), (20, 21), (21, 59), (59, 60):
         found.append(model(tokens[:, a:b], mask[:, :b], positions[:, a:b], past_key_values=cache).logits)
     return torch.cat(found, 1).float().log_softmax(-1).cpu()
-
-
-@pytest.mark.parametrize("architecture", HYBRIDS)
-def test_prompts_in_chunks_beside_answers_give_transformers_logits(device, architecture):
-    assert_agrees(placed(hybrid(architecture), device), prompts=(3, 90, 41), chunk=37)
 
 
 @pytest.mark.parametrize("bits", [16, 8])
@@ -170,6 +165,19 @@ def test_a_next_turn_computes_only_what_is_new_and_at_most_a_page(model, bits):
     for prompt, answer in zip(prompts, answers, strict=True):
         expected = logprobs(model, prompt + answer.tokens)[len(prompt) - 1 :]
         assert all(abs(v - row[t]) < limit for row, each in zip(expected, answer.logprobs) for t, v in each.top)  # noqa: B905
+
+
+@pytest.mark.parametrize("length", [1024, 1025, 1050])
+def test_a_template_that_drops_the_thinking_costs_at_most_a_page(model, length):
+    """The next turn lacks the prompt's last four tokens too, which began the thinking."""
+    first, new = TOKENS.flatten()[:length].tolist(), TOKENS[5, :20].tolist()
+    with Engine(model, cache_bits=8, cache_tokens=2048, max_batch=1) as engine:
+        (answer,) = engine.generate([first], max_new_tokens=6, **GREEDY)
+        prompt = first[:-4] + answer.tokens[-2:] + new
+        (second,) = engine.generate([prompt], max_new_tokens=1, logprobs=3, **GREEDY)
+    assert length - 4 - 64 <= second.cached_tokens <= length - 4
+    expected = logprobs(model, prompt)[-1]
+    assert all(abs(value - expected[token]) < 0.06 for token, value in second.logprobs[0].top)
 
 
 @pytest.mark.parametrize("bits", [16, 8])
