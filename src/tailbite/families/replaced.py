@@ -15,7 +15,6 @@ from tailbite.layers.block import Mixer
 from tailbite.layers.linear import Columns, Linear, joined
 from tailbite.layers.norm import Norm
 from tailbite.memory.needs import Needs
-from tailbite.rowwise.reference import ACTIVATIONS
 
 
 class Place(NamedTuple):
@@ -41,8 +40,7 @@ class _CalledLinear(Linear):
     def __call__(self, columns: Columns, *, norm: Norm | None = None, residual: Tensor | None = None) -> Columns:
         x = norm(joined(columns)) if norm else joined(columns)
         if self.gate:
-            first, second = x.chunk(2, 1)
-            x = ACTIVATIONS[self.gate](first) * second
+            x = self.gate(*x.chunk(self.gate.inputs, 1))
         outputs = [self._call(module, x) for module in self._called]
         return outputs if residual is None else [joined(outputs) + residual]
 
