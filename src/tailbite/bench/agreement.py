@@ -30,7 +30,8 @@ def error_of_whole(name: str, model: PreTrainedModel) -> float:
 def error_by_block(name: str, model: PreTrainedModel) -> float:
     """The largest of what a block adds to the model's own input for it, or of the logits, at the median token.
 
-    Rounding sends some tokens of a mixture to another expert, after which two whole passes would drift apart.
+    Rounding sends some tokens of a mixture to another expert, after which two whole passes would drift apart. And in
+    the logits of a random Gemma, its scaled embedding would hide a wrong block.
     """
     tokens, decoder = _tokens(model, 16), fused(model)
     inputs, logits = _own_pass(model, tokens)

@@ -44,7 +44,8 @@ class Subject(NamedTuple):
     @classmethod
     def of(cls, name: str, device: torch.device) -> "Subject":
         model = random_model(shape_config(name), device)
-        return cls(name, model, (error_by_block if _experts(model) else error_of_whole)(name, model))
+        by_block = _experts(model) or hasattr(model.get_input_embeddings(), "embed_scale")
+        return cls(name, model, (error_by_block if by_block else error_of_whole)(name, model))
 
     def rivals(self, batch: int, length: int, tokens: int) -> tuple[Rival, ...]:
         speed = _RECORDED.get(self.name, {}).get((batch, length))
