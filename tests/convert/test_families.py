@@ -1,17 +1,14 @@
-"""Each family converts from its published form into the tensors that ExLlamaV3 writes for it."""
+"""What is unusual in converting some families. `families/test_published.py` converts them all."""
 
 import json
-import re
-from pathlib import Path
 
 import published_models
 import pytest
 import torch
+from published_models import original
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import tailbite
-from tailbite.checkpoint.files import DTYPES
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert.blocks import BlockRunner
 from tailbite.convert.effort import EFFORTS
@@ -23,62 +20,15 @@ from tailbite.errors import TailbiteError
 
 TOKENS = torch.randint(3, 260, (1, 64), generator=torch.Generator().manual_seed(0))
 CPU = torch.device("cpu")
-TOWER = re.compile("vis(ion|ual)|projector")
-FAMILIES = [name for name in published_models.FAMILIES if name != "glm_moe_dsa"]
-# What ExLlamaV3 drops and we keep.
-KEPT = {
-    "qwen3_next": r"mtp\.",
-    "glm4_moe": r"model\.layers\.2\.",
-    "minimax_m2": r".*\.e_score_correction_bias",
-}
-
-
-def recorded(family):
-    """Each tensor's type and shape."""
-    tensors = {}
-    for line in Path(__file__).with_name("exllamav3_tensors.txt").read_text().splitlines():
-        own, module, *entries = line.split()
-        for suffix, code, shape in (entry.split(":") for entry in entries if own == family):
-            tensors[f"{module}.{suffix}".rstrip(".")] = DTYPES[code], [int(size) for size in shape.split("x") if size]
-    return tensors
-
-
-def whatever_the_rate(tensors):
-    return {name: (kind, shape[: 2 if name.endswith(".trellis") else None]) for name, (kind, shape) in tensors.items()}
 
 
 def published(family, folder):
     return published_models.write(family, folder)
 
 
-def original(family, folder):
-    """The same weights, decoded by the writer and run by transformers."""
-    auto = AutoModelForImageTextToText if family in ("mistral3", "qwen3_vl") else AutoModelForCausalLM
-    published_models.write(family, folder, plain=True)
-    config = Checkpoint(folder).config if family == "minimax_m2" else None  # transformers 5.17 ignores its rotary_dim
-    return auto.from_pretrained(folder, config=config, dtype=torch.float32).requires_grad_(False)
-
-
 def error(folder, model):
     expected, found = model(TOKENS).logits, tailbite.load(folder, device="cpu")(TOKENS).logits
     return float((found - expected).norm() / expected.norm())
-
-
-@pytest.mark.filterwarnings("error:.*left out", "error:tailbite will run")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_tensors_are_exllamav3s_and_the_logits_the_sources(tmp_path, device, family):
-    source = published(family, tmp_path / "source")
-    folder = tailbite.quantize(source, tmp_path / "out", bits=8, head_bits=8, effort="fast", device=device).folder
-    before, after, expected = Checkpoint(source).tensors, Checkpoint(folder).tensors, recorded(family)
-    found = {name: (meta.dtype, list(meta.shape)) for name, meta in after.meta.items() if not TOWER.search(name)}
-    kept = [found.pop(name) for name in list(found) if family in KEPT and re.match(KEPT[family], name)]
-    assert bool(kept) == (family in KEPT)
-    for name in (name for name in expected if name.endswith(".ffn.gate.bias")):  # which ExLlamaV3 rounds to fp16
-        expected[name] = torch.float32, expected[name][1]
-    assert whatever_the_rate(found) == whatever_the_rate(expected)
-    exact = [name for name in before if TOWER.search(name) or re.search(r"A_log|e_score|hc_|tid2eid", name)]
-    assert all(torch.equal(before[name], after[name]) for name in exact)
-    assert error(folder, original(family, tmp_path / "plain")) < 0.025
 
 
 @pytest.mark.parametrize("family", ["gemma4_moe", "gpt_oss", "deepseek_v4", "nemotron_h"])
@@ -141,20 +91,6 @@ def test_the_small_gemma_4_models_are_refused(tmp_path, field):
     config["text_config"][field] = 1
     file.write_text(json.dumps(config))
     assert_refused_early(file.parent, field)
-
-
-@pytest.mark.filterwarnings("error:.*left out", "error:tailbite will run")
-def test_glm_5_converts_with_its_shared_indexer_and_its_draft_layer(tmp_path, device):
-    """ExLlamaV3's files of it were not recorded, so it is held to those of GLM-4.7-Flash, which has its shapes."""
-    source = published("glm_moe_dsa", tmp_path / "source")
-    folder = tailbite.quantize(source, tmp_path / "out", bits=8, head_bits=8, effort="fast", device=device).folder
-    found = {name: (meta.dtype, list(meta.shape)) for name, meta in Checkpoint(folder).tensors.meta.items()}
-    indexer = {name: found.pop(name) for name in list(found) if ".indexer." in name}
-    assert whatever_the_rate(found) == whatever_the_rate(recorded("glm4_moe_lite"))
-    for block in (0, 2):
-        own = {name.partition(".indexer.")[2]: kind for name, (kind, _) in indexer.items() if f".{block}." in name}
-        assert own["wk.weight"] == own["weights_proj.weight"] == torch.float16 and "wq_b.trellis" in own
-    assert error(folder, original("glm_moe_dsa", tmp_path / "plain")) < 0.025
 
 
 def test_blocks_that_share_an_indexer_run_apart_as_they_do_together(tmp_path):

@@ -17,14 +17,14 @@ from transformers import PreTrainedConfig
 
 from tailbite.bench.results import Result
 from tailbite.bench.shapes import BITS, CODEBOOK, HEAD_BITS, shape_config
-from tailbite.checkpoint.experts import expert_paths
+from tailbite.checkpoint.experts import form_of
 from tailbite.checkpoint.files import as_bytes
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import load
 from tailbite.checkpoint.naming import EXPERT_PROJECTIONS
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.convert.output.shards import header_of
-from tailbite.errors import CapacityError, TailbiteError
+from tailbite.errors import CapacityError, InputError, TailbiteError
 from tailbite.runtime.device import free_bytes
 from tailbite.trellis.format.packing import TILE
 from tailbite.trellis.format.rotation import padded
@@ -44,24 +44,30 @@ def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
 def stored_tensors(config: PreTrainedConfig) -> dict[str, torch.Tensor]:
     """The meta tensors of a model's EXL3 checkpoint."""
     model = empty_model(config, torch.float16)
-    tensors = dict(model.state_dict())
+    if tables := [name for name, meta in model.state_dict().items() if not meta.is_floating_point()]:
+        raise InputError(f"noise cannot stand for {tables[0]}, so this shape serves only the suite generate")
+    tensors = {name: meta.half() for name, meta in model.state_dict().items()}
 
-    def pack(key: str, inputs: int, outputs: int, bits: int) -> None:
+    def pack(key: str, inputs: int, outputs: int, bits: int, biased: bool) -> None:
         k, n = padded(inputs), padded(outputs)
         tensors[f"{key}.trellis"] = _meta(torch.int16, k // TILE, n // TILE, bits * TILE)
         tensors[f"{key}.suh"], tensors[f"{key}.svh"] = _meta(torch.float16, k), _meta(torch.float16, n)
         tensors[f"{key}.{CODEBOOK}"] = _meta(torch.int32)
+        if biased:
+            tensors[f"{key}.bias"] = _meta(torch.float16, n)
 
     for path, module in model.named_modules():
         if isinstance(module, nn.Linear):
             outputs, inputs = tensors.pop(f"{path}.weight").shape
-            pack(path, inputs, outputs, HEAD_BITS if module is model.get_output_embeddings() else BITS)
-    for path in expert_paths(model):
-        del tensors[f"{path}.gate_up_proj"]
-        count, hidden, inner = tensors.pop(f"{path}.down_proj").shape
-        for number in range(count):
-            for name, sizes in zip(EXPERT_PROJECTIONS[0], [(hidden, inner)] * 2 + [(inner, hidden)], strict=True):
-                pack(f"{path}.{number}.{name}", *sizes, BITS)
+            bits = HEAD_BITS if module is model.get_output_embeddings() else BITS
+            pack(path, inputs, outputs, bits, module.bias is not None)
+        elif form := form_of(module):
+            for name, _ in module.named_parameters():
+                del tensors[f"{path}.{name}"]
+            all_sizes = [(form.hidden, form.inner)] * 2 + [(form.inner, form.hidden)]
+            for number in range(form.members):
+                for name, sizes in zip(EXPERT_PROJECTIONS[0], all_sizes, strict=True):
+                    pack(f"{path}.{number}.{name}", *sizes, BITS, form.has_bias)
     return tensors
 
 
