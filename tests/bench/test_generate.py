@@ -2,12 +2,13 @@ import pytest
 import torch
 
 import tailbite
-from tailbite.bench import engine, generate, shapes
+from tailbite.bench import engine, generate, loading, shapes
 from tailbite.bench.agreement import error_by_block
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.mlp import Mixture
 
+MIXTURES = ("qwen3.5-35b-a3b", "gemma-4-26b-a4b", "gpt-oss-20b", "glm-4.7-flash")
 FEWER = {"num_experts": 10, "num_local_experts": 6, "n_routed_experts": 6, "moe_intermediate_size": 128}
 
 
@@ -42,14 +43,18 @@ def test_wrong_logits_stop_the_suite(small, monkeypatch):
         next(generate.generate(torch.device("cpu"), ["small"]))
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-35b-a3b", "gemma-4-26b-a4b", "gpt-oss-20b"])
-def test_a_mixture_is_checked_block_by_block(device, monkeypatch, name):
+def shrink(monkeypatch, name):
     architecture, (_, _, _, _, _, size, *_), others = shapes.SHAPES[name]
     fewer = {field: small for field, small in FEWER.items() if field in others}
     monkeypatch.setitem(shapes.SHAPES, name, (architecture, (4, 128, 128, 2, 2, size, 256, 512), others | fewer))
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_mixture_is_checked_block_by_block(device, monkeypatch, name):
+    shrink(monkeypatch, name)
     subject = generate.Subject.of(name, device)
     assert subject.error < (2e-3 if device.type == "cpu" else 0.05)
-    usual, experts = Mixture.__call__, generate._experts(subject.model)[2]
+    usual, experts = Mixture.__call__, generate._experts(subject.model.model.layers[2])[0]
 
     def faulty(self, x, step, **others):
         return usual(self, x, step, **others) * (-1 if self.experts is experts and not step.shape.prompts else 1)
@@ -57,6 +62,13 @@ def test_a_mixture_is_checked_block_by_block(device, monkeypatch, name):
     monkeypatch.setattr(Mixture, "__call__", faulty)
     with pytest.raises(tailbite.TailbiteError, match=f"block 2 of {name} is wrong"):
         error_by_block(name, subject.model)
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_mixtures_random_checkpoint_loads(monkeypatch, name):
+    shrink(monkeypatch, name)
+    (result,) = loading.loading(torch.device("cpu"), [name])
+    assert result.case.startswith(name) and result.microseconds > 0
 
 
 def test_shapes_that_are_unknown_or_too_large_are_refused(monkeypatch):

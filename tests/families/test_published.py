@@ -39,7 +39,8 @@ def test_a_family_converts_loads_and_runs(tmp_path, monkeypatch, device, family)
     oracle, model = tailbite.load(folder, device="cpu"), tailbite.load(folder, device=device)
     expected = oracle(text, use_cache=False).logits
     unpacked = published_models.original(family, tmp_path / "plain", SEED)
-    assert (rounding := error(expected, unpacked(text, use_cache=False).logits)) < 0.025
+    rounding = error(expected, unpacked(text, use_cache=False).logits)
+    assert rounding < 0.025
     limit = 1e-3 if model.dtype == torch.float32 else 0.015
     if always_fp8 := family == "deepseek_v4":  # its own tests round transformers' keys too, and are tighter
         limit += WIDTHS["fp8"] * rounding
