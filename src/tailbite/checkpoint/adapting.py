@@ -72,7 +72,8 @@ def _replace_parameters(model: nn.Module, fit: Fit, dtype: torch.dtype) -> None:
             module._buffers = {name: buffer.to(device, dtype) for name, buffer in module.named_buffers()}
             model.set_submodule(path, module)
         for leaf, name in names.items():
-            tensor, old = _cast(fit.tensors[name], fit, name, device, dtype), module.get_parameter(leaf)
+            old = module.get_parameter(leaf)
+            tensor = _cast(fit.tensors[name], fit, name, device, dtype if old.is_meta else old.dtype)
             if ".base_layer." in name and not old.is_meta:
                 old.data = tensor  # as in peft, a weight that is tied to it follows
             elif old.is_meta or not torch.equal(old, tensor):
@@ -87,6 +88,7 @@ def _adapted(module: Any, fit: Fit, path: str, first: int, width: int, dtype: to
             first += outputs
         return module
     own, device, downs, ups = fit.modules[path], device_of(module), [], []
+    dtype = module.weight.dtype if "weight" in module._parameters else dtype  # some models keep a layer in fp32
     factor = embedding_scale(own) if isinstance(own, nn.Embedding) else None
     for a, b, scale, rows, start in fit.pieces[path]:
         before, after = start - first, first + width - (start + rows.stop - rows.start)

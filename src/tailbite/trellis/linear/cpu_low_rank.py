@@ -81,7 +81,7 @@ class AdaptedProduct:
     """`product`, with an update or None for each of its matrices, whose outputs have `widths`."""
 
     def __init__(self, product: Product, updates: Sequence[Update | None], widths: Sequence[int]) -> None:
-        updates = [update and Update(update.down.float(), update.up.float()) for update in updates]
+        updates = [update and update.to(torch.float32) for update in updates]
         downs, table, first_column = array("q"), array("q"), 0
         for update, width in zip(updates, widths, strict=True):
             if update:

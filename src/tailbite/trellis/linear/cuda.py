@@ -196,6 +196,7 @@ def adapted(
     here, form = card(x.device), _format(x, matrices[0], codebook, norm, gate, routed=False)
     widths, ranks = tuple(len(each.svh) for each in matrices), tuple(len(each.up) if each else 0 for each in updates)
     plan = adapted_plan(group_rows(len(x), here), len(matrices[0].suh), widths, ranks, form, here)
+    updates = [update and update.to(x.dtype) for update in updates]
     y = fused(x, matrices, codebook, norm=norm, gate=gate, residual=residual, plan=plan, updates=updates)
     if plan:
         return y

@@ -13,17 +13,21 @@ RANK_MULTIPLE = 4
 
 
 class Update(NamedTuple):
-    """Adds (x down^T) up to a layer's outputs. Both are contiguous and of the type of x, and are padded with zeros."""
+    """Adds (x down^T) up to a layer's outputs. Both are contiguous and of one type, and are padded with zeros."""
 
     down: Tensor  # [a multiple of RANK_MULTIPLE, in_features]
     up: Tensor  # [the same, out_features padded as a packed layer's are]
+
+    def to(self, dtype: torch.dtype) -> "Update":
+        return self if self.down.dtype == dtype else Update(self.down.to(dtype), self.up.to(dtype))
 
 
 def add_updates(y: Tensor, x: Tensor, updates: Sequence[Update | None], widths: Sequence[int]) -> Tensor:
     """y holds, side by side, the outputs of layers so wide for the rows x. It is written over."""
     for update, out in zip(updates, y.split(list(widths), 1), strict=True):
         if update:
-            out.addmm_(x @ update.down.T, update.up[:, : out.shape[1]])
+            down, up = update.to(x.dtype)
+            out.addmm_(x @ down.T, up[:, : out.shape[1]])
     return y
 
 
@@ -53,8 +57,9 @@ class AdaptedLinear(nn.Module):
         return self.down[:0]
 
     def forward(self, x: Tensor) -> Tensor:
-        y, inner = self.base(x), functional.linear(x, self.down).view(-1, len(self.down))
-        return torch.addmm(y.reshape(-1, self.out_features), inner, self.up[:, : self.out_features]).view(y.shape)
+        y, (down, up) = self.base(x), self.update.to(x.dtype)
+        inner = functional.linear(x, down).reshape(-1, len(down))
+        return torch.addmm(y.reshape(-1, self.out_features), inner, up[:, : self.out_features]).view(y.shape)
 
     def extra_repr(self) -> str:
         return f"rank={len(self.down)}"
