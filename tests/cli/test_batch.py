@@ -49,6 +49,18 @@ def test_results_name_their_lines_as_people_save_them(command, tmp_path, monkeyp
     assert "2 prompts (1 cut short)" in err
 
 
+@pytest.mark.parametrize("to_file", [True, False])
+def test_a_bar_is_drawn_only_where_results_cannot_run_into_it(command, tmp_path, lines, monkeypatch, to_file):
+    write_scripted(tmp_path, "!", "A", "</s>")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("sys.stderr", screen := type("Terminal", (io.StringIO,), {"isatty": lambda _: True})())
+    with (tmp_path / "out").open("w") as file:
+        monkeypatch.setattr("sys.stdout", file if to_file else io.StringIO())
+        assert command("generate", tmp_path, *lines(*[{"prompt": "a"}] * 3))[0] == 0
+    assert ("\x1b[" in screen.getvalue()) == to_file
+    assert len(results((tmp_path / "out").read_text())) == 3 * to_file
+
+
 def test_one_seed_repeats_the_batch_but_not_a_line(command, original, lines):
     arguments = "generate", original, *lines(*[{"prompt": "Hi"}] * 3), "--temperature", 1, "--seed", 0
     first, second = (command(*arguments, "--max-new-tokens", 6)[1] for _ in range(2))

@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import os
+import stat
 import sys
 import tempfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import partial
 from time import monotonic
@@ -48,21 +51,27 @@ def answer_batch(session: Session, source: str, usual: Question, max_batch: int)
     whole_number("--max-batch", max_batch, 1, MOST_BATCH)
     prompt, options = usual.for_engine(session.tokenizer)
     session.check(prompt, options | {"max_new_tokens": None})  # no line is blamed for the command's own fault
+    meter = Meter(bar=_results_go_to_a_file())
     # The lines are read twice and never held, and a pipe can be read only once.
-    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as copy, Meter() as meter:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as copy, meter:
         total = _copy(source, copy)
         _check(session, source, _lines(copy), usual, lambda done: meter.show("Checking", done, total))
         with session.start(min(max_batch, total)):
             run = _Run(session, usual, 2 * max_batch)  # so that the engine always has a next line at hand
-            # On one terminal a bar would run into the results, which then show the progress themselves.
-            progress = (lambda _: None) if sys.stdout.isatty() else lambda done: meter.show("Answering", done, total)
             start = monotonic()
-            asyncio.run(run.answer_all(_lines(copy), progress))
+            asyncio.run(run.answer_all(_lines(copy), lambda done: meter.show("Answering", done, total)))
             speed = f"{run.new_tokens} new tokens at {run.new_tokens / max(monotonic() - start, 1e-3):.1f} tokens/s"
             cut = f" ({run.endings['length']} cut short)" if run.endings["length"] else ""
             note(f"{total} prompts{cut}; {speed}; {session.memory()}")
     if failed := run.endings["error"]:
         raise TailbiteError(f'{failed} of {total} prompts failed; the "error" of each result says why')
+
+
+def _results_go_to_a_file() -> bool:
+    """Otherwise they may reach the terminal, even through a pipe, and a bar would run into them."""
+    with suppress(OSError):
+        return stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode)
+    return False
 
 
 def _copy(source: str, copy: IO[str]) -> int:

@@ -12,9 +12,9 @@ from tailbite.cli.output import note
 class Meter:
     """A bar on a terminal; in a log, a line every tenth of a long stage. A long stage leaves a line with its time."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, bar: bool = True) -> None:
         self._console = Console(stderr=True)
-        self._is_live = sys.stderr.isatty() and self._console.is_interactive
+        self._is_live = bar and sys.stderr.isatty() and self._console.is_interactive
         self._bar: Progress | None = None
         self._stage = ""
         self._started = self._shown = monotonic()
