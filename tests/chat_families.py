@@ -59,14 +59,18 @@ FAMILIES = {
         rule=_FIRST,
     ),
     "glm4.5": Family(
-        "<tool_call>{{ f.name }}\n" + _each("<arg_key>{{ k }}</arg_key>\n<arg_value>" + _VALUE + "</arg_value>\n") + "</tool_call>",
+        "<tool_call>{{ f.name }}\n"
+        + _each("<arg_key>{{ k }}</arg_key>\n<arg_value>" + _VALUE + "</arg_value>\n")
+        + "</tool_call>",
         "<tool_call>get-weather\n<arg_key>city</arg_key>\n<arg_value>007</arg_value>\n<arg_key>days</arg_key>\n"
         '<arg_value>2</arg_value>\n<arg_key>units</arg_key>\n<arg_value>["°C", null]</arg_value>\n</tool_call>\n'
         "<tool_call>now\n</tool_call>",
         ("\n<think>", "</think>"),
     ),
     "glm4.7": Family(
-        "<tool_call>{{ f.name }}" + _each("<arg_key>{{ k }}</arg_key><arg_value>" + _VALUE + "</arg_value>") + "</tool_call>",
+        "<tool_call>{{ f.name }}"
+        + _each("<arg_key>{{ k }}</arg_key><arg_value>" + _VALUE + "</arg_value>")
+        + "</tool_call>",
         "<tool_call>get-weather<arg_key>city</arg_key><arg_value>007</arg_value><arg_key>days</arg_key><arg_value>2"
         '</arg_value><arg_key>units</arg_key><arg_value>["°C", null]</arg_value></tool_call><tool_call>now</tool_call>',
         opens=True,
@@ -102,8 +106,8 @@ FAMILIES = {
         rule=_ONE_CALL,
     ),
     "deepseek-r1": Family(
-        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n```json\n{{ f.arguments + '' }}\n```"
-        "<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{{ f.name }}\n"
+        "```json\n{{ f.arguments + '' }}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
         f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get-weather\n```json\n{_JSON}\n```"
         "<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜>"
         "<｜tool▁calls▁end｜>",

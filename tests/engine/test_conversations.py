@@ -105,7 +105,7 @@ def test_a_control_token_cannot_be_put_together_by_the_template():
 
 @cache
 def merging_tokenizer():
-    """In the manner of SentencePiece, with a space before each text, and a control token that other letters can spell."""
+    """Like SentencePiece, with a space before each text, and a control token that other letters can spell."""
     backend = Tokenizer(models.BPE())
     backend.normalizer, backend.decoder = normalizers.NFKC(), decoders.Metaspace(prepend_scheme="first")
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
@@ -187,7 +187,6 @@ def nested(depth):
         ({"content": "a"}, {}, "messages", "with a role"),
         (says("user", 3), {}, "messages", "content of message 2"),
         (says("user", [{"type": "text"}]), {}, "messages", "each part"),
-        (says("user", [{"type": "input_audio"}]), {}, "messages", "'input_audio'"),
         (says("user", "\ud800"), {}, "messages", "not valid text"),
         (says("assistant", "", tool_calls=[{}]), {}, "messages", "with a name"),
         (says("assistant", "", tool_calls=[call(1, nested(70))]), {}, "messages", "nested"),

@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -23,7 +24,7 @@ from tailbite.engine.sampler import History
 from tailbite.engine.sampling import MOST_LOGPROBS, Sampling, switch, whole_number
 from tailbite.engine.stop_strings import StopStrings
 from tailbite.engine.stream import Writer
-from tailbite.engine.text import Detokenizer, Message, encode_text, end_tokens
+from tailbite.engine.text import Detokenizer, Message, encode, encode_text, end_tokens
 from tailbite.errors import InputError, TooLongError, blaming
 from tailbite.families.lengths import context_length
 from tailbite.families.vision import Vision
@@ -33,6 +34,7 @@ Prompt: TypeAlias = str | Sequence[int] | Sequence[Message] | Tensor | np.ndarra
 MOST_STOP_STRINGS, LONGEST_STOP_STRING = 256, 1024
 _MOST_BREAKERS = 64
 _LONGEST_TOKEN = 128  # characters; a text that would be too long even in such tokens is not worth tokenizing
+_SHORT_TEXT, _SLICE = 1 << 20, 1 << 16  # characters; the first take about a second to tokenize
 _SAMPLING = {field.name for field in fields(Sampling)} - {"dry_breakers"}
 
 
@@ -86,6 +88,7 @@ class Intake:
         ends = model_stop_tokens(model) if tokenizer is None else end_tokens(tokenizer, model_stop_tokens(model))
         self._stop = () if tokenizer is None else getattr(model.generation_config, "stop_strings", None) or ()
         self._ends = frozenset(token for token in ends if 0 <= token < self._vocabulary)
+        self._room = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
         self._breakers: dict[tuple[str, ...], frozenset[int]] = {}
 
     def tokenize(self, prompt: Prompt, given: dict[str, Any]) -> list[int]:
@@ -200,15 +203,14 @@ class Intake:
     def _tokens(self, prompt: Any, chat: ChatOptions) -> tuple["array[int]", Expected, list[PlacedImage]]:
         if _is_conversation(prompt):
             with blaming("messages"):
-                room = min(context_length(self._config) or MAX_LENGTH, self._cache_tokens or MAX_LENGTH)
-                images = Images(self._vision, room) if self._vision else None
-                tokens, expected = self._template.encode(prompt, chat, self._check_characters, images)
+                images = Images(self._vision, self._room) if self._vision else None
+                tokens, expected = self._template.encode(prompt, chat, self._check_size, images)
                 return self._checked(tokens), expected, images.placed(tokens) if images else []
         if name := next((n for n in ("tools", "template_options", "continue_final_message") if getattr(chat, n)), None):
             raise InputError(f"{name} needs a conversation; give a list of messages as the prompt", field=name)
         with blaming("prompt"):
             if isinstance(prompt, str):
-                self._check_characters(len(prompt))
+                self._check_size(prompt)
                 prompt = encode_text(self._needed("a text"), prompt) if prompt else []
             return self._checked(prompt), Expected(), []
 
@@ -224,10 +226,19 @@ class Intake:
         token_ids("the prompt", (tokens.min(), tokens.max()), self._vocabulary)
         return array("i", tokens.astype(np.int32).tobytes())
 
-    def _check_characters(self, count: int) -> None:
-        if (context := context_length(self._config)) is not None and count > context * _LONGEST_TOKEN:
-            message = f"the prompt has {count} characters, but the model's context is {context} tokens; shorten it"
-            raise TooLongError(message, -(-count // _LONGEST_TOKEN), min(context, self._cache_tokens or context))
+    def _check_size(self, text: str) -> None:
+        """Refuses a hopeless text, at a cost that the room bounds. Its count of tokens is then a low estimate."""
+        context, count = context_length(self._config), -(-len(text) // _LONGEST_TOKEN)
+        is_hopeless = context is not None and count > context
+        if not is_hopeless and len(text) > max(_SHORT_TEXT, 8 * self._room):
+            slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+            counts = accumulate(len(encode(self._needed("a text"), each)) for each in slices)
+            count = next((each for each in counts if each > 2 * self._room), 0)
+            is_hopeless = count > 0
+        if is_hopeless:
+            holder = "the model's context is" if self._room == context else "the cache holds"
+            message = f"the prompt has {len(text)} characters, but {holder} {self._room} tokens; shorten it"
+            raise TooLongError(message, count, self._room)
 
 
 def _is_conversation(prompt: object) -> bool:

@@ -99,10 +99,6 @@ def render_chat(tokenizer: Any, messages: Sequence[Message], *, prompting: bool 
     return render(tokenizer, messages, prompting=prompting, **options)
 
 
-def encode_chat(tokenizer: Any, messages: Sequence[Message]) -> list[int]:
-    return encode(tokenizer, render_chat(tokenizer, messages))
-
-
 def end_tokens(tokenizer: Any, named: set[int]) -> set[int]:
     """Those that the model has `named`, the tokenizer's, and the added token with which the template closes an answer.
 

@@ -22,17 +22,18 @@ def write_grammar(grammar: Composition, expected: Expected, functions: Mapping[s
     """The start rule. The answer calls `functions`, or else is `value`, a part of `grammar`."""
     thinking, form, text = expected.thinking, expected.format, grammar.text
     gap = "" if thinking is CHANNELS else r"/\n{1,2}/?"
-    ends = [] if value is None else [f"{text(thinking.answering if thinking else '')} {value}"]
+    values = [] if value is None else [f"{text(thinking.answering if thinking else '')} {value}"]
+    calls = []
     if functions:
         call = grammar.rule(_Call(grammar, expected, name, function).rule() for name, function in functions.items())
         more = "" if expected.one_call or form.between is None else f"({text(form.between)} {call})*"
-        ends.append(f"{text(form.opening)} {call} {more} {text(form.ending)}")
-    end = grammar.rule(ends)
+        calls.append(f"{text(form.opening)} {call} {more} {text(form.ending)}")
+    at_once = " | ".join([*values, *(f"{gap} {each}" for each in calls)])
     if thinking is None:
-        return f"{gap if functions else ''} {end}"
+        return at_once
     opening = "" if expected.start == "reasoning" else f"{gap} {text(thinking.opening)}"
-    reasoned = f"{opening} {grammar.text_until(thinking.closing)} {gap} {end}"
-    return reasoned if expected.start == "reasoning" else f"{reasoned} | {end}"
+    reasoned = f"{opening} {grammar.text_until(thinking.closing)} {gap} {grammar.rule(values + calls)}"
+    return reasoned if expected.start == "reasoning" else f"{reasoned} | {at_once}"
 
 
 class _Call:

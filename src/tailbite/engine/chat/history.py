@@ -60,9 +60,7 @@ def _content(place: str, content: object) -> str | list[dict[str, Any]]:
     parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
     if not all(isinstance(p, Mapping) and (p.get("type") != "text" or isinstance(p.get("text"), str)) for p in parts):
         raise InputError(f'each part of the content of {place} must be like {{"type": "text", "text": "..."}}')
-    if odd := next((part for part in parts if part.get("type") not in ("text", "image")), None):
-        raise InputError(f"{place} has a part of the type {odd.get('type')!r:.40}; give a text or an image")
-    parts = [{"type": "text", "text": part["text"]} if part["type"] == "text" else dict(part) for part in parts]
+    parts = [{"type": "text", "text": part["text"]} if part.get("type") == "text" else dict(part) for part in parts]
     return parts if len(parts) > 1 else flattened(parts)
 
 
@@ -71,6 +69,13 @@ def flattened(content: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]
     if isinstance(content, str) or any(part.get("type") != "text" for part in content):
         return content
     return "\n".join(part["text"] for part in content)
+
+
+def texts_of(turns: list[Turn]) -> Iterator[str]:
+    """Those that every template shows."""
+    for turn in turns:
+        content = turn["content"]
+        yield from [content] if isinstance(content, str) else (p["text"] for p in content if p.get("type") == "text")
 
 
 def _call(place: str, call: object, ids: Iterator[str]) -> dict[str, Any]:

@@ -40,21 +40,21 @@ class Template:
 
     def encode(
         self, messages: Sequence[Message], options: ChatOptions | None = None,
-        check_characters: Callable[[int], object] = int, images: Images | None = None,
+        check_size: Callable[[str], object] = len, images: Images | None = None,
     ) -> Encoded:  # fmt: skip
-        """`check_characters` may refuse the prompt by its length, before it is tokenized."""
+        """`check_size` may refuse the text of the prompt before it is tokenized."""
         options, mark, habits = options or ChatOptions(), new_mark(), self._habits
         with blaming("messages"):
             turns = history.tidied(messages)
             if images is not None:
                 images.take(turns, lambda: habits.shown_image)
-            check_characters(sum(len(turn["content"]) for turn in turns))
+            check_size("".join(history.texts_of(turns)))
             try:
                 text, is_open = self._text(turns, options, mark)
             except InputError as error:
                 error.args = (str(error).replace(mark, ""),)
                 raise
-            check_characters(len(text) - len(mark) * text.count(mark))
+            check_size(text.replace(mark, ""))
             tokens = self._shield.encode(text if images is None else images.spelled_out(text), mark)
         thinking, end = habits.thinking, text.rstrip()
         expected = Expected(
