@@ -20,7 +20,7 @@ from transformers.models.deepseek_v4 import modeling_deepseek_v4 as modeling
 
 import tailbite
 from tailbite import Engine, KVCache
-from tailbite.deepseek_v4 import attention
+from tailbite.deepseek_v4 import attention, choose_entries
 from tailbite.deepseek_v4.caches import codes
 from tailbite.engine.buckets import Buckets
 from tailbite.families.choice import fused
@@ -47,8 +47,7 @@ def rounding_logits(model, tokens):
     """Keys have an axis of one head; the indexer's have 128 channels."""
 
     def turned(x, *given, **named):
-        is_result = named.get("unsqueeze_dim") == 2 and x.shape[-1] != codes.INDEXER_SIZE
-        y = usual(x.bfloat16().float() if is_result else x, *given, **named).bfloat16()
+        y = usual(x, *given, **named).bfloat16()
         if y.shape[-1] == codes.INDEXER_SIZE:
             values, scales = codes.quantize(y.float())
             return values.float() * scales
@@ -57,9 +56,13 @@ def rounding_logits(model, tokens):
             y = codes.decode_keys(*codes.encode_keys(keys))[:, -y.shape[-1] :].view(y.shape)
         return y.float()
 
-    usual = modeling.apply_rotary_pos_emb
+    def attended(*given, **named):
+        return attend(*given, **named)[0].bfloat16().float(), None
+
+    usual, attend = modeling.apply_rotary_pos_emb, modeling.eager_attention_forward
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(modeling, "apply_rotary_pos_emb", turned)
+        patch.setattr(modeling, "eager_attention_forward", attended)
         return model(tokens, use_cache=False).logits
 
 
@@ -93,11 +96,17 @@ def test_prompts_in_chunks_beside_answers(model):
 
 
 def test_a_step_in_pieces_with_idle_rows_as_a_graph_has_them(model, monkeypatch):
-    runner, buckets = runner_for(model, 5), Buckets(5, 400, on_gpu=True)
+    def choose(queries, weights, cache, table, *given, **named):
+        scores.append(len(queries) * table.shape[1] * cache.block_size)
+        return choose_entries(queries, weights, cache, table, *given, **named)
+
+    runner, buckets, scores = runner_for(model, 5), Buckets(5, 400, on_gpu=True), []
     fitting = Shape.fitting
     monkeypatch.setattr(Shape, "fitting", lambda chunks: buckets.holding(fitting(chunks)))
     monkeypatch.setattr(attention, "PIECE_SCORES", 3000)
+    monkeypatch.setattr(attention, "choose_entries", choose)
     assert_fused_agrees(runner, model, expected(), (3, 250, 123), 8, 70)
+    assert 2000 < max(scores) <= 3000
 
 
 def test_a_last_block_that_routes_by_token(device):

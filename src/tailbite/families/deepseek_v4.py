@@ -13,6 +13,8 @@ from tailbite.families.parts import NotFused, Parts
 from tailbite.families.probes import stand_in
 from tailbite.layers.compressed import CompressedAttention, Typed
 from tailbite.layers.decoder import Decoder
+from tailbite.layers.grouped import Groups
+from tailbite.layers.linear import Linear
 from tailbite.layers.stream_block import StreamBlock
 from tailbite.rowwise.kernels import MULTIPLE
 from tailbite.rowwise.reference import Norm as RmsNorm
@@ -68,9 +70,12 @@ def _attention(parts: Parts, module: Any) -> CompressedAttention:
     # transformers keeps this norm in fp32, and a product takes in only one of its input's type.
     query_norm = stand_in(parts.use(module.q_a_norm), {})
     query_norm.weight = nn.Parameter(query_norm.weight.to(dtype), requires_grad=False)
+    groups = parts.linear(module.o_a_proj)
+    if attention.device.type == "cuda" and type(groups) is Linear:  # and not one that must call its module
+        groups = Groups.of(module.o_a_proj) or groups
     mixer = CompressedAttention(
         attention, typed(inputs), [each.out_features for each in inputs], parts.norm(query_norm),
-        parts.linear(module.q_b_proj), parts.linear(module.o_a_proj), parts.linear(module.o_b_proj),
+        parts.linear(module.q_b_proj), groups, parts.linear(module.o_b_proj),
     )  # fmt: skip
     for indexer in sources[1:]:
         mixer.indexer_queries = parts.linear(indexer.q_b_proj)
