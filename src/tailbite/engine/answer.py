@@ -24,6 +24,7 @@ class Piece(str):
     A last piece with no token brings what was held back in vain.
     """
 
+    __slots__ = "events", "logprobs", "token"
     token: int | None
     logprobs: Logprobs | None
     events: tuple[Event, ...]

@@ -10,12 +10,14 @@ class StopStrings:
 
     def push(self, piece: str, *, armed: bool = True) -> tuple[str, bool]:
         """The text that can be shown, without what may be the start of a stop string, and whether one is complete."""
+        if not self._strings:
+            return piece, False
         seen, text = len(self._held), self._held + piece
         starts = [(at, each) for each in self._strings if (at := text.find(each, max(seen - len(each) + 1, 0))) >= 0]
         if starts and armed:
             self._held, (start, self.found) = "", min(starts)
             return text[:start], True
-        cut = min((_unfinished(text, each) for each in self._strings), default=len(text))
+        cut = min(_unfinished(text, each) for each in self._strings)
         self._held = text[cut:]
         return text[:cut], False
 
