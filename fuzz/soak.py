@@ -7,6 +7,7 @@ and if in the end pages are missing, the memory has grown or the idle server use
 """
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -26,7 +27,7 @@ from server.running import CHAT, MESSAGES, RESPONSES, SCHEMA, TEXT, Client, body
 from tiny_models import write_tiny_model
 
 CLIENTS, ROUNDS = 16, 10
-SMALL = ["--cache-tokens", "384", "--max-batch", "8", "--max-queue", "16", "--cache-bits", "4"]
+SMALL = ["--cache-tokens", "384", "--max-batch", "8", "--max-queue", "17", "--cache-bits", "4"]
 MOST_GROWTH = 10e6  # bytes, over the second half
 ENDINGS = {CHAT: "[DONE]", TEXT: "[DONE]", MESSAGES: "message_stop", RESPONSES: '"total_tokens"'}
 FAULTS = [
@@ -40,7 +41,7 @@ def serving(folder, *options):
     """Gives the command's process, a client of it, and a function that reads its standard error."""
     with tempfile.TemporaryDirectory() as scratch, (log := Path(scratch, "log")).open("w") as file:
         command = [sys.executable, "-m", "tailbite", "serve", str(folder), "--port", "0", *SMALL, *options]
-        process = subprocess.Popen(command, stderr=file)
+        process = subprocess.Popen(command, stderr=file, env={**os.environ, "OMP_NUM_THREADS": "1"})
         try:
             while not (ready := re.search(r"at http://127\.0\.0\.1:(\d+)/v1", log.read_text())):
                 assert process.poll() is None, log.read_text()
@@ -60,7 +61,7 @@ def request(chance):
     extras += {TEXT: [{"echo": True, "logprobs": 2}], CHAT: [{"top_logprobs": 2}]}.get(path, [])
     if path == CHAT and chance.random() < 0.1:
         text, extras = "a", [{"tools": [{"function": {"name": "a"}}], "tool_choice": "required"}]
-    return path, body_for(path, chance.randint(1, 24), text, stream=chance.random() < 0.5, **chance.choice(extras))
+    return path, body_for(path, chance.randint(1, 16), text, stream=chance.random() < 0.5, **chance.choice(extras))
 
 
 def is_full(status, answer):

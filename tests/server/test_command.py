@@ -86,7 +86,8 @@ def test_the_options_reach_the_server(command, folder, monkeypatch):
 
 @pytest.mark.parametrize(("architecture", "bits"), [("llama", 16), ("llama", 4), ("qwen3_5_text", 16)])
 def test_the_cache_fills_the_room_and_no_more(monkeypatch, architecture, bits):
-    monkeypatch.setattr(sizing, "free_bytes", lambda device: 16 << 20)
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: 20 << 20)
+    monkeypatch.setattr(sizing, "unread_bytes", lambda model: 4 << 20)
     tokens, batch = sizing.fitting_size(model := tiny_model(architecture), bits)
     with tailbite.Engine(model, cache_bits=bits, cache_tokens=tokens, max_batch=batch) as engine:
         assert 0.9 < engine.statistics().cache_bytes / (4 << 20) <= 1

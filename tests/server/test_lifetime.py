@@ -1,5 +1,9 @@
 """Requests that wait, leave or fail, and what is noted of them."""
 
+import gc
+import weakref
+from contextlib import closing
+
 import pytest
 from server.running import CHAT, MESSAGES, RESPONSES, TEXT, body_for, events, running, until
 
@@ -71,6 +75,29 @@ def test_running_requests_may_end_before_the_server_does(engine, slow):
         client = server.send(TEXT, body_for(TEXT, 8, ignore_eos=True, stream=True))
         until(lambda: server.load() == (1, 0))
     assert events(client.getresponse().read().decode())[-1]["choices"][0]["finish_reason"] == "length"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_is_freed_without_a_garbage_collection(server, slow, monkeypatch, stream):
+    """The server makes full collections rare."""
+    answers, streams = weakref.WeakValueDictionary(), server.engine.streams
+
+    def spy(*prompts, **options):
+        (started,) = streams(*prompts, **options)
+        answers[object()] = started.answer
+        return [started]
+
+    monkeypatch.setattr(server.engine, "streams", spy)
+    gc.disable()
+    try:
+        for path in PATHS:
+            assert server.ask(path, body_for(path, 1, stream=stream))[0] == 200
+        with closing(server.send(TEXT, endless(stream=stream))):
+            until(lambda: server.load() == (1, 0))
+            assert answers
+        until(lambda: server.is_idle() and not answers)
+    finally:
+        gc.enable()
 
 
 def test_the_log_and_the_metrics_count_and_hold_no_text(engine):

@@ -13,6 +13,7 @@ from tailbite.cache.formats import parse_bits
 from tailbite.errors import CapacityError
 from tailbite.families.choice import decoder_of
 from tailbite.families.lengths import context_length
+from tailbite.families.vision import unread_bytes
 from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.memory.page_table import PAGE_SIZE, pages_for
 from tailbite.memory.shared import SharedMemory
@@ -29,9 +30,9 @@ class Size(NamedTuple):
     max_batch: int
 
 
-def room_for_cache(device: torch.device) -> int:
-    """In bytes. Main memory is shared with all other programs."""
-    free = free_bytes(device)
+def room_for_cache(device: torch.device, promised: int) -> int:
+    """In bytes, beside those `promised` to weights that come later. Main memory is shared with all other programs."""
+    free = max(free_bytes(device) - promised, 0)
     return free // 4 if device.type == "cpu" else max(free - max(_STEP_BYTES, free // 10), free // 2)
 
 
@@ -44,7 +45,8 @@ def fitting_size(model: PreTrainedModel, bits: Bits, tokens: int | None = None, 
         needs = decoder.needs(packed=parse_bits(bits) != (16, 16))
     empty = SharedMemory(needs, bits=bits, tokens=None, batch=1, chunk=chunk)
     shares = Counter(each.device for each in needs)
-    room = min(room_for_cache(device) * len(needs) // layers for device, layers in shares.items())
+    promised = {model.device: unread_bytes(model)}
+    room = min(room_for_cache(device, promised.get(device, 0)) * len(needs) // n for device, n in shares.items())
     if batch is None:
         batches = range(2, _USUAL_BATCH[kind] + 1)
         batch = 1 + bisect_right(batches, room // _SEAT_SHARE, key=lambda n: empty.bytes_if_fixed(0, n, chunk))

@@ -6,8 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
 from typing import Any
 
 from tailbite.engine.answer import Answer, Piece
@@ -116,11 +114,14 @@ class Exchange(ABC):
 
 def merged(pieces: Iterable[Piece]) -> list[tuple[str, str]]:
     """Their events, with each run of one kind as one. A call's text is its name, so calls stay apart."""
-    events: list[tuple[str, str]] = []
-    for kind, run in groupby((event for piece in pieces for event in piece.events), itemgetter(0)):
-        texts = [text for _, text in run]
-        events += [(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
-    return events
+    runs: list[tuple[str, list[str]]] = []
+    for piece in pieces:
+        for kind, text in piece.events:
+            if runs and kind == runs[-1][0] != "call":
+                runs[-1][1].append(text)
+            else:
+                runs.append((kind, [text]))
+    return [(kind, "".join(texts)) for kind, texts in runs]
 
 
 @dataclass

@@ -20,8 +20,8 @@ from tailbite.server.refusal import Refusal
 from tailbite.server.wire import KEEP_ALIVE, dumps
 
 QUIET_SECONDS = 15  # after which a stream shows that it is alive
-_WRITES_A_SECOND = 2000  # of all streams together
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.05  # seconds
+_WRITES_A_SECOND = 1000  # of all streams together
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1  # seconds
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -54,7 +54,7 @@ class Job:
             for stream in self._streams:
                 stream.notify(partial(self._notice, stream.answer))
             if self._exchange.is_streamed:
-                await self._stream(scope, send)
+                await asyncio.create_task(self._stream(scope, send))  # which resumes without the frames of the routes
             else:
                 await Response(await self._whole(), media_type="application/json")(scope, receive, send)
         finally:

@@ -21,6 +21,7 @@ GRACE_SECONDS = 5  # for running requests to end after a signal
 _LAST_WORDS = 1  # seconds for the others to be told why they end
 _BACKLOG = 2048
 _SWITCH_SECONDS = 0.0002
+_FULL_COLLECTION_AFTER = 1000  # partial ones; Python's own figure is 10
 _IDLE_SECONDS = 120  # longer than clients keep a connection, or one would send its request into a closing socket
 
 
@@ -61,17 +62,20 @@ class Server(uvicorn.Server):
         self._cut_off, self._ready, self._hurried = app.cut_off, ready, False
 
     def run(self, sockets: list[socket.socket] | None = None) -> None:
-        """Two settings keep the engine's thread from standing still.
+        """These settings keep the engine's thread from standing still.
 
         It gives up the GIL at each call of torch, and would wait 5 ms for it while another thread renders a template.
-        And a full garbage collection would walk through all objects of torch, transformers and the model.
+        And a full garbage collection would walk through all objects of torch, transformers and the model, and through
+        the pieces of all running answers.
         """
-        usual = sys.getswitchinterval()
+        usual, thresholds = sys.getswitchinterval(), gc.get_threshold()
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()
+        gc.set_threshold(*thresholds[:2], _FULL_COLLECTION_AFTER)
         try:
             super().run(sockets)
         finally:
+            gc.set_threshold(*thresholds)
             gc.unfreeze()
             sys.setswitchinterval(usual)
 
