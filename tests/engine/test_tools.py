@@ -75,11 +75,14 @@ def test_without_reason_first_the_whole_text_follows_the_constraint():
     assert answer.text == answer.content in ("yes", "no")
 
 
-def test_with_tools_and_a_schema_an_answer_is_a_call_or_a_value():
-    with Engine(model(), tokenizer_of("qwen3")) as engine:
-        options = {"template_options": {"enable_thinking": False}, "parallel_tool_calls": False, "seed": 0}
-        answers = [s.result() for s in engine.streams(HELLO, 16, tools=FORCED[1:], regex="yes", **options)]
-    assert {(each.content, *each.tool_calls) for each in answers} == {("yes",), ("", ("now", "{}"))}
+@pytest.mark.parametrize("first, content, calls", [("y", "yes", []), ("\n", "", [("now", "{}")])])
+def test_with_tools_and_a_constraint_an_answer_is_a_call_or_a_value(first, content, calls):
+    tokenizer = tokenizer_of("qwen3")
+    options = {"template_options": {"enable_thinking": False}, "parallel_tool_calls": False, "temperature": 0}
+    bias = {tokenizer.encode("y")[0]: 20, tokenizer.encode(first)[0]: 40}
+    with Engine(model(), tokenizer) as engine:
+        (answer,) = engine.generate(HELLO, tools=FORCED[1:], regex="yes", logit_bias=bias, **options)
+    assert (answer.content, answer.tool_calls) == (content, calls)
 
 
 def scripted_engine(name, *chunks):
