@@ -46,11 +46,12 @@ def one_query(q, keys, values):
     return torch.einsum("ht,thd->hd", scores.softmax(1), values), scores.logsumexp(1)
 
 
-def check_engine(answers, texts, stream, reply, record, short, **_):
+def check_engine(answers, texts, stream, reply, record, short, asked, **_):
     assert texts == [answer.text for answer in answers] and all(0 < len(answer.tokens) <= 16 for answer in answers)
     assert stream.answer.finish_reason in ("stop", "length") and "\n\n" not in stream.answer.text
     assert 0 < reply.cached_tokens < reply.prompt_tokens
     assert record.keys() == {"colour", "sure"} and record["colour"] in ("blue", "grey")
+    assert [call.name for call in asked.tool_calls] == ["weather"] and asked.finish_reason == "stop"
     assert (len(short.tokens), short.finish_reason) == (4, "length")
 
 
