@@ -71,6 +71,17 @@ def test_a_mixtures_random_checkpoint_loads(monkeypatch, name):
     assert result.case.startswith(name) and result.microseconds > 0
 
 
+def test_deepseek_v4_routes_its_tokens_to_all_experts_and_is_timed_on_fp8(small, monkeypatch):
+    architecture, _, others = shapes.SHAPES["deepseek-v4-flash-8"]
+    fewer = {"n_routed_experts": 8, "o_groups": 2, "o_lora_rank": 128, "q_lora_rank": 128, "index_n_heads": 8}
+    monkeypatch.setitem(shapes.SHAPES, "small", (architecture, (4, 128, 128, 2, 1, 512, 256, 512), others | fewer))
+    model = shapes.random_model(shapes.shape_config("small"), torch.device("cpu"))
+    assert len(model.model.layers[0].mlp.gate.tid2eid[:, 0].unique()) == 8
+    results = list(generate.generate(torch.device("cpu"), ["small"]))
+    assert [result.case for result in results] == ["small, prefill of 256", "small, 1 x 256, FP8 cache"]
+    assert results[0].error < 0.03
+
+
 def test_shapes_that_are_unknown_or_too_large_are_refused(monkeypatch):
     with pytest.raises(tailbite.InputError, match=r"choose from .*llama-3\.1-8b"):
         shapes.shape_config("llama")

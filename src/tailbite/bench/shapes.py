@@ -9,8 +9,10 @@ from transformers import AutoConfig
 from tailbite.bench.random_experts import random_like
 from tailbite.bench.trellis import random_layer
 from tailbite.checkpoint.experts import form_of
+from tailbite.checkpoint.naming import group_count
 from tailbite.checkpoint.placement import check_fits
 from tailbite.checkpoint.skeleton import empty_model
+from tailbite.checkpoint.split_linear import GroupedLinear
 from tailbite.errors import InputError
 from tailbite.trellis.format.rotation import padded
 from tailbite.trellis.linear.module import TrellisLinear
@@ -39,7 +41,12 @@ _GLM_FLASH = {
     "q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256,
     "n_routed_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 1536,
 }  # fmt: skip
-_PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate", "router.proj", "kv_b_proj")  # in checkpoints too
+_V4_FLASH = {  # its first eight blocks
+    "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128], "num_hash_layers": 3, "q_lora_rank": 1024, "o_groups": 8,
+    "o_lora_rank": 1024, "index_n_heads": 64, "index_topk": 512, "n_routed_experts": 256, "num_experts_per_tok": 6,
+}  # fmt: skip
+# These are not packed in checkpoints either.
+_PLAIN = ("in_proj_a", "in_proj_b", "shared_expert_gate", "router.proj", "kv_b_proj", "weights_proj")
 SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "smollm2-135m": ("llama", (30, 576, 1536, 9, 3, 64, 49152, 8192), {}),
     "llama-3.2-1b": ("llama", (16, 2048, 8192, 32, 8, 64, 128256, 131072), {}),
@@ -54,6 +61,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "gemma-4-26b-a4b": ("gemma4_text", (30, 2816, 2112, 16, 8, 256, 262144, 262144), _GEMMA4_EXPERTS),
     "gpt-oss-20b": ("gpt_oss", (24, 2880, 2880, 64, 8, 64, 201088, 131072), _GPT_OSS),
     "glm-4.7-flash": ("glm4_moe_lite", (47, 2048, 10240, 20, 20, 64, 154880, 202752), _GLM_FLASH),
+    "deepseek-v4-flash-8": ("deepseek_v4", (8, 4096, 2048, 64, 1, 512, 129280, 1048576), _V4_FLASH),
     "mixtral-8x7b": ("mixtral", (32, 4096, 14336, 32, 8, 128, 32000, 32768), {}),
 }
 
@@ -65,7 +73,11 @@ def shape_config(name: str) -> Any:
     return AutoConfig.for_model(architecture, **dict(zip(_FIELDS, sizes, strict=True)), **others)
 
 
-def _packed(linear: nn.Linear, bits: int, device: torch.device) -> TrellisLinear:
+def _packed(linear: nn.Linear, bits: int, device: torch.device) -> nn.Module:
+    if groups := group_count(linear):
+        part = nn.Linear(linear.in_features, linear.out_features // groups, bias=False, device="meta")
+        parts = [_packed(part, bits, device) for _ in range(groups)]
+        return GroupedLinear(parts, linear.in_features, linear.out_features)
     sizes = {"in_features": linear.in_features, "out_features": linear.out_features}
     layer = random_layer(padded(linear.in_features), padded(linear.out_features), bits, CODEBOOK, device)
     bias = None if linear.bias is None else torch.randn_like(layer.svh) / 10
@@ -99,4 +111,7 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
     for module in model.modules():
         if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):  # Gemma 4's norm holds the scale
             module.q_norm.weight.mul_(module.head_dim**-0.5)
+        if (table := getattr(module, "tid2eid", None)) is not None:  # or all tokens would share one expert's weights
+            table[:, :1].random_(module.num_experts)
+            table.copy_((table[:, :1] + torch.arange(module.top_k, device=device)) % module.num_experts)
     return model.to(device).eval()
