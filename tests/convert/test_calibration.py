@@ -69,7 +69,7 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes
 
 
 def text_of(file, tokenizer):
-    rows = rows_from_passages(Passages(file), tokenizer, rows=1, length=999, vocabulary=VOCABULARY, seed=0)
+    rows, _ = rows_from_passages(Passages(file), tokenizer, rows=1, length=999, vocabulary=VOCABULARY, seed=0)
     return tokenizer.decode(rows[0])
 
 
@@ -154,7 +154,7 @@ def test_a_long_file_is_cut_without_loss_and_sampled_throughout(tmp_path):
     (tmp_path / "a.txt").write_text(text)
     passages, tokenizer = Passages(tmp_path / "a.txt"), tiny_tokenizer()
     assert "".join(passages) == text
-    rows = rows_from_passages(passages, tokenizer, rows=32, length=2048, vocabulary=VOCABULARY, seed=0)
+    rows, _ = rows_from_passages(passages, tokenizer, rows=32, length=2048, vocabulary=VOCABULARY, seed=0)
     assert rows.shape == (32, 2048)
     assert len(set(tokenizer.decode(rows.flatten())) - {" "}) > 4
 
@@ -162,7 +162,7 @@ def test_a_long_file_is_cut_without_loss_and_sampled_throughout(tmp_path):
 @pytest.mark.parametrize(("tokens", "shape"), [(1, (1, 1)), (64, (1, 64)), (121, (2, 60)), (999, (4, 64))])
 def test_short_text_is_nearly_all_used(tmp_path, tokens, shape):
     (file := tmp_path / "a.txt").write_text("x" * tokens)
-    rows = rows_from_passages(Passages(file), tiny_tokenizer(), rows=4, length=64, vocabulary=VOCABULARY, seed=0)
+    rows, _ = rows_from_passages(Passages(file), tiny_tokenizer(), rows=4, length=64, vocabulary=VOCABULARY, seed=0)
     assert rows.shape == shape
 
 
@@ -182,7 +182,8 @@ def source(tmp_path_factory):
 
 
 def write(source, seed=0):
-    return sampling.write_rows(source, tiny_tokenizer(), rows=32, length=32, piece=32, seed=seed, advance=lambda *_: 0)
+    shape = {"rows": 32, "length": 32, "piece": 32}
+    return sampling.write_rows(source, tiny_tokenizer(), **shape, seed=seed, advance=lambda *_: 0).calibration
 
 
 def test_written_text_is_seeded_and_follows_the_model(source):

@@ -14,8 +14,9 @@ from typer.testing import CliRunner
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.cli.meter import Meter
 from tailbite.convert import LayerReport, Report, estimate
-from tailbite.convert.output.card import PLOT, describe
+from tailbite.convert.output.card import PLOT, Origin, describe
 from tailbite.convert.output.folder import WORK
+from tailbite.convert.output.licence import Licence
 from tailbite.errors import CapacityError, InputError
 
 command = import_module("tailbite.cli.quantize")  # the package's attribute of that name is the function
@@ -46,7 +47,7 @@ def test_the_command_warns_and_closes_with_a_table(tmp_path):
     assert [row["bits"] for row in rows] == ["2.5"] * 7 + ["6"]
     assert f"{float(rows[0]['error']):.4f}"[:5] in result.stdout
     labels = {element.text for element in ElementTree.parse(folder / "quantization_report.svg").iter()}
-    assert {"Bits a weight", "q_proj", "down_proj"} <= labels
+    assert {"Block", "q_proj", "down_proj"} <= labels and "Bits a weight" not in labels  # all rates are alike
 
 
 def test_drafts_and_a_packed_embedding_are_foretold_and_reported(tmp_path):
@@ -88,7 +89,7 @@ def test_names_stay_text_in_the_card_and_the_plot(tmp_path):
     name = "<img src=x>`|\n# [a](b)"
     layers = (LayerReport(f"model.{name}", 0, 4, 1, 1, 0.01, 0.025, 1),)
     report = Report(tmp_path, 4, "fast", False, 1, 1, 1, layers, 0, None)
-    files = describe(report, source=name, on_hub=False, calibration=name, codebook="mul1")
+    files = describe(report, Origin(name, False, name, "mul1", Licence(), "", False))
     assert files["README.md"].count("`_img src_x_____ _a__b_`") == 3 and "<" not in files["README.md"]
     assert name in {element.text for element in ElementTree.fromstring(files[PLOT]).iter()}
 

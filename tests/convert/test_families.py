@@ -1,7 +1,5 @@
 """What is unusual in converting some families. `families/test_published.py` converts them all."""
 
-import json
-
 import published_models
 import pytest
 import torch
@@ -82,15 +80,6 @@ def test_bad_tensors_are_named(tmp_path, family, name, change, message):
     tensors[name] = change(tensors[name])
     save_file({key: tensor for key, tensor in tensors.items() if tensor is not None}, file)
     assert_refused_early(file.parent, f"{name} .*{message}")
-
-
-@pytest.mark.parametrize("field", ["num_kv_shared_layers", "hidden_size_per_layer_input"])
-def test_the_small_gemma_4_models_are_refused(tmp_path, field):
-    file = published("gemma4", tmp_path / "source") / "config.json"
-    config = json.loads(file.read_text())
-    config["text_config"][field] = 1
-    file.write_text(json.dumps(config))
-    assert_refused_early(file.parent, field)
 
 
 def test_blocks_that_share_an_indexer_run_apart_as_they_do_together(tmp_path):

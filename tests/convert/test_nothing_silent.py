@@ -177,7 +177,7 @@ def test_a_model_that_does_not_count_its_cache_writes_at_the_right_positions(tmp
     source, seen = Source(Checkpoint(write_tiny_model(tmp_path, "bamba", **BAMBA)), torch.device("cpu")), []
     source.model.register_forward_hook(lambda _, __, output: seen.append(output.logits))
     rows = sampling.write_rows(source, tiny_tokenizer(), rows=2, length=12, piece=12, seed=0, advance=lambda *_: 0)
-    expected = tiny_model("bamba", **BAMBA)(rows[:, :-1]).logits
+    expected = tiny_model("bamba", **BAMBA)(torch.cat(rows)[:, :-1]).logits
     torch.testing.assert_close(torch.cat(seen, 1), expected, atol=1e-3, rtol=1e-3)
 
 

@@ -143,6 +143,7 @@ def test_progress_runs_to_the_end_of_each_stage(tmp_path):
         "Measuring sensitivity",
         "Quantizing",
         "Tuning scales",
+        "Measuring quality",
     ]
     assert all(shares == sorted(shares) and shares[-1] == 1 for shares in stages.values())
 

@@ -1,3 +1,7 @@
+import json
+from dataclasses import astuple
+
+import published_models
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +9,7 @@ from exl3_checkpoints import write_exl3
 from tiny_models import VOCABULARY, tiny_model, tiny_tokenizer, write_tiny_model
 
 import tailbite
-from tailbite.evaluate import divergence
+from tailbite.evaluate import divergence, job
 from tailbite.evaluate.divergence import compare
 from tailbite.evaluate.job import Evaluation
 from tailbite.evaluate.text import read_rows
@@ -51,19 +55,52 @@ def test_packed_weights_against_their_decoded_twin(tmp_path, device):
     write_exl3(tmp_path / "packed", "qwen2", hidden_size=96).save_pretrained(tmp_path / "plain")
     tiny_tokenizer().save_pretrained(tmp_path / "plain")
     (tmp_path / "text").write_text(TEXT, encoding="utf-8")
-    job = Evaluation(tmp_path / "packed", tmp_path / "plain", tmp_path / "text", rows=2, length=150, device=device)
-    assert abs(job.run(None).kl) < 1e-6 < job.run(6).kl < 1e-4 < job.run(3).kl
+    each = Evaluation([tmp_path / "packed"], tmp_path / "plain", tmp_path / "text", rows=2, length=150, device=device)
+    assert abs(each.run(None)[0].kl) < 1e-6 < each.run(6)[0].kl < 1e-4 < each.run(3)[0].kl
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gpt_oss", "deepseek_v4", "glm_moe_dsa"])
+def test_a_reference_is_run_block_by_block_as_it_is_published(tmp_path, monkeypatch, family):
+    def load(checkpoint, device, real=job._load_fp32):
+        assert checkpoint.folder == model
+        return real(checkpoint, device)
+
+    reference, model = published_models.write(family, tmp_path / "one"), tmp_path / "other"
+    folders = [
+        published_models.write(family, tmp_path / name, seed, True) for seed, name in enumerate(("two", "other"))
+    ]
+    (text := tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    monkeypatch.setattr(job, "_load_fp32", load)
+    evaluation = Evaluation([model], reference, text, rows=2, length=100, last=70, device=torch.device("cpu"))
+    (found,) = evaluation.run(None)
+    whole, tested = (tailbite.load(folder, device="cpu") for folder in folders)
+    expected = compare(tested, whole, evaluation.rows, last=70)
+    assert astuple(found)[:-1] == pytest.approx(astuple(expected)[:-1], rel=1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])  # the converter cannot drive the second
+def test_several_models_stand_in_one_table(command, tmp_path, architecture):
+    folders = [write_tiny_model(tmp_path / str(seed), architecture, seed=seed) for seed in range(3)]
+    (text := tmp_path / "text").write_text(TEXT, encoding="utf-8")
+    options = "--reference", folders[1], "--text", text, "--rows", 2, "--length", 140
+    records = json.loads(command("eval", *folders, *options, "--json")[1])
+    assert records[2] == json.loads(command("eval", folders[2], *options, "--json")[1])
+    rows, models = read_rows(text, tiny_tokenizer(), 2, 140), [tailbite.load(each, device="cpu") for each in folders]
+    lines = command("eval", *folders, *options)[1].splitlines()
+    for folder, model, record, line in zip(folders, models, records, lines[1:4], strict=True):
+        assert record["kl"] == pytest.approx(compare(model, models[1], rows).kl, rel=1e-4, abs=1e-7)
+        assert line.startswith(str(folder)) and line.endswith(f"{record['perplexity']:.3f}")
 
 
 def test_models_that_cannot_be_compared(tmp_path):
     one, other = write_tiny_model(tmp_path / "one"), write_tiny_model(tmp_path / "other", vocab_size=300)
     (text := tmp_path / "text").write_text(TEXT, encoding="utf-8")
     with pytest.raises(tailbite.InputError, match="vocabularies differ"):
-        Evaluation(one, other, text, rows=1, length=8, device=torch.device("cpu"))
+        Evaluation([one], other, text, rows=1, length=8, device=torch.device("cpu"))
     with pytest.raises(tailbite.InputError, match="--last"):
-        Evaluation(one, one, text, rows=1, length=8, last=9, device=torch.device("cpu"))
+        Evaluation([one], one, text, rows=1, length=8, last=9, device=torch.device("cpu"))
     with pytest.raises(tailbite.CapacityError, match="context"):
-        Evaluation(one, one, text, rows=1, length=5000, device=torch.device("cpu"))
+        Evaluation([one], one, text, rows=1, length=5000, device=torch.device("cpu"))
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])

@@ -64,6 +64,9 @@ def summary(report: Report, seconds: float) -> list[str]:
         lines.append(f"These experts got few tokens or none, and were calibrated on others' too: {_listed(idle)}.")
     if report.tuned_kl:
         lines.append("Tuning took the KL on held-out calibration text from {:.4f} to {:.4f}.".format(*report.tuned_kl))
+    if held := report.held_out:
+        perplexity = f"{held.perplexity:.3f} against the original's {held.reference_perplexity:.3f}"
+        lines.append(f"On {held.tokens} held-out tokens the KL is {held.kl:.3g}, and the perplexity {perplexity}.")
     if report.resumed_blocks:
         lines.append(f"Blocks kept from an interrupted run: {report.resumed_blocks}.")
     if report.pruned:

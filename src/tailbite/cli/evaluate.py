@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tailbite.cli.options import AsJson, CacheBits, Device, Model
-from tailbite.cli.output import say_json, say_table, size
+from tailbite.cli.options import AsJson, CacheBits, Device
+from tailbite.cli.output import say, say_json, size, table
 
 
 def evaluate(
-    model: Model,
+    models: Annotated[list[str], typer.Argument(help="One or more folders or hub ids.", metavar="MODEL...")],
     reference: Annotated[str, typer.Option(metavar="MODEL", help="The original model.")],
     text: Annotated[Path, typer.Option(metavar="FILE", help="UTF-8 text; its first rows x length tokens are used.")],
     rows: Annotated[int, typer.Option(min=1, help="Separate contexts.")] = 8,
@@ -21,7 +21,7 @@ def evaluate(
     as_json: AsJson = False,
     device: Device = None,
 ) -> None:
-    """Measure how far a model is from its original."""
+    """Measure how far models are from their original."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -30,21 +30,23 @@ def evaluate(
     from tailbite.runtime.device import resolve_device
 
     bits = None if cache_bits is None else parse_bits(cache_bits)
-    job = Evaluation(model, reference, text, rows=rows, length=length, last=last, device=resolve_device(device))
+    job = Evaluation(models, reference, text, rows=rows, length=length, last=last, device=resolve_device(device))
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Evaluating", total=rows * length)
-        result = job.run(bits, lambda tokens: progress.advance(task, tokens))
+        task = progress.add_task("Evaluating", total=job.tokens)
+        results = job.run(bits, lambda tokens: progress.advance(task, tokens))
+    sizes = [sum(meta.nbytes for meta in model.tensors.meta.values()) for model in job.models]
+    measured = list(zip(models, sizes, results, strict=True))
     if as_json:
-        say_json({**asdict(result), "rows": rows, "length": length, "cache_bits": bits})
+        common = {"rows": rows, "length": length, "cache_bits": bits}
+        records = [{"model": name, "bytes": count, **asdict(result), **common} for name, count, result in measured]
+        say_json(records if records[1:] else records[0])
         return
-    say_table(
-        [
-            ("KL(reference || model)", f"{result.kl:.4g} nats"),
-            ("Top-1 agreement", f"{result.top1_agreement:.2%}"),
-            ("Perplexity", f"{result.perplexity:.3f}"),
-            ("Reference perplexity", f"{result.reference_perplexity:.3f}"),
-            ("Tokens", f"{rows} x {length}" + (f", the last {last} of each" if last else "")),
-            *([] if result.cache_bytes is None else [("Cache of one row", size(result.cache_bytes))]),
-        ]
-    )
+    lines = [["Model", "Size", "KL(reference || model)", "Top-1 agreement", "Perplexity"]]
+    lines[0] += [] if bits is None else ["Cache of one row"]
+    for name, count, each in measured:
+        lines.append([name, size(count), f"{each.kl:.4g}", f"{each.top1_agreement:.2%}", f"{each.perplexity:.3f}"])
+        lines[-1] += [] if bits is None else [size(each.cache_bytes or 0)]
+    say("\n".join(table(lines, numbers=True)))
+    tokens = f"{rows} x {length} tokens" + (f", the last {last} of each" if last else "")
+    say(f"\nKL is in nats. The reference's perplexity is {results[0].reference_perplexity:.3f}, on {tokens}.")

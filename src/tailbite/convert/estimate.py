@@ -8,6 +8,7 @@ import torch
 
 from tailbite.convert.blocks import batch_tokens, states_stay_on_device
 from tailbite.convert.calibration.sampling import writing_bytes
+from tailbite.convert.calibration.text import held_out_count
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.rounding import matrix
 from tailbite.convert.rounding.hessian import panel_width
@@ -66,6 +67,7 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     rounding = waiting + max(*sizes, min(sum(sizes), matrix.BATCH_BYTES[where.type]))
     stages = [states * stays + max(block * item + hessians + batch, rounding + _search_bytes(layers, where), ends)]
     if source.head in plan.units[-1]:
+        stages.append(ends + source.head.padded_weights * item + logits)  # both heads, on the held-out rows
         stages.append(8 * source.head.padded_weights + 8 * width**2 + _search_bytes([source.head], where))
 
     stash = text.probed_rows * text.length * source.state_width * item * len(source.blocks) // ranks
@@ -83,6 +85,7 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
         model, each = writing_bytes(source, text.piece)
         stages.append(min(model + text.rows * text.length // text.piece * each, int(0.8 * free_bytes(where))))
     host = 2 * block * source.meta(f"{layers[0].path}.weight").itemsize + states * (not stays)
+    host += min(text.rows * text.length, source.vocabulary) * source.token_input_width * item
     disk = saved + max(plan.folder_size, 0 if on_device else stash)
     if where.type == "cpu":
         return Needs(max(stages) + host, 0, disk, on_device)
@@ -121,12 +124,13 @@ def seconds(plan: ConversionPlan, text: Text, ranks: int) -> float:
 
     shared = tokens * (forward + hessians) + probed * (4 * forward + 2 * head + hessians * effort.weighs_rates)
     shared += sum(layer.padded_weights for layer in plan.layers) / searched
-    alone = (2 + 2 * bool(probed)) * source.count(source.names()) * 2 / _READ_BYTES_A_SECOND
+    alone = (3 + 2 * bool(probed)) * source.count(source.names()) * 2 / _READ_BYTES_A_SECOND
     uncalibrated = sum(layer.padded_weights for layer in source.drafts.layers)
     alone += (uncalibrated + plan.packed_embedding * source.count([source.embedding])) / searched
     alone += on_gpu * sum(max(layer.inputs for layer in unit) / 16 for unit in plan.units) * _STEP_SECONDS
     alone += text.piece and tokens * (forward + head) + text.piece * calls
     alone += effort.tuning_steps * max(min(STEP_TOKENS, tokens // 8) * (4 * forward + 3 * head), 4 * calls)
+    alone += held_out_count(tokens) * 2 * (forward + head)
     return shared / ranks + alone
 
 

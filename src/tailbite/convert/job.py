@@ -6,7 +6,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,20 @@ from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert import estimate
 from tailbite.convert.calibration.datasets import DEFAULT_DATASET, user_path
 from tailbite.convert.calibration.sampling import pieces_at_once, write_rows
-from tailbite.convert.calibration.text import Passages, rows_from_passages
+from tailbite.convert.calibration.text import Passages, Rows, rows_from_passages
+from tailbite.convert.divergence import Divergence
 from tailbite.convert.effort import choose_effort
 from tailbite.convert.migration import adopt_blocks
 from tailbite.convert.output import card, occupants, shards
 from tailbite.convert.output.folder import WORK, Output, check_disk, nearest_folder
 from tailbite.convert.output.inherited import inherited_files
+from tailbite.convert.output.licence import licence_of
 from tailbite.convert.output.report import LayerReport, Report
 from tailbite.convert.output.work import Work, differences, unpack
 from tailbite.convert.plan import ConversionPlan, parse_size
+from tailbite.convert.quality import measure_quality
 from tailbite.convert.ranks import Ranks
-from tailbite.convert.remarks import remarks
+from tailbite.convert.remarks import exllamav3_verdict, remarks
 from tailbite.convert.rounding.allocation import UNQUANTIZED, check_rates
 from tailbite.convert.rounding.layers import Ledger, round_model
 from tailbite.convert.rounding.sensitivity import Measured, measure
@@ -83,6 +86,7 @@ class Job:
         source.checkpoint.end_tokens()
         self._inherited = inherited_files(source.checkpoint)
         self._texts |= self._inherited
+        self._licence = licence_of(source.checkpoint.folder, self._inherited)
         plan = ConversionPlan(source, level, float(bits), float(head_bits), codebook, seed, embed_bits=int(embed_bits))
         self.plan = plan if most is None else plan.fitted(most)
         if calibration is None and source.count(source.text_names()) > LARGEST_WRITER:
@@ -95,10 +99,10 @@ class Job:
         else:
             shape = {"rows": level.rows * level.length // length, "length": length}
             self._rows = rows_from_passages(passages, self._tokenizer, **shape, vocabulary=source.vocabulary, seed=seed)
-            (count, length), piece = self._rows.shape, 0
+            (count, length), piece = self._rows.calibration.shape, 0
         self.text = estimate.Text(count, length, min(count, level.probed_rows * level.length // length), piece)
         self.needs = estimate.needs(self.plan, self.text, self.ranks.count)
-        self.remarks = remarks(self.plan, self._rows)
+        self.remarks = remarks(self.plan, self._rows.calibration if self._rows else None)
 
     def check_room(self) -> None:
         """Refuse a folder that other files or another job's work take up, and too little memory or disk."""
@@ -129,7 +133,7 @@ class Job:
         """Only the leader has a work folder."""
         source, ranks = self.plan.source, self.ranks
         driver, draft_checksum = self._check(work, partial(notify, "Checking weights"))
-        rows = self._calibration_rows(work, partial(notify, "Writing calibration text"))
+        rows, held_out = self._calibration_rows(work, partial(notify, "Writing calibration text"))
         plan = self._measure(driver, rows, work, partial(notify, "Measuring sensitivity"))
         plan = replace(plan, settled=ranks.share_json(work and adopt_blocks(plan, work)))
         if work and self._most and plan.folder_size > self._most:
@@ -154,6 +158,12 @@ class Job:
         if work and plan.effort.tuning_steps:
             tuned = tune(plan, driver, rows, ranks.alone(), work, writer, partial(notify, "Tuning scales"))
         tuned = ranks.share_json(tuned)
+        quality: tuple[Any, list[float]] = None, []
+        if work and held_out is not None:
+            quality = measure_quality(
+                plan, driver, held_out, ranks.alone(), writer, partial(notify, "Measuring quality")
+            )
+        divergence, drift = ranks.share_json([quality[0] and asdict(quality[0]), quality[1]])
         report = Report(
             folder=self.folder,
             bits=plan.bits,
@@ -167,6 +177,8 @@ class Job:
             tuned_kl=tuned and tuple(tuned),
             drafts=tuple(uncalibrated[layer.key] for layer in source.drafts.layers),
             embedding=uncalibrated.get(plan.embedding_key),
+            held_out=divergence and Divergence(**divergence),
+            drift=tuple(drift),
         )
         if work:
             writer.finish()
@@ -189,7 +201,7 @@ class Job:
             "seed": plan.seed,
             "device": source.device.type,
             "config.json": f"crc {zlib.crc32(settings)}",
-            "calibration text": "crc, none" if self._rows is None else f"crc {checksum([self._rows])}",
+            "calibration text": "crc, none" if self._rows is None else f"crc {checksum([self._rows.calibration])}",
         }
 
     def _check(self, work: Work | None, advance: Callable[[int, int], None]) -> tuple[Driver, int]:
@@ -211,14 +223,17 @@ class Job:
                 warnings.warn(remark, stacklevel=1)
         return driver, drafts
 
-    def _calibration_rows(self, work: Work | None, advance: Callable[[int, int], None]) -> torch.Tensor:
+    def _calibration_rows(self, work: Work | None, advance: Callable[[int, int], None]) -> Rows:
         if self._rows is not None:
             return self._rows
         if work and not work.read("text"):
             shape: dict[str, Any] = {"rows": self.text.rows, "length": self.text.length, "piece": self.text.piece}
             rows = write_rows(self.plan.source, self._tokenizer, **shape, seed=self.plan.seed, advance=advance)
-            work.save("text", ({"rows": rows}, None))
-        return self._shared(work, "text").pop("rows")
+            work.save(
+                "text", ({"rows": rows.calibration} | ({} if rows.held_out is None else {"held": rows.held_out}), None)
+            )
+        saved = self._shared(work, "text")
+        return Rows(saved["rows"], saved.get("held"))  # the first release held none out
 
     def _shared(self, work: Work | None, name: str) -> dict[str, torch.Tensor]:
         piece = unpack(self.ranks.share(work.read(name) if work else b""))
@@ -252,8 +267,16 @@ class Job:
     ) -> None:
         for file in [file for file in folder.rglob("*") if file.is_file() and file not in weights]:
             file.unlink()  # an earlier run's, whose source may have had other files
-        origin = {"source": self._name, "calibration": self.calibration or "", "codebook": plan.codebook}
-        texts = card.describe(report, **origin, on_hub=self._on_hub)
+        origin = card.Origin(
+            source=self._name,
+            on_hub=self._on_hub,
+            calibration=self.calibration or "",
+            codebook=plan.codebook,
+            licence=self._licence,
+            exllamav3=exllamav3_verdict(plan),
+            in_bf16=plan.source.dtype == torch.bfloat16,
+        )
+        texts = card.describe(report, origin)
         settings = plan.files(rows)
         record = settings.pop(occupants.RECORD)
         texts |= {name: json.dumps(content, indent=2) + "\n" for name, content in settings.items()}

@@ -16,7 +16,7 @@ def adopt_blocks(plan: ConversionPlan, work: Work) -> dict[str, float]:
     names = [f"block-{index}" for index in range(len(plan.source.blocks))]
     saved = {name: piece[1]["reports"] for name in names if (piece := work.load(name))}
     _trim_tuning(plan, work, [report["key"] for reports in saved.values() for report in reports])
-    rates = {}
+    rates: dict[str, float] = {}
     for name, layers in zip(names, plan.source.blocks, strict=True):
         keys, found = {layer.key for layer in layers}, {each["key"]: each["bits"] for each in saved.get(name, ())}
         if found.keys() > keys:

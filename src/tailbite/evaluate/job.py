@@ -1,6 +1,8 @@
 """An evaluation from checkpoints and a text file, with every check made before the models load."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,11 @@ from tailbite.cache import Bits
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import check_format, load_checkpoint, weight_bytes
 from tailbite.checkpoint.placement import check_fits
-from tailbite.errors import CapacityError, InputError
-from tailbite.evaluate.divergence import Divergence, compare
+from tailbite.convert.divergence import Divergence
+from tailbite.convert.source.stored import is_narrow
+from tailbite.errors import CapacityError, InputError, TailbiteError
+from tailbite.evaluate.divergence import compare
+from tailbite.evaluate.reference import Recorded
 from tailbite.evaluate.text import read_rows
 from tailbite.families.lengths import context_length
 from tailbite.hosted.kv_cache import KVCache
@@ -63,38 +68,80 @@ def _load_fp32(checkpoint: Checkpoint, device: torch.device) -> Any:
 
 
 class Evaluation:
-    """`model` against `reference`, both in fp32, on the first rows x length tokens of `text`."""
+    """`models` against `reference`, all in fp32, on the first rows x length tokens of `text`.
+
+    One model is in memory at a time. The reference is there whole only if it cannot be run block by block, or if it
+    is itself the only model under test, when one copy serves as both.
+    """
 
     def __init__(
-        self, model: str, reference: str, text: Path, *, rows: int, length: int, device: torch.device,
+        self, models: Sequence[str], reference: str, text: Path, *, rows: int, length: int, device: torch.device,
         last: int | None = None,
     ) -> None:  # fmt: skip
         if last is not None and not 2 <= last <= length:
             raise InputError(f"--last must be from 2 to the --length of {length}, not {last}")
-        self.last = last
         if not text.exists():
             raise InputError(f"the text {text} does not exist")
-        self.model, self.reference, self.device = Checkpoint(model), Checkpoint(reference), device
-        # One copy serves as both when only the cache is under test.
-        self._same = self.model.folder.samefile(self.reference.folder)
-        checkpoints = [self.model] if self._same else [self.model, self.reference]
-        for checkpoint in checkpoints:
-            check_format(checkpoint)
+        self.last, self.device = last, device
+        self.models, self.reference = [Checkpoint(model) for model in models], Checkpoint(reference)
+        for model in self.models:
+            check_format(model)
+        if not is_narrow(self.reference):
+            check_format(self.reference)
+        vocabulary = self.reference.config.get_text_config().vocab_size
+        for checkpoint in (*self.models, self.reference):
             if length > (context_length(checkpoint.config) or length):
                 raise CapacityError(
                     f"rows of {length} tokens are past the context of {checkpoint.folder}, "
                     f"which is {context_length(checkpoint.config)}; lower --length"
                 )
-        sizes = [checkpoint.config.get_text_config().vocab_size for checkpoint in checkpoints]
-        if len(set(sizes)) > 1:
-            raise InputError(f"the vocabularies differ ({sizes[0]} and {sizes[1]}); the reference must be the original")
+            if (own := checkpoint.config.get_text_config().vocab_size) != vocabulary:
+                raise InputError(
+                    f"the vocabularies differ ({own} in {checkpoint.folder}, and {vocabulary}); "
+                    "the reference must be the original"
+                )
         self.rows = read_rows(text, self.reference.tokenizer(), rows, length)
-        if int(self.rows.max()) >= sizes[0]:
+        if int(self.rows.max()) >= vocabulary:
             raise InputError(f"the tokenizer of {self.reference.folder} gives tokens that its model does not have")
-        check_fits("the models in fp32", sum(weight_bytes(each, torch.float32) for each in checkpoints), device)
+        self._recorded = self._recorder(length)
+        beside = self._recorded.nbytes if self._recorded else weight_bytes(self.reference, torch.float32)
+        loaded = [weight_bytes(each, torch.float32) for each in self.models if self._is_loaded_apart(each)]
+        check_fits("the models in fp32", beside + max(loaded, default=0), device)
 
-    def run(self, cache_bits: Bits | None, advance: Callable[[int], None] | None = None) -> Divergence:
-        model = _load_fp32(self.model, self.device)
-        cache = None if cache_bits is None else KVCache(model, bits=cache_bits)
-        reference = model if self._same else _load_fp32(self.reference, self.device)
-        return compare(model, reference, self.rows, cache=cache, last=self.last, advance=advance)
+    @property
+    def tokens(self) -> int:
+        """All that `run` tells of."""
+        return self.rows.numel() * (len(self.models) + bool(self._recorded))
+
+    def run(self, cache_bits: Bits | None, advance: Callable[[float], None] = lambda _: None) -> list[Divergence]:
+        def measure(checkpoint: Checkpoint, reference: Any) -> Divergence:
+            model = _load_fp32(checkpoint, self.device) if self._is_loaded_apart(checkpoint) else reference
+            cache = None if cache_bits is None else KVCache(model, bits=cache_bits)
+            return compare(model, reference, self.rows, cache=cache, last=self.last, advance=advance)
+
+        if self._recorded:
+            self._recorded.record(self.rows, advance)
+        results = []
+        with (
+            self._recorded.at_hand() if self._recorded else nullcontext(_load_fp32(self.reference, self.device)) as held
+        ):
+            for checkpoint in self.models:
+                results.append(measure(checkpoint, held))
+                gc.collect()  # a model's modules refer to each other, so it would lie beside the next one
+        return results
+
+    def _is_reference(self, model: Checkpoint) -> bool:
+        return model.folder.samefile(self.reference.folder)
+
+    def _is_loaded_apart(self, model: Checkpoint) -> bool:
+        return bool(self._recorded) or not self._is_reference(model)
+
+    def _recorder(self, length: int) -> Recorded | None:
+        if self.reference.is_exl3 or all(map(self._is_reference, self.models)):
+            return None
+        try:
+            return Recorded(self.reference, self.device, length)
+        except TailbiteError:  # a whole model takes more layouts and longer rows, and loading it names any real fault
+            if is_narrow(self.reference):
+                raise
+            return None

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer
 
 from tailbite.checkpoint.files import first_line
 from tailbite.convert.calibration.openings import openings
-from tailbite.convert.calibration.text import check_tokens
+from tailbite.convert.calibration.text import Rows, check_tokens, held_out_count
 from tailbite.convert.source.model import Source
 from tailbite.errors import CapacityError, InputError
 from tailbite.runtime.device import free_bytes
@@ -53,16 +53,21 @@ def write_rows(
     piece: int,
     seed: int,
     advance: Callable[[int, int], None],
-) -> torch.Tensor:
-    """int64 [rows, length]: pieces sampled side by side, which is fast, then joined into rows, which are long."""
-    pieces = -(-rows * length // piece)
+) -> Rows:
+    """int64 [rows, length]: pieces sampled side by side, which is fast, then joined into rows, which are long.
+
+    A few more pieces are held out, each as a row.
+    """
+    used = -(-rows * length // piece)
+    pieces = used + held_out_count(used)
     batch = pieces_at_once(source, pieces, piece)
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.full((pieces, piece), -1)  # -1 is left to the model
     for row, opening in zip(tokens, openings(tokenizer, pieces, source.vocabulary, seed), strict=True):
         check_tokens(opening, source.vocabulary)
         row[: len(opening[: piece // 2])] = torch.tensor(opening[: piece // 2])
-    draws = torch.rand(pieces, piece, generator=generator)
+    spare = torch.rand(pieces - used, piece, generator=torch.Generator().manual_seed(seed ^ 1 << 31))
+    draws = torch.cat([torch.rand(used, piece, generator=generator), spare])
 
     # cuDNN's attention plans anew for each length, which takes longer than the step that it is for.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -74,7 +79,8 @@ def write_rows(
                 done += len(text)
                 advance(done, pieces * (piece - 1))
             given.copy_(text)
-    return _with_noise(tokens.flatten()[: rows * length].view(rows, length), source.vocabulary, generator)
+    joined = tokens.flatten()[: rows * length].view(rows, length)
+    return Rows(_with_noise(joined, source.vocabulary, generator), tokens[used:])
 
 
 def _fill(source: Source, text: torch.Tensor, draws: torch.Tensor) -> Iterator[None]:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -21,6 +22,7 @@ _PASSAGE = 8192  # characters tokenized at a time: a large file is sampled, neve
 _CHUNK = 2**20  # characters of plain text read at a time
 _LONGEST_LINE = 2**23  # characters of a record, which has to be parsed whole
 _PARQUET_BYTES = 2**27  # decoded, after which the rest of a file is left unread
+_HELD_OUT_EVERY = 24
 _CHARACTERS_A_TOKEN = 8  # generous, so that one draw of passages is nearly always enough
 
 
@@ -67,21 +69,37 @@ def _permutation(count: int, seed: int) -> Iterator[int]:
         moved[index] = moved.get(last, last)
 
 
+class Rows(NamedTuple):
+    calibration: torch.Tensor
+    held_out: torch.Tensor | None  # no stage learns from these; None if the text is used up without them
+
+
+def held_out_count(count: int) -> int:
+    """Rows or pieces to hold out beside so many. Running them costs a few percent of a conversion."""
+    return max(1, count // _HELD_OUT_EVERY)
+
+
 def rows_from_passages(
     passages: Passages, tokenizer: PreTrainedTokenizerBase, *, rows: int, length: int, vocabulary: int, seed: int
-) -> torch.Tensor:
-    """At most [rows, length] tokens of passages drawn from the whole file; fewer if it is short."""
-    tokens: list[int] = []
-    for passage in passages.shuffled(seed, _CHARACTERS_A_TOKEN * rows * length):
-        tokens += _tokens(passage, tokenizer, length)
-        if len(tokens) >= rows * length:
-            break
-    if not tokens:
+) -> Rows:
+    """At most [rows, length] tokens of passages drawn from the whole file, and a few rows of other passages."""
+    drawn = passages.shuffled(seed, _CHARACTERS_A_TOKEN * rows * length)
+
+    def take(count: int) -> torch.Tensor | None:
+        tokens: list[int] = []
+        for passage in drawn:
+            tokens += _tokens(passage, tokenizer, length)
+            if len(tokens) >= count * length:
+                break
+        check_tokens(tokens, vocabulary)
+        del tokens[count * length :]
+        count = -(-len(tokens) // length)
+        return torch.tensor(tokens[: len(tokens) // count * count]).view(count, -1) if tokens else None
+
+    if (calibration := take(rows)) is None:
         raise InputError("the calibration text holds no token; give other text, or none")
-    check_tokens(tokens, vocabulary)
-    del tokens[rows * length :]
-    rows = -(-len(tokens) // length)
-    return torch.tensor(tokens[: len(tokens) // rows * rows]).view(rows, -1)
+    held_out = take(held_out_count(rows))
+    return Rows(calibration, held_out if held_out is not None and 2 * held_out.shape[1] > length else None)
 
 
 def check_tokens(tokens: list[int], vocabulary: int) -> None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
+from tailbite.convert.divergence import Divergence
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -39,6 +41,8 @@ class Report:
     tuned_kl: tuple[float, float] | None  # on calibration rows held out from the tuning, before and after it
     drafts: tuple[LayerReport, ...] = ()  # these two have no calibration, so their errors are those of the weights
     embedding: LayerReport | None = None
+    held_out: Divergence | None = None  # from the original, on rows that no stage has learnt from
+    drift: tuple[float, ...] = ()  # on those rows, the error of each block's output, as a share of its energy
 
 
 def by_kind(layers: Sequence[LayerReport]) -> dict[str, list[LayerReport]]:

@@ -10,11 +10,11 @@ from torch import nn
 
 from tailbite.convert.source.layer import SourceLayer
 from tailbite.convert.source.model import Source
+from tailbite.convert.source.passed import TokenInputs
 
 _SAMPLE_TOKENS = 8  # enough for DeepSeek-V4 to compress some, and so to call its indexer
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
-# Gemma 4's blocks leave their keys and values in this argument. `Source` refuses the models in which any reads them.
-_SHARED_KEYS = "shared_kv_states"
+_SHARED_KEYS = "shared_kv_states"  # in which Gemma 4's blocks leave their keys and values for later ones
 _CHOSEN_KEYS = "prev_topk_indices"  # in which a block of GLM-5 gets the keys that an earlier one's indexer chose
 _TABLES = "attention_mask", "position_embeddings"  # which may come in a dict by the kind of layer, and are only read
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -37,6 +37,8 @@ class Driver:
         self._head = source.model.get_submodule(source.head.path)
         self._arguments: dict[tuple[int, ...], Arguments] = {}  # by block, rows and tokens
         self._keys: dict[int, torch.Tensor] = {}  # by the rows' length
+        self._keys_are_chosen = False
+        self._token_inputs = TokenInputs(source.vocabulary)
         self._aside = torch.zeros(())  # stands for whatever a block returns besides the hidden states
         self._tokens = tokens = torch.zeros(1, _SAMPLE_TOKENS, dtype=torch.int64)
         with source.loaded(source.outside_names()):
@@ -45,12 +47,14 @@ class Driver:
 
     def embed(self, tokens: torch.Tensor) -> torch.Tensor:
         """int64 [rows, tokens] -> the first block's input, [rows, tokens, width]."""
-        first = []
+        first, own_inputs = [], {}
 
         def record(index: int, hidden: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
             first.append(hidden)
-            if hidden is not first[0]:
+            if not hidden.is_set_to(first[0]):
                 raise self.source.unsupported("it computes between its blocks")
+            if self.source.token_input_width:
+                own_inputs[index], args = args[0], args[1:]
             if kwargs.get(_CHOSEN_KEYS) is not None:
                 kwargs[_CHOSEN_KEYS] = self._all_keys(hidden)
             others = (*args, *(value for name, value in kwargs.items() if name not in (_SHARED_KEYS, *_TABLES)))
@@ -60,17 +64,22 @@ class Driver:
             return hidden
 
         self._to_head(tokens, record)
-        return first[0]
+        self._token_inputs.note(tokens, own_inputs)
+        return self.source.shared_keys.first(first[0])
 
     def block(self, index: int, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """The tokens are for blocks that choose their experts by them."""
+        """The tokens are for blocks that choose their experts by them, or that have embeddings of their own."""
         args, kwargs = self._arguments[index, *hidden.shape[:2]]
         if kwargs.get("input_ids") is not None:
             kwargs = kwargs | {"input_ids": tokens.to(self.source.device)}
+        if self.source.token_input_width:
+            args = self._token_inputs.of(index, tokens).to(self.source.device), *args
+        state, shared = hidden.to(self.source.device, non_blocking=True, copy=True), self.source.shared_keys
         if kwargs.get(_SHARED_KEYS) is not None:
             kwargs = kwargs | {_SHARED_KEYS: type(kwargs[_SHARED_KEYS])()}  # or it would keep the last batch's alive
-        output = self._blocks[index](hidden.to(self.source.device, non_blocking=True, copy=True), *args, **kwargs)
-        return output if isinstance(output, torch.Tensor) else output[0]
+            shared.unpack(state, kwargs[_SHARED_KEYS])
+        output = self._blocks[index](shared.hidden(state), *args, **kwargs)
+        return shared.pack(output if isinstance(output, torch.Tensor) else output[0], kwargs.get(_SHARED_KEYS, {}))
 
     def backward(self, index: int, hidden: torch.Tensor, tokens: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
         """Run a block again, and turn the gradient at its output into that at its input."""
@@ -82,11 +91,12 @@ class Driver:
 
     def head_inputs(self, hidden: torch.Tensor) -> torch.Tensor:
         """From the last block's output."""
-        hidden = hidden.to(self.source.device)
+        hidden = self.source.shared_keys.hidden(hidden.to(self.source.device))
         return self._to_head(hidden.new_zeros(hidden.shape[:2], dtype=torch.int64), lambda *_, **__: hidden)
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         """From the last block's output, with whatever scale or cap the model applies after its head."""
+        hidden = self.source.shared_keys.hidden(hidden)
         with self._hollow(lambda *_, **__: hidden):
             tokens = hidden.new_zeros(hidden.shape[:2], dtype=torch.int64)
             return self.source.model(input_ids=tokens, use_cache=False).logits
@@ -137,11 +147,16 @@ class Driver:
             for module in modules:
                 module.borrowed_share = 0
 
+    def check_length(self, length: int) -> None:
+        """Blocks that share an indexer's choices can be run apart only while it chooses all keys."""
+        if self._keys_are_chosen and length > (self.source.longest_row or 0):
+            raise self.source.unsupported(f"its blocks pass state to each other in rows of {length} tokens")
+
     def _all_keys(self, hidden: torch.Tensor) -> torch.Tensor:
         """What an indexer chooses in a row so short that it leaves no key out: [rows, tokens, tokens]."""
         rows, length = hidden.shape[:2]
-        if length > (self.source.longest_row or 0):
-            raise self.source.unsupported(f"its blocks pass state to each other in rows of {length} tokens")
+        self._keys_are_chosen = True
+        self.check_length(length)
         if length not in self._keys:
             positions = torch.arange(length, dtype=torch.int32, device=hidden.device)
             self._keys[length] = positions.minimum(positions[:, None])

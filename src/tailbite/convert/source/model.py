@@ -25,6 +25,7 @@ from tailbite.checkpoint.skeleton import empty_model
 from tailbite.checkpoint.unused import dropped, no_place
 from tailbite.convert.source.drafts import Drafts, draft_tensors
 from tailbite.convert.source.layer import SourceLayer, stays_unpacked
+from tailbite.convert.source.passed import SharedKeys
 from tailbite.convert.source.split import SplitExperts, SplitGroups
 from tailbite.convert.source.stored import Slice, StoredTensors, ahead, check_not_quantized
 from tailbite.errors import InputError, UnsupportedError
@@ -34,7 +35,8 @@ from tailbite.trellis.format.rotation import BLOCK
 _FP16_MAX = torch.finfo(torch.float16).max
 _LARGEST_WEIGHT = 1e7  # two fp16 scales reach beyond this, with room for the spread between channels
 _WIDEST_MLP = 55296  # ExLlamaV3 looks for wider ones in slices
-_BETWEEN_BLOCKS = {
+_BOUNDS = re.compile(r"\.(in|out)put_(min|max)$")  # of the clipping in Gemma 4's towers, which may be infinite
+_BETWEEN_BLOCKS = {  # the driver knows how Gemma 4 does these, and no other family
     "num_kv_shared_layers": "read each other's keys and values",
     "hidden_size_per_layer_input": "take embeddings of their own",
 }
@@ -43,14 +45,15 @@ _BETWEEN_BLOCKS = {
 class Source:
     """A checkpoint and its transformers model, whose weights stay on disk until `load` asks for them."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None = None) -> None:
         check_not_quantized(checkpoint)
         self.checkpoint, self.device = checkpoint, device
+        text = checkpoint.config.get_text_config()
         for field, meaning in _BETWEEN_BLOCKS.items():
-            if getattr(checkpoint.config.get_text_config(), field, None):
+            if getattr(text, field, None) and text.model_type != "gemma4_text":
                 raise self.unsupported(f"its blocks {meaning} ({field} in config.json)")
         # bf16 has the range for any activation; on a CPU it is slow.
-        self.dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        self.dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
         self.model = empty_model(checkpoint.config, self.dtype)
         self.config = self.model.config.get_text_config()
         embedding = self.model.get_input_embeddings().weight
@@ -58,6 +61,7 @@ class Source:
         self.block_paths = block_paths(self.model)
         if not self.block_paths:
             raise self.unsupported("it has no single list of decoder blocks")
+        self.shared_keys = SharedKeys([self.model.get_submodule(path) for path in self.block_paths], self.config)
         self._experts: dict[str, SplitExperts] = {}
         stacks = self._split()
         head = self.model.get_output_embeddings()
@@ -101,7 +105,12 @@ class Source:
     @property
     def state_width(self) -> int:
         """The numbers that pass between blocks for a token. DeepSeek-V4's residual has several streams."""
-        return self.head.inputs * getattr(self.config, "hc_mult", 1)
+        return self.head.inputs * getattr(self.config, "hc_mult", 1) + self.shared_keys.width
+
+    @property
+    def token_input_width(self) -> int:
+        """The numbers in all blocks' own embeddings of a token."""
+        return (getattr(self.config, "hidden_size_per_layer_input", None) or 0) * len(self.blocks)
 
     @property
     def longest_row(self) -> int | None:
@@ -207,7 +216,9 @@ class Source:
         return checksums[0], checksums[1]
 
     def exllamav3_obstacle(self) -> str | None:
-        """Why ExLlamaV3 could not run the converted model, if its widths are to blame."""
+        """Why ExLlamaV3 could not run the converted model, as far as is known."""
+        if self.shared_keys.width or self.token_input_width:
+            return "it refuses blocks that share keys or have embeddings of their own"
         if self.config.model_type == "gpt_oss":  # whose 2880 it pads
             return None
         widths = {"the hidden size": self.head.inputs}
@@ -225,7 +236,7 @@ class Source:
         return self.checkpoint.config.get_text_config() is not self.checkpoint.config
 
     def _check_range(self, name: str, tensor: torch.Tensor, limit: float) -> None:
-        if tensor.is_floating_point() and tensor.numel():
+        if tensor.is_floating_point() and tensor.numel() and not _BOUNDS.search(name):
             largest = float(torch.stack(tensor.aminmax()).abs().max())
             if not largest <= limit:
                 fault = f"{largest:g}, above the limit of {limit:g}" if largest < torch.inf else "NaN or infinity"
