@@ -28,7 +28,9 @@ class Recorded:
         block = 4 * max(source.count(source.names(path)) for path in source.block_paths)
         # A row passes a block whole. A CPU's fused attention holds only its mask; any other may hold all scores.
         is_fused = device.type == "cpu" and source.config._attn_implementation == "sdpa"
-        scores = 12 * max(length, _BATCH) * length * (1 if is_fused else getattr(source.config, "num_attention_heads", 1))
+        scores = (
+            12 * max(length, _BATCH) * length * (1 if is_fused else getattr(source.config, "num_attention_heads", 1))
+        )
         check_fits(f"a block of the reference and rows of {length} tokens", block + self.nbytes + scores, device)
         self._driver = Driver(source)
         self._driver.check_length(length)

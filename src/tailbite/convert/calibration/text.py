@@ -22,7 +22,7 @@ _PASSAGE = 8192  # characters tokenized at a time: a large file is sampled, neve
 _CHUNK = 2**20  # characters of plain text read at a time
 _LONGEST_LINE = 2**23  # characters of a record, which has to be parsed whole
 _PARQUET_BYTES = 2**27  # decoded, after which the rest of a file is left unread
-_HELD_OUT_EVERY = 24
+_HELD_OUT_EVERY = 32
 _CHARACTERS_A_TOKEN = 8  # generous, so that one draw of passages is nearly always enough
 
 

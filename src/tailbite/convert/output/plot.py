@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from xml.sax.saxutils import escape
 
-from tailbite.convert.output.report import LayerReport, Report, mean_bits
+from tailbite.convert.output.report import LayerReport, Report, by_kind, mean_bits
 
 _COLOURS = ("#0072b2", "#56b4e9", "#009e73", "#000000", "#e69f00", "#d55e00", "#cc79a7", "#999999")  # Okabe and Ito's
 _LEFT, _WIDTH, _HEIGHT, _PITCH = 70, 590, 200, 270  # of a panel
@@ -17,14 +17,14 @@ Ticks = dict[float, str]
 
 def plot(report: Report) -> str:
     layers = [layer for layer in report.layers if layer.block is not None]
-    errors = _by_kind(layers, lambda alike: _logarithm(fmean(layer.error for layer in alike)))
+    errors = {kind: _line(alike, _log_error) for kind, alike in by_kind(layers).items()}
     panels = [("Each layer's own error, as a share of its output's energy", list(errors.values()), _percent_ticks)]
     if report.drift:
         line = list(enumerate(map(_logarithm, report.drift)))
         panels.insert(0, ("Error of the hidden state after each block, on held-out text", [line], _percent_ticks))
     legend = 30 + _PITCH * (len(panels) - 1)
     if len({layer.bits for layer in layers}) > 1:
-        panels.append(("Bits a weight", list(_by_kind(layers, mean_bits).values()), _bit_ticks))
+        panels.append(("Bits a weight", [_line(layers, mean_bits)], _bit_ticks))
     height = max(_PITCH * len(panels) + 10, legend + 18 * len(errors) + 10)
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 860 {height}" font-family="sans-serif" font-size="12">',
@@ -38,11 +38,15 @@ def plot(report: Report) -> str:
     return "\n".join([*parts, "</svg>", ""])
 
 
-def _by_kind(layers: Sequence[LayerReport], value: Callable[[list[LayerReport]], float]) -> dict[str, Line]:
-    groups: dict[str, dict[int, list[LayerReport]]] = defaultdict(lambda: defaultdict(list))
+def _line(layers: Sequence[LayerReport], value: Callable[[list[LayerReport]], float]) -> Line:
+    blocks: dict[int, list[LayerReport]] = defaultdict(list)
     for layer in layers:
-        groups[layer.kind][layer.block or 0].append(layer)
-    return {kind: [(block, value(alike)) for block, alike in blocks.items()] for kind, blocks in groups.items()}
+        blocks[layer.block or 0].append(layer)
+    return [(block, value(own)) for block, own in blocks.items()]
+
+
+def _log_error(layers: list[LayerReport]) -> float:
+    return _logarithm(fmean(layer.error for layer in layers))
 
 
 def _logarithm(share: float) -> float:
