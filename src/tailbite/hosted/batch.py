@@ -216,11 +216,10 @@ class Batch:
         if not self.can_truncate(columns):
             lengths = zip(self.sequences, self.padding.lengths_at(columns).tolist(), strict=True)
             if any(0 < length < sequence.settled for sequence, length in lengths):
-                mend = "call activate_past_recording(n) before the n tokens that may be cropped, or "
-                can_log = any(layer.logged for layer in self.memory.pools.layers)
                 raise UnsupportedError(
-                    f"this model's recurrent layers cannot go back to {columns} tokens; "
-                    f"{mend if can_log else ''}reset the cache and pass the whole text"
+                    f"this model's recurrent layers cannot go back to {columns} tokens; call "
+                    "activate_past_recording(n) before the n tokens that may be cropped, or reset the cache and pass "
+                    "the whole text"
                 )
             raise CapacityError(
                 f"the cache cannot go back to {columns} tokens: the pages behind its sliding window are freed; "
