@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tailbite.attention import PagedKV, RaggedKV, Rope, alibi_slopes, attend, precompile
 from tailbite.attention.checks import describe
 from tailbite.attention.hopper import launch as hopper
+from tailbite.attention.latent import Expansion
 from tailbite.attention.portable import unpacking
 from tailbite.attention.reference import attend_reference
 from tailbite.cache import Pages
@@ -50,6 +51,20 @@ def where(request, monkeypatch):
     monkeypatch.setattr(hopper.Prefill, "run", lambda *arguments: runs.append(run(*arguments)))
     yield CPU if request.param == "emulator" else torch.device("cuda", 0)
     assert runs
+
+
+def test_expanded_latents_give_what_absorbed_queries_do(where):
+    """With the head sizes of GLM-4.7-Flash."""
+    layout = {"bits": (16, 4), "exact": (4, 32), "centred": True, "page_size": 64, "flat_table": True}
+    turned, kv, options = paged_batch(
+        where, [70, 0, 33], [130, 0, 33], heads=1, group=2, size=64, value_size=512, **layout
+    )
+    up = Expansion(*(torch.randn(2, 448, 512) / 32).to(turned).split([192, 256], 1), stored_scale=2.0)
+    q, out = torch.cat([torch.randn(103, 2, 192).to(turned), turned], 2), turned.new_empty(103, 2, 256)
+    up.attend_expanded(q, kv, out, scale=0.1, **options)
+    sums = attend_reference(turned, kv, value_queries=up.absorb(q), scale=0.1, **options)[0]
+    expected = torch.einsum("ihl,hvl->ihv", sums, up.value_up.double()) / 2
+    assert (out - expected).norm() < 4 * 2**-11 * expected.norm()
 
 
 @pytest.mark.parametrize("causal", [True, False])

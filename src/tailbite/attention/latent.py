@@ -88,7 +88,8 @@ def restored(kv: PagedKV, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         span = slice(start, min(start + _READ_TOKENS, len(slots)))
         pages.read(slots[span], out=(keys[span], values[span]))
     if kv.centring is not None:
-        owners = torch.searchsorted(kv.table_starts[1:-1], torch.arange(entries, device=device), right=True)
+        owners = torch.searchsorted(kv.table_starts[1:], torch.arange(entries, device=device), right=True)
+        owners.clamp_(max=len(kv.lengths) - 1)  # of spare entries
         key_mean, key_spread, value_mean = (each.index_select(0, owners)[:, None] for each in kv.centring.tensors)
         paged_keys, paged_values = (each[: len(slots)].unflatten(0, (entries, -1)) for each in (keys, values))
         torch.addcmul(key_mean, paged_keys, key_spread, out=paged_keys)

@@ -37,6 +37,10 @@ class Indexer:
     weights: Linear
     size: int
 
+    def weigh(self, x: Tensor) -> Tensor:
+        """transformers may keep this one layer in fp32."""
+        return joined(self.weights([x.to(getattr(self.weights.layers[0], "weight", x).dtype)]))
+
 
 class _Request(NamedTuple):
     is_prompt: bool
@@ -75,7 +79,7 @@ class IndexedAttention(LatentAttention):
 
         if indexer is not None:
             queries = joined(indexer.queries([low], norm=self.query_norm)).unflatten(1, (-1, indexer.size))
-            queries, weights = turn.apply(queries, None), joined(indexer.weights([x]))
+            queries, weights = turn.apply(queries, None), indexer.weigh(x)
         out = q.new_zeros(*q.shape[:2], self.value_size)
         for request in requests:
             view = _alone(views, request)
