@@ -1,11 +1,11 @@
-"""`append_and_attend`, and the CUDA kernels that serve one query a request."""
+"""`append_and_attend`, and the CUDA kernels that serve a few queries a request."""
 
 from copy import deepcopy
 from dataclasses import replace
 
 import pytest
 import torch
-from attention.batches import check, ints, paged_batch, seated
+from attention.batches import check, check_seats, ints, padded, paged_batch, seated
 from cuda_emulator import H100, RTX_3090, emulate
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,38 +30,41 @@ CASES = {
     "wide": {"bits": (2, 8), "exact": (0, 70), "size": 256, "group": 1, "flat_table": True},
     "adjacent": {"bits": (4, 4), **KEPT, "size": 64, "turned": 32, "normed": True, "adjacent": True},
     "widest": {"bits": (4, 7), **KEPT, "size": 512, "group": 8, "turned": 512, "normed": True},
-    "latent": {"bits": (3, 4), **KEPT, **LATENT, "group": 10},
+    "latent": {"bits": (16, 4), **KEPT, **LATENT, "group": 10},
     "plain latent": {**LATENT, "dtype": torch.bfloat16},
 }
 LENGTHS = [290, 1, 0, 37]
 
 
 def batch(
-    device, *, turned=0, normed=False, adjacent=False, cap=None, sinks=False, lengths=LENGTHS, seats=None, **layout
-):
+    device, *, turned=0, normed=False, adjacent=False, cap=None, sinks=False, lengths=LENGTHS, seats=None, queries=1,
+    **layout,
+):  # fmt: skip
     """The arguments of one step. The request of length 0 is padding."""
-    q, kv, options = paged_batch(device, [1] * len(lengths), lengths, **({"heads": 1, "group": 2} | layout))
-    pages, requests, last = kv.pages, torch.arange(len(lengths), device=device), (kv.lengths - 1).clamp(min=0)
+    q, kv, options = paged_batch(device, [queries] * len(lengths), lengths, **({"heads": 1, "group": 2} | layout))
+    pages, requests = kv.pages, torch.arange(len(lengths), device=device).repeat_interleave(queries)
+    last = (kv.lengths[:, None] + torch.arange(-queries, 0, device=device, dtype=torch.int32)).flatten()
+    last, idle = last.clamp(min=0), last < 0
     k, v = torch.randn(len(q), 2, pages.heads, pages.values.size).to(q).unbind(1)
     k = k[..., : q.shape[2]]
-    starts = requests * kv.table.stride(0) if kv.table_starts is None else kv.table_starts[:-1]
+    starts = requests * kv.table.stride(0) if kv.table_starts is None else kv.table_starts[requests]
     slots = kv.table.flatten()[starts + last // pages.page_size] * pages.page_size + last % pages.page_size
     options |= {"soft_cap": cap, "sinks": torch.randn(q.shape[1]).to(q) if sinks else None, "v_scale": 0.5}
     written = {}
     if seats:
         kv = seated(kv, seats)
-        requests = kv.seats
+        requests = kv.seats[requests]
     if kv.centring:
         kv, written["requests"] = replace(kv, centring=replace(kv.centring, gains=(1.1, 1.2))), requests.int()
     if kv.exact:
-        written["exact_slots"] = kv.exact.slots(requests, last).int().masked_fill(kv.lengths == 0, -1)
+        written["exact_slots"] = kv.exact.slots(requests, last).int().masked_fill(idle, -1)
     if turned:
         angles, weights = torch.rand(len(q), turned).to(device) * 6, torch.rand(2, q.shape[2]).to(q) + 0.5
         norms = {"query_norm": weights[0], "key_norm": weights[1].float(), "eps": 1e-2} if normed else {}
         if adjacent:
             norms |= {"adjacent": True, "value_norm": torch.rand(v.shape[2]).to(q) + 0.5}
         written["rotary"] = Rotary(q, angles.cos().to(q), angles.sin().to(q), **norms)
-    return (q, k, v, slots.masked_fill(kv.lengths == 0, -1), kv), written, options
+    return (q, k, v, slots.masked_fill(idle, -1), kv), written, options
 
 
 def expected_step(q, k, v, slots, kv, *, requests=None, exact_slots=None, rotary=None):
@@ -128,6 +131,38 @@ def test_a_step_stores_its_token_and_attends(place, case):
     check_step(*batch(place, **CASES[case]))
 
 
+@pytest.mark.parametrize(("case", "queries"), [("default", 16), ("plain", 5), ("planes", 3), ("latent", 2)])
+def test_a_step_stores_several_tokens_and_each_sees_those_before_it(place, case, queries):
+    """The new tokens of the first request lie across two pages, and those of the last across two tiles."""
+    check_step(*batch(place, **CASES[case], queries=queries, lengths=[257, queries, 0, 17], seats=[5, 2, 0, 3]))
+
+
+@settings(max_examples=8)
+@given(
+    requests=st.lists(st.tuples(st.integers(0, 16), st.integers(0, 200)), min_size=1, max_size=3),
+    exact=st.tuples(st.integers(0, 20), st.integers(1, 40)),
+    window=st.none() | st.integers(1, 100),
+)
+def test_a_ragged_batch_of_few_queries(place, requests, exact, window):
+    queries, lengths = zip((2, 60), (1, 9), *((count, count + cached) for count, cached in requests), strict=True)
+    layout = {**KEPT, "exact": exact, "bits": (2, 8), "size": 64, "heads": 2, "group": 3, "flat_table": True}
+    q, kv, options = paged_batch(place, queries, lengths, **layout, window=window)
+    check(q, kv, **options, most_queries=16)
+    q, kv, options = padded(q, kv, options)
+    check_seats(q, kv, list(range(len(queries)))[::-1], **options, most_queries=16)
+
+
+def test_a_request_with_more_queries_than_promised_is_refused():
+    q, kv, options = paged_batch("cpu", [1, 3], [9, 9])
+    with pytest.raises(InputError, match="request 1 has 3 queries, but most_queries is 2"):
+        attend(q, kv, **options, most_queries=2)
+
+
+def test_several_queries_without_exact_tokens(place):
+    q, kv, options = paged_batch(place, [7] * 3, [150, 7, 0], bits=(5, 6), size=64, heads=1, group=1, window=40)
+    check(q, kv, **options)
+
+
 @pytest.mark.parametrize("idle_page", [0, -1])
 def test_a_step_uses_its_seats(place, idle_page):
     """More requests than a warp has lanes, most of them idle."""
@@ -175,14 +210,16 @@ def check_step(arguments, written, options):
 
 
 def test_only_the_shapes_that_they_are_quickest_at_go_to_these_kernels():
-    def suits(requests, length, bits):
+    def suits(requests, length, bits, queries=1):
         pages = Pages.allocate(1, 64, 8, 128, bits=bits, device="meta")
         table = torch.empty(requests, length // 64, dtype=torch.int32, device="meta")
-        q = torch.empty(requests, 32, 128, dtype=torch.float16, device="meta")
+        q = torch.empty(requests * queries, 32, 128, dtype=torch.float16, device="meta")
         return decode.suits(describe(q, PagedKV(pages, table, table[:, 0].contiguous())), q, None, H100)
 
     assert suits(1, 512, 16) and suits(16, 4096, 4) and suits(32, 8192, 7)
     assert not any([suits(1, 8192, 16), suits(32, 8192, 4), suits(128, 64, 4), suits(1, 512, "fp8")])
+    assert suits(1, 4096, 4, queries=16) and suits(8, 4096, 4, queries=4)
+    assert not any([suits(1, 4096, 4, queries=17), suits(1, 65536, 4, queries=16), suits(32, 512, 4, queries=4)])
 
 
 def test_a_nan_stays_in_its_request(place):
@@ -217,15 +254,20 @@ def test_overlapped_steps_see_what_came_before():
 
 
 @pytest.mark.parametrize(
-    ("case", "seats", "target"),
-    [("default", None, H100), ("default", [5, 2, 0, 3], H100), ("plain", None, A100), ("latent", None, RTX_3090)],
+    ("case", "seats", "queries", "target"),
+    [
+        ("default", None, 1, H100),
+        ("default", [5, 2, 0, 3], 1, H100),
+        ("plain", None, 1, A100),
+        ("latent", None, 4, RTX_3090),
+    ],
 )
-def test_the_kernels_compile(monkeypatch, case, seats, target):
+def test_the_kernels_compile(monkeypatch, case, seats, queries, target):
     pytest.importorskip("cuda.bindings")
     kernels = []
     monkeypatch.setattr(launch, "_launch", lambda kernel, *_: kernels.append(kernel))
     send_to_kernels(monkeypatch, target)
-    arguments, written, options = batch("cpu", **CASES[case], seats=seats)
+    arguments, written, options = batch("cpu", **CASES[case], seats=seats, queries=queries)
     append_and_attend(*arguments, **written, **options)
     assert compile_program(kernels[0].program, target.capability).startswith(b"\x7fELF")
 
@@ -235,6 +277,7 @@ def test_a_refused_step_writes_nothing():
     before = deepcopy(kv)
     for changes, cause in [
         ({"window": 0}, "window"),
+        ({"most_queries": 0}, "most_queries"),
         ({"exact_slots": None}, "exact_slots"),
         ({"exact_slots": ints([0, 1, 2, 999], "cpu")}, "slots holds 999"),
         ({"rotary": replace(written["rotary"], queries=q.clone())}, "rotary.queries"),

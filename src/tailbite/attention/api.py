@@ -32,6 +32,7 @@ def attend(
     kv: (keys, values), each [tokens, kv heads, size], for one request; or a RaggedKV or a PagedKV for a batch.
     query_starts: [requests + 1]; request r owns these rows of q, and rows that none owns are not written.
         By default the rows divide evenly. A request's queries are its last positions.
+    most_queries: a promise that no request has more. With up to 16, a GPU can give a ragged batch to its decode kernel.
     causal: a query sees no later key; true by default.
     ahead: [tokens]; each query also sees so many of the tokens that follow it in its request, as within an image.
     window: a query sees its own token and the window - 1 before it (and later ones, unless causal).
@@ -110,9 +111,10 @@ def precompile(q: Tensor, kv: KV, *, return_lse: bool = False, **options: Any) -
         out = q.new_empty(*q.shape[:2], problem.pages.values.size)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
         gpu.load(problem, out, lse, facts)
-        single = replace(problem, q=q.new_empty(1, *q.shape[1:]), requests=1)
-        for kernel in decode.kernels(single, facts) if decode.serves(single, out, lse) else ():
-            kernel.load(q.device)
+        for queries in 1, 2:
+            few = replace(problem, q=q.new_empty(queries, *q.shape[1:]), requests=1)
+            for kernel in decode.kernels(few, facts) if decode.serves(few, out, lse) else ():
+                kernel.load(q.device)
 
 
 def merge_states(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,7 @@ def describe(
     kv: KV,
     *,
     query_starts: Tensor | None = None,
+    most_queries: int | None = None,
     causal: bool = True,
     ahead: Tensor | None = None,
     window: int | None = None,
@@ -59,6 +60,8 @@ def describe(
         check_indices("query_starts", query_starts, (requests + 1,), device)
     elif tokens % requests if requests else tokens:
         raise InputError(f"q has {tokens} rows for {requests} requests; pass query_starts to say how they divide")
+    if most_queries is not None and (not isinstance(most_queries, int | Integral) or most_queries < 1):
+        raise InputError(f"most_queries must be a whole number from 1, or None, not {most_queries!r}")
     if ahead is not None:
         check_indices("ahead", ahead, (tokens,), device)
     if window is not None and (not isinstance(window, int | Integral) or window < 1):
@@ -93,6 +96,7 @@ def describe(
         _scale("v_scale", v_scale, device), None if soft_cap is None else float(soft_cap),
         _per_head("sinks", sinks, q), mask, _per_head("alibi", alibi, q), rope, split,
         alibi is not None and bool(alibi_from_row), ahead if causal else None, value_queries,
+        None if most_queries is None else int(most_queries),
     )  # fmt: skip
 
 
@@ -192,6 +196,8 @@ def check_contents(problem: Problem) -> None:
         _check_starts("table_starts", problem.starts, problem.table.shape[0])
     for request in problem.each_request:
         r, queries = request.number, request.queries
+        if queries > (problem.most_queries or queries):
+            raise InputError(f"request {r} has {queries} queries, but most_queries is {problem.most_queries}")
         room = min(request.table.shape[0] * pages.page_size, MAX_LENGTH)
         if not 0 <= request.length <= room:
             raise InputError(f"lengths[{r}] is {request.length}, but its table has room for 0 to {room} tokens")

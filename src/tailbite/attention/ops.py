@@ -73,6 +73,7 @@ def _flatten(p: Problem) -> tuple[list[Tensor | None], list[int], list[float]]:
     tensors += [p.sinks, p.alibi, v_scale, *p.score_scales]
     counts = [keys.size, values.size, p.requests, int(p.causal), p.window or 0, int(p.split), int(p.alibi_from_row)]
     counts += [0, 0] if exact is None else [exact.first, exact.latest]
+    counts.append(p.most_queries or 0)
     return (
         tensors,
         counts,
@@ -90,7 +91,7 @@ def _attend(q: Tensor, tensors: list, counts: list[int], factors: list[float], o
     ahead, value_queries, *tensors = tensors
     exact_keys, exact_values, key_mean, key_spread, value_mean, mask, mask_starts, *tensors = tensors
     sinks, alibi, v_scale, *score_scales = tensors
-    key_size, value_size, requests, causal, window, split, alibi_from_row, first, latest = counts
+    key_size, value_size, requests, causal, window, split, alibi_from_row, first, latest, most_queries = counts
     scale, v_factor, soft_cap, theta, rope_scale = factors
     problem = Problem(
         q, Pages(Store(keys, key_scales, size=key_size), Store(values, value_scales, size=value_size)),
@@ -101,6 +102,7 @@ def _attend(q: Tensor, tensors: list, counts: list[int], factors: list[float], o
         v_factor if v_scale is None else v_scale, soft_cap or None, sinks,
         None if mask is None else Mask(mask, mask_starts), alibi,
         Rope(theta=theta, scale=rope_scale) if theta else None, bool(split), bool(alibi_from_row), ahead, value_queries,
+        most_queries or None,
     )  # fmt: skip
     _run(problem, out, lse)
 

@@ -54,6 +54,14 @@ class Problem:
     alibi_from_row: bool
     ahead: Tensor | None  # only if causal
     value_queries: Tensor | None
+    most_queries: int | None
+
+    @property
+    def longest(self) -> int:
+        """A bound on the queries of a request."""
+        if self.query_starts is None:
+            return len(self.q) // max(self.requests, 1)
+        return min(self.most_queries or len(self.q), len(self.q))
 
     @cached_property
     def each_request(self) -> list[Request]:

@@ -86,19 +86,20 @@ class LatentAttention:
         def absorbed(rows: slice, **arguments: Any) -> Tensor:
             return attend(turned[rows], value_queries=up.absorb(q[rows]), scale=self.scale, **arguments)
 
-        # Idle rows are never written, and must not bring NaN to a router.
-        (singles, prompts), count = views, step.shape.singles
+        (singles, prompts), count, starts = views, step.shape.singles, step.prompts.starts
         if prompts is None:
             return up.values(absorbed(slice(None), kv=singles))
         expands = up.is_worth_expanding(q, prompts)
+        # Idle rows are never written, and must not bring NaN to a router.
         out = q.new_zeros(*q.shape[:2], self.value_size if expands else len(self._norm_weight))
         if singles is not None and expands:  # first, since the rows of idle singles may be a prompt's
             up.values(absorbed(slice(count), kv=singles), out[:count])
         elif singles is not None:
             absorbed(slice(count), kv=singles, out=out[:count])
         if not expands:
-            return up.values(absorbed(slice(None), kv=prompts, query_starts=step.prompts.starts, out=out))
-        up.attend_expanded(q, prompts, out, query_starts=step.prompts.starts, scale=self.scale)
+            absorbed(slice(None), kv=prompts, query_starts=starts, most_queries=step.shape.longest, out=out)
+            return up.values(out)
+        up.attend_expanded(q, prompts, out, query_starts=starts, scale=self.scale)
         return out
 
     def _rotary(self, turned: Tensor, step: Step, up: Expansion) -> Rotary:

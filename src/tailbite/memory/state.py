@@ -40,7 +40,7 @@ def _attend_mixed(step: Step, q: Tensor, views: Views, options: dict[str, Any]) 
     out = (q.new_zeros if count else q.new_empty)(*q.shape[:2], prompts.pages.values.size)
     if singles is not None:  # first, since the rows of idle singles may be a prompt's
         attend(q[:count], singles, out=out[:count], return_lse=False, **options | {"ahead": None})
-    return attend(q, prompts, query_starts=step.prompts.starts, out=out, **options)
+    return attend(q, prompts, query_starts=step.prompts.starts, most_queries=step.shape.longest, out=out, **options)
 
 
 class LayerState:

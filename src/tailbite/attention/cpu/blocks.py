@@ -11,7 +11,8 @@ from tailbite.cache import codes
 from tailbite.cache.cpu import gather
 from tailbite.cache.pages import Pages
 
-FEW_QUERIES = 4  # the numba kernel unpacks the keys again for each query
+# Of a request, for the numba kernel. torch multiplies more quickly than it does, but unpacks slowly.
+FEW_QUERIES, FEW_PACKED_QUERIES = 4, 16
 QUERY_BLOCK = 256
 KEY_BLOCK = 1024
 
@@ -19,7 +20,8 @@ KEY_BLOCK = 1024
 def run(problem: Problem, out: Tensor, lse: Tensor | None) -> None:
     from tailbite.attention.cpu import decode as cpu_decode  # importing tailbite does not load numba
 
-    most = FEW_QUERIES if cpu_decode.serves(problem) else 0
+    few = FEW_PACKED_QUERIES if problem.pages.keys.bits or problem.pages.values.bits else FEW_QUERIES
+    most = few if cpu_decode.serves(problem) else 0
     requests = problem.each_request
     if short := [request for request in requests if 0 < request.queries <= most]:
         cpu_decode.run(problem, short, out, lse)

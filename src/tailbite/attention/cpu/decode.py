@@ -32,6 +32,7 @@ from tailbite.runtime.simd import F32, Code, Value, Variable, emitter
 
 _PRODUCTS_PER_MICROSECOND = 4000
 BLOCK = 16  # keys that are unpacked together
+RUN = 4  # queries of a request that share that work
 _LEAST_MEMBERS = 4  # query heads that are worth unpacking their keys once more, on another thread
 
 # The numbers of a job. Stores: the paged keys and values, then the exact ones. Addresses of what is absent are 0.
@@ -41,10 +42,11 @@ Q, VALUE_Q, OUT, LSE, SINKS, LENGTHS, SEATS, COUNTS = range(VIEWS, VIEWS + 8 * V
     HEADS, TEAMS, MEMBERS, KEY_SIZE, VALUE_SIZE, PAGE_SIZE, CAUSAL, WINDOW, FIRST, LATEST, RING,
     KEY_MEAN, KEY_SPREAD, VALUE_MEAN, FACTORS, TABLE_KIND, QUERY_COUNT, QUERIES,
 ) = range(COUNTS, COUNTS + 18)  # fmt: skip
-# Of each query, from QUERIES on. The views of lengths and seats are read as a job runs, so that it can be replayed.
-REQUEST, ROW, LATER_QUERIES, LENGTH, TABLE, QUERY_FIELDS = range(6)
+# Of each run of queries, from QUERIES on. Lengths and seats are read as a job runs, so that it can be replayed.
+REQUEST, ROW, ROWS, LATER_QUERIES, LENGTH, TABLE, QUERY_FIELDS = range(7)
 SCALE, VALUE_SCALE, SOFT_CAP = range(3)  # the float64 numbers at FACTORS
-TOP, TOTAL, SHIFT = range(3)  # the float64 numbers kept for each head of a group
+TOP, TOTAL, SHIFT = range(3)  # the float64 numbers kept for each query and member
+FIRST_TOKENS, PAGED_TOKENS, LATEST_TOKENS = range(3)  # the stretches of a request
 # The addresses of those numbers, queries, sums, unpacked rows and value queries.
 Scratch: TypeAlias = tuple[int, int, int, int, int]
 
@@ -58,8 +60,9 @@ def run(problem: Problem, requests: list[Request], out: Tensor, lse: Tensor | No
     factors = array("d", (problem.host_scale(), float(problem.v_scale), problem.soft_cap or 0.0))
     queries: list[int] = []
     for number, _, rows, length, table in requests:
-        for row in range(rows.start, rows.stop):
-            queries += number, row, rows.stop - row - 1, length, table.data_ptr()
+        for row in range(rows.start, rows.stop, RUN):
+            count = min(RUN, rows.stop - row)
+            queries += number, row, count, rows.stop - row - count, length, table.data_ptr()
     job = [*store_fields(pages.keys), *store_fields(pages.values)]
     if exact is None:
         job += job
@@ -75,7 +78,7 @@ def run(problem: Problem, requests: list[Request], out: Tensor, lse: Tensor | No
     job += (0, 0, 1) if exact is None else (exact.first, exact.latest, exact.pages.page_size - exact.first)
     job += (0, 0, 0) if centring is None else [tensor.data_ptr() for tensor in centring.tensors]
     job += factors.buffer_info()[0], LONG if problem.table is None else cpu_rows.KINDS[problem.table.dtype]
-    products = sum(queries[LENGTH::QUERY_FIELDS]) * q.shape[1] * (pages.keys.size + pages.values.size)
+    products = sum(each.length * each.queries for each in requests) * q.shape[1] * (pages.keys.size + pages.values.size)
     job += len(queries) // QUERY_FIELDS, *queries
     _kernel().run(*job, microseconds=products / _PRODUCTS_PER_MICROSECOND, hold=factors)
 
@@ -118,12 +121,57 @@ def _seat(job: Any, query: int) -> int:
 
 
 @subroutine
-def _add_keys(job: Any, store: int, query: int, head: int, start: int, stop: int, scratch: Scratch) -> None:
-    """Steps of the running softmax over these positions, for all members of a team."""
-    (key_width, value_width), (state, q, sums, keys, value_q) = _widths(job), scratch
-    values, weights = keys + 4 * BLOCK * key_width, keys + 4 * BLOCK * (key_width + value_width)
+def _length(job: Any, query: int) -> int:
+    return index_at(job[LENGTHS], job[LENGTHS + 1], job[query + REQUEST]) if job[LENGTHS] else job[query + LENGTH]
+
+
+@subroutine
+def _seen(job: Any, query: int, row: int, stretch: int) -> tuple[int, int]:
+    """The positions that one query of a run reads of this stretch of its request."""
+    length = _length(job, query)
+    after = length - job[query + LATER_QUERIES] - job[query + ROWS] + row + 1
+    start, stop = max(after - job[WINDOW], 0) if job[WINDOW] else 0, after if job[CAUSAL] else length
+    if stretch == FIRST_TOKENS:
+        return start, min(job[FIRST], stop)
+    if stretch == LATEST_TOKENS:
+        return max(start, job[FIRST], stop - job[LATEST]), stop
+    return max(start, job[FIRST]), stop - job[LATEST]
+
+
+@subroutine
+def _add_block(job: Any, member: int, first: int, count: int, scratch: Scratch) -> None:
+    """A step of one running softmax, over some of the unpacked rows."""
+    (key_width, value_width), (state, q, sums, rows, value_q) = _widths(job), scratch
+    keys, values = rows + 4 * first * key_width, rows + 4 * (BLOCK * key_width + first * value_width)
+    weights = rows + 4 * BLOCK * (key_width + value_width)
     cap, scores = pointer(job[FACTORS], np.float64)[SOFT_CAP], pointer(weights, np.float32)
-    seat = _seat(job, query)
+    _multiply(0, (q + 4 * member * key_width, keys, key_width, count, weights))
+    if job[VALUE_Q]:
+        _multiply(0, (value_q + 4 * member * value_width, values, value_width, count, weights + 4 * BLOCK))
+        for i in range(count):
+            scores[i] += scores[BLOCK + i]
+    kept = pointer(state + 8 * 3 * member, np.float64)
+    top, shift, total = kept[TOP], kept[SHIFT], 0.0
+    if cap:
+        for i in range(count):
+            scores[i] = cap * math.tanh((scores[i] + shift) / cap)
+        shift = 0.0
+    for i in range(count):
+        top = max(top, scores[i] + shift)
+    for i in range(count):
+        scores[i] = math.exp(np.float32(scores[i] + shift - top))
+        total += scores[i]
+    scores[BLOCK] = math.exp(kept[TOP] - top) if top > kept[TOP] else 1
+    kept[TOP], kept[TOTAL] = top, kept[TOTAL] * scores[BLOCK] + total
+    _add_values(0, (sums + 4 * member * value_width, values, value_width, count, weights))
+
+
+@subroutine
+def _add_keys(job: Any, stretch: int, query: int, head: int, scratch: Scratch) -> None:
+    """Unpacks a stretch once, for all queries of a run and all members of a team."""
+    (key_width, value_width), keys, seat = _widths(job), scratch[3], _seat(job, query)
+    store, values = PAGED if stretch == PAGED_TOKENS else EXACT, keys + 4 * BLOCK * key_width
+    start, stop = _seen(job, query, integer(0), stretch)[0], _seen(job, query, job[query + ROWS] - 1, stretch)[1]
     for first in range(start, stop, BLOCK):
         count = min(BLOCK, stop - first)
         for i in range(count):
@@ -135,26 +183,11 @@ def _add_keys(job: Any, store: int, query: int, head: int, start: int, stop: int
                 row = key if key < job[FIRST] else job[FIRST] + (key - job[FIRST]) % job[RING]
             load_row(job, store, page, row, head, job[KEY_SIZE], keys + 4 * i * key_width)
             load_row(job, store + STORE_FIELDS, page, row, head, job[VALUE_SIZE], values + 4 * i * value_width)
-        for member in range(job[MEMBERS]):
-            _multiply(0, (q + 4 * member * key_width, keys, key_width, count, weights))
-            if job[VALUE_Q]:
-                _multiply(0, (value_q + 4 * member * value_width, values, value_width, count, weights + 4 * BLOCK))
-                for i in range(count):
-                    scores[i] += scores[BLOCK + i]
-            kept = pointer(state + 8 * 3 * member, np.float64)
-            top, shift, total = kept[TOP], kept[SHIFT], 0.0
-            if cap:
-                for i in range(count):
-                    scores[i] = cap * math.tanh((scores[i] + shift) / cap)
-                shift = 0.0
-            for i in range(count):
-                top = max(top, scores[i] + shift)
-            for i in range(count):
-                scores[i] = math.exp(np.float32(scores[i] + shift - top))
-                total += scores[i]
-            scores[BLOCK] = math.exp(kept[TOP] - top) if top > kept[TOP] else 1
-            kept[TOP], kept[TOTAL] = top, kept[TOTAL] * scores[BLOCK] + total
-            _add_values(0, (sums + 4 * member * value_width, values, value_width, count, weights))
+        for own in range(job[query + ROWS]):
+            low, high = _seen(job, query, own, stretch)
+            low, high = max(low - first, 0), min(high - first, count)
+            for member in range(job[MEMBERS] if low < high else 0):
+                _add_block(job, own * job[MEMBERS] + member, low, high - low, scratch)
 
 
 @subroutine
@@ -166,9 +199,10 @@ def _load_queries(job: Any, store: int, query: int, team: int, scratch: Scratch)
         first, means = (scratch[4], job[VALUE_MEAN]) if side else (scratch[1], job[KEY_MEAN])
         at, centred = 4 * (_seat(job, query) * job[HEADS] + team // job[TEAMS]) * size, store == PAGED and means != 0
         mean, spread = pointer(means + at, np.float32), pointer(job[KEY_SPREAD] + at, np.float32)
-        for member in range(members):
+        for member in range(job[query + ROWS] * members):
             floats, shift = first + 4 * member * width, kept[3 * member + SHIFT] if side else 0.0
-            source = address(job, view, job[query + ROW], team * members + member, integer(0))
+            row, own = divmod(member, members)
+            source = address(job, view, job[query + ROW] + row, team * members + own, integer(0))
             load_numbers(job[view], source, size, floats)
             q = pointer(floats, np.float32)
             for i in range(size):
@@ -178,7 +212,7 @@ def _load_queries(job: Any, store: int, query: int, team: int, scratch: Scratch)
                 q[i] = x
             kept[3 * member + SHIFT] = shift
         if job[store + side * STORE_FIELDS] < HALF:
-            rotate_groups(0, (first, members * width // GROUP))
+            rotate_groups(0, (first, job[query + ROWS] * members * width // GROUP))
 
 
 @subroutine
@@ -199,43 +233,40 @@ def _finish(job: Any, row: int, head: int, state: int, sums: int, spare: int) ->
 
 
 def _attend(job: Any) -> None:
-    """A piece of work is one query and one team: some or all of the query heads that share a key head."""
-    heads, teams, members, first, latest = job[HEADS], job[HEADS] * job[TEAMS], job[MEMBERS], job[FIRST], job[LATEST]
+    """A piece of work is one run of queries and one team: some or all of the query heads that share a key head."""
+    heads, teams, members, most = job[HEADS], job[HEADS] * job[TEAMS], job[MEMBERS], RUN * job[MEMBERS]
     key_width, value_width = _widths(job)
     # One allocation, which the end of the function uses, so that numba does not free it while its addresses are held.
-    memory = np.empty((2 * members + BLOCK) * (key_width + value_width) + 6 * members + 2 * BLOCK + 16, np.float32)
+    memory = np.empty((2 * most + BLOCK) * (key_width + value_width) + 6 * most + 2 * BLOCK + 16, np.float32)
     q = integer(memory.ctypes.data) + 63 & -64
-    value_q = q + 4 * members * key_width
-    sums = value_q + 4 * members * value_width
-    state = sums + 4 * members * value_width + 4 * BLOCK * (key_width + value_width + 2)
-    scratch = (state, q, sums, sums + 4 * members * value_width, value_q)
+    value_q = q + 4 * most * key_width
+    sums = value_q + 4 * most * value_width
+    state = sums + 4 * most * value_width + 4 * BLOCK * (key_width + value_width + 2)
+    scratch = (state, q, sums, sums + 4 * most * value_width, value_q)
     kept, values = pointer(state, np.float64), pointer(sums, np.float32)
 
     for piece in pieces(job, job[QUERY_COUNT] * teams):
         query, team = QUERIES + piece // teams * QUERY_FIELDS, piece % teams
-        request, head = job[query + REQUEST], team // job[TEAMS]
-        length = index_at(job[LENGTHS], job[LENGTHS + 1], request) if job[LENGTHS] else job[query + LENGTH]
-        position = length - 1 - job[query + LATER_QUERIES]
-        start = max(position + 1 - job[WINDOW], 0) if job[WINDOW] else 0
-        stop = position + 1 if job[CAUSAL] else length
-        for member in range(members):
+        head, count = team // job[TEAMS], job[query + ROWS] * members
+        for member in range(count):
             kept[3 * member + TOP], kept[3 * member + TOTAL] = -1e300, 0.0
-        for i in range(members * value_width):
+        for i in range(count * value_width):
             values[i] = 0
 
         _load_queries(job, integer(PAGED), query, team, scratch)
-        _add_keys(job, integer(PAGED), query, head, max(start, first), stop - latest, scratch)
+        _add_keys(job, integer(PAGED_TOKENS), query, head, scratch)
         if job[PAGED + STORE_FIELDS] < HALF:
-            rotate_groups(0, (sums, members * value_width // GROUP))
+            rotate_groups(0, (sums, count * value_width // GROUP))
         mean = pointer(job[VALUE_MEAN] + 4 * (_seat(job, query) * heads + head) * job[VALUE_SIZE], np.float32)
-        for member in range(members if job[VALUE_MEAN] and length else 0):  # an idle request's seat may hold NaN
+        for member in range(count if job[VALUE_MEAN] and _length(job, query) else 0):  # an idle seat may hold NaN
             for i in range(job[VALUE_SIZE]):
                 values[member * value_width + i] += kept[3 * member + TOTAL] * mean[i]
 
-        _load_queries(job, integer(EXACT), query, team, scratch)
-        _add_keys(job, integer(EXACT), query, head, start, min(first, stop), scratch)
-        _add_keys(job, integer(EXACT), query, head, max(start, first, stop - latest), stop, scratch)
-        for member in range(members):
-            at = sums + 4 * member * value_width
-            _finish(job, job[query + ROW], team * members + member, state + 8 * 3 * member, at, scratch[3])
+        if job[LATEST]:
+            _load_queries(job, integer(EXACT), query, team, scratch)
+            _add_keys(job, integer(FIRST_TOKENS), query, head, scratch)
+            _add_keys(job, integer(LATEST_TOKENS), query, head, scratch)
+        for member in range(count):
+            (row, own), at = divmod(member, members), sums + 4 * member * value_width
+            _finish(job, job[query + ROW] + row, team * members + own, state + 8 * 3 * member, at, scratch[3])
     memory[0] = 0

@@ -71,6 +71,9 @@ class Arguments(NamedTuple):
     last_seat: int
     value_norm: Tensor | None
     value_q: Rows
+    query_starts: Tensor | None
+    queries: int
+    tokens: int
 
 
 _NO_ROWS, _NO_VIEW = Rows(), View()

@@ -1,19 +1,19 @@
-// Attention of one query a request on 16-bit or packed pages and, if APPENDING, all else that a layer does between its
-// projections: norms, RoPE, and the write of the new token. launch.py lists the constants.
+// Attention of one query a request, or of SEVERAL, on 16-bit or packed pages and, if APPENDING, all else that a layer
+// does between its projections: norms, RoPE, and the write of the new tokens. launch.py lists the constants.
 // If LATENT, each query has a second part, whose product with a value joins the score.
 //
 // `attend_parts` has a block for each part (see decode.cuh) and each CHUNK query heads that share a key head. Its warps
 // take tiles in turn, each through its own ring in shared memory. `merge_parts` joins the parts' results.
-// No block reads what another stores: the new token is attended to from shared memory.
+// No block reads what another stores: the new tokens are attended to from shared memory.
 #include "attention/decode/decode.cuh"
 
-constexpr int HEAD_BYTES = 2 * SIZE + 16;
+constexpr int HEAD_BYTES = 2 * SIZE + 16, FRESH_HEADS = APPENDING ? 2 * MOST_QUERIES : 2;
 // Queries that are read for each tile are padded so that two rows cover all banks.
 constexpr int QUERY_BYTES = GROUPS > 8 || LATENT ? (2 * (KEY_SIZE + LATENT * SIZE) + 127 & -128) + 64 : HEAD_BYTES;
-constexpr int RING_BYTES = SHARED_BYTES - 8 * QUERY_BYTES - 2 * HEAD_BYTES - 640;
+constexpr int RING_BYTES = SHARED_BYTES - 8 * QUERY_BYTES - FRESH_HEADS * HEAD_BYTES - 640;
 
 struct Shared {
-  alignas(16) u8 q[8][QUERY_BYTES], fresh[2][HEAD_BYTES];
+  alignas(16) u8 q[8][QUERY_BYTES], fresh[FRESH_HEADS][HEAD_BYTES];  // fresh: each new token's key and value
   alignas(16) float factors[8], shifts[8];  // make a score, in units of log2, of a query's product with a key
   float2 weights[WARPS][8];
   alignas(16) u8 rings[RING_BYTES];
@@ -29,14 +29,14 @@ template <int KEY, int VALUE> struct Stage {
 
 using Head = float[GROUPS];  // lane l has value l of each group
 
-__device__ inline int key_head() { return blockIdx.x / (MEMBERS / CHUNK); }
+__device__ inline int key_head() { return blockIdx.x / CHUNKS; }
 
 template <int COUNT, int KIND = 1 + BF16> __device__ void load_head(float* x, const void* from) {
   UNROLL for (int j = 0; j < COUNT; j++) x[j] = number<KIND>(from, 32 * j + lane_id());
 }
 
 // Rotary.apply on a head.
-template <int NORM> __device__ void load_turned(float* x, const Arguments& a, int request, const u8* row, const void* norm) {
+template <int NORM> __device__ void load_turned(float* x, const Arguments& a, int token, const u8* row, const void* norm) {
   load_head<KEY_GROUPS>(x, row);
   if constexpr (TURNED > 0) {
     float squares = 0;
@@ -47,7 +47,7 @@ template <int NORM> __device__ void load_turned(float* x, const Arguments& a, in
       float other = number(row, place(partner));
       squares += x[j] * x[j];
       if constexpr (NORM > 0) x[j] *= number<NORM>(norm, i), other *= number<NORM>(norm, partner);
-      const float cos = number<COS_KIND>(a.cos.at(request, 0), column), sin = number<SIN_KIND>(a.sin.at(request, 0), column);
+      const float cos = number<COS_KIND>(a.cos.at(token, 0), column), sin = number<SIN_KIND>(a.sin.at(token, 0), column);
       if (i < TURNED) x[j] = x[j] * cos + (i < TURNED / 2 ? -other : other) * sin;
     }
     const float shrink = NORM > 0 ? rsqrtf(warp_sum(squares) / KEY_SIZE + float(a.eps)) : 1;
@@ -73,12 +73,12 @@ template <typename Stage, bool CENTRING> struct Query {
   static constexpr int COUNT = KEY_GROUPS + LATENT * GROUPS;
   float x[COUNT], mean[COUNT], spread[KEY_GROUPS];
 
-  __device__ void load(const Arguments& a, int request, int seat, int member) {
+  __device__ void load(const Arguments& a, int token, int head, int seat) {
     if (CENTRING) load_head<KEY_GROUPS, 3>(mean, a.key_mean + a.channels(seat, key_head(), KEY_SIZE));
     if (CENTRING) load_head<KEY_GROUPS, 3>(spread, a.key_spread + a.channels(seat, key_head(), KEY_SIZE));
     if (LATENT && CENTRING) load_head<GROUPS, 3>(mean + KEY_GROUPS, a.value_mean + a.channels(seat, key_head()));
-    if (LATENT) load_head<GROUPS>(x + KEY_GROUPS, a.value_q.at(request, blockIdx.x * CHUNK + member));
-    load_turned<QUERY_NORM_KIND>(x, a, request, a.q.at(request, blockIdx.x * CHUNK + member), a.query_norm);
+    if (LATENT) load_head<GROUPS>(x + KEY_GROUPS, a.value_q.at(token, head));
+    load_turned<QUERY_NORM_KIND>(x, a, token, a.q.at(token, head), a.query_norm);
   }
 
   __device__ void share(const Arguments& a, int member) {
@@ -122,7 +122,8 @@ template <typename Stage> struct Softmax {
       if (2 * t + i < CHUNK) factors[i] = s.factors[2 * t + i], shifts[i] = s.shifts[2 * t + i];
   }
 
-  template <typename Live> __device__ void add(const Arguments& a, const Stage& stage, Live live) {
+  // sees(row, i) says whether query 2t + i sees that key.
+  template <typename Sees> __device__ void add(const Arguments& a, const Stage& stage, Sees sees) {
     float scores[4] = {}, best[2];
     stage.keys.multiply(scores, q);
     if constexpr (LATENT) {
@@ -133,7 +134,7 @@ template <typename Stage> struct Softmax {
     UNROLL for (int i = 0; i < 4; i++) {
       const float score = scores[i] * factors[i % 2] + shifts[i % 2], cap = float(a.soft_cap) * LOG2_E;
       scores[i] = CAPPED ? cap * tanhf(__fdividef(score, cap)) : score;
-      if (!live(lane_id() / 4 + i / 2 * 8)) scores[i] = __uint_as_float(0xff800000);  // -inf
+      if (!sees(lane_id() / 4 + i / 2 * 8, i % 2)) scores[i] = __uint_as_float(0xff800000);  // -inf
     }
     UNROLL for (int i = 0; i < 2; i++) best[i] = fmaxf(tops[i], fmaxf(scores[i], scores[i + 2]));
     if (__any_sync(ALL_LANES, best[0] > tops[0] || best[1] > tops[1])) {
@@ -166,11 +167,12 @@ template <typename Stage, int MOST_WORKERS, int MOST_STAGES> struct Rings {
 };
 
 // Joins the warps' results and stores them as the block's part.
-template <typename Rings> __device__ void store_part(const Arguments& a) {
+template <typename Rings> __device__ void store_part(const Arguments& a, Tokens tokens) {
   const Shared& s = shared_memory<Shared>();
   __syncthreads();
   for (u32 i = threadIdx.x; i < CHUNK * SIZE / 2; i += 32 * WARPS) {
     const int member = i / (SIZE / 2), channel = i % (SIZE / 2) * 2;
+    if (!tokens.has(member)) break;
     float top = FLOOR, total = 0;
     float2 sum{0, 0};
     UNROLL for (int warp = 0; warp < Rings::WORKERS; warp++) top = fmaxf(top, s.weights[warp][member].x);
@@ -179,7 +181,7 @@ template <typename Rings> __device__ void store_part(const Arguments& a) {
       const float share = fast_exp2(weight.x - top);
       total += weight.y * share, sum.x += own.x * share, sum.y += own.y * share;
     }
-    const u32 at = a.part_at(blockIdx.x * CHUNK + member, blockIdx.y);
+    const u32 at = a.part_at(tokens.query(member) * int(a.heads) + tokens.head(member), blockIdx.y);
     *reinterpret_cast<float2*>(a.sums + times(at, SIZE) + channel) = sum;
     if (channel == 0) a.weights[at] = {top, total};
   }
@@ -190,12 +192,14 @@ template <typename Source> __device__ void attend(const Arguments& a, Source& so
   using Stage = typename Source::Stage;
   using Ring = typename Source::Ring;
   constexpr int WORKERS = Ring::WORKERS, STAGES = Ring::STAGES;
+  const Tokens tokens = source.tokens;
+  if (!tokens.has(0)) return;
   const int warp = warp_id(), end = warp < WORKERS ? source.end : 0;
   int tile = source.begin + warp, pages[STAGES];
   Stage* stages = Ring::stages(warp);
   Query<Stage, Source::CENTRING> query;
   UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(tile + i * WORKERS);
-  if (warp < CHUNK) query.load(a, source.request, source.seat, warp);
+  if (warp < CHUNK) query.load(a, tokens.first + tokens.query(warp), tokens.head(warp), source.seat);
   UNROLL for (int i = 0; i < STAGES; i++) {
     if (tile + i * WORKERS < end) source.fetch(stages[i], tile + i * WORKERS, pages[i]);
     commit_copies();
@@ -206,12 +210,14 @@ template <typename Source> __device__ void attend(const Arguments& a, Source& so
 
   if (warp < WORKERS) {
     Softmax<Stage> softmax;
+    int positions[2];
+    UNROLL for (int i = 0; i < 2; i++) positions[i] = source.length - tokens.size() + tokens.query(lane_id() % 4 * 2 + i);
     _Pragma("unroll 1") for (int slot = 0; tile < end; tile += WORKERS, slot = slot + 1 < STAGES ? slot + 1 : 0) {
       const int later = tile + STAGES * WORKERS, page = source.page(later);
       await_copies<STAGES - 1>();
       __syncwarp();
       source.complete(stages[slot], tile);
-      softmax.add(a, stages[slot], [&](int row) { return source.live(tile, row); });
+      softmax.add(a, stages[slot], [&](int row, int i) { return SEVERAL ? source.sees(positions[i], tile, row) : source.live(tile, row); });
       __syncwarp();
       if (later < end) source.fetch(stages[slot], later, page);
       commit_copies();
@@ -225,7 +231,7 @@ template <typename Source> __device__ void attend(const Arguments& a, Source& so
     });
   }
   source.finish(warp);
-  store_part<Ring>(a);
+  store_part<Ring>(a, tokens);
 }
 
 // A piece of a request's pages.
@@ -235,13 +241,15 @@ struct Piece {
   static constexpr bool CENTRING = CENTRED;
   const Arguments& a;
   Span span{a, 0};
-  int request, seat, begin, end;
+  Tokens tokens{a, 0};
+  int request, seat, length, begin, end;
   u32 table;
 
   __device__ Piece(const Arguments& a) : a(a) {}
 
   __device__ void take(Work work) {
-    request = work.pieces ? work.request : -1, span = Span(a, work.length), table = table_start(), seat = own_seat();
+    request = work.pieces ? work.request : -1, tokens = Tokens(a, request), length = work.length;
+    span = Span(a, length, tokens.size()), table = table_start(), seat = own_seat();
     const u32 piece = blockIdx.y - work.first_piece, share = span.tiles() / u32(max(work.pieces, 1));
     const u32 rest = span.tiles() - share * work.pieces;
     begin = span.start / TILE + piece * share + min(piece, rest), end = begin + share + (piece < rest);
@@ -254,6 +262,10 @@ struct Piece {
     return tile < end ? __ldcg(a.table + min(table + u32(tile) / (PAGE_SIZE / TILE), u32(a.table_end - 1))) : 0;
   }
   __device__ bool live(int tile, int row) const { return u32(tile * TILE - span.start + row) < u32(span.stop - span.start); }
+  __device__ bool sees(int position, int tile, int row) const {
+    const int age = position - tile * TILE - row;
+    return live(tile, row) && age >= (EXACT ? int(a.latest) : 0) && age < int(a.window);
+  }
 
   __device__ static const u8* rows(const View& view, int stride, int tile, int page) {
     return view.at(page, 0, key_head()) + u32(tile) % (PAGE_SIZE / TILE) * (TILE * stride);
@@ -285,23 +297,29 @@ struct Piece {
   __device__ void finish(int) {}
 };
 
-// A request's first and latest tokens, end to end. The last two warps bring the new key and value.
+// A request's first and latest tokens, end to end. Even warps bring the new keys and odd ones the values.
 struct Recent {
   using Stage = ::Stage<PLAIN, PLAIN>;
-  using Ring = Rings<Stage, 3, 1>;
+  using Ring = Rings<Stage, SEVERAL ? 4 : 3, 1>;
   static constexpr bool CENTRING = false;
   const Arguments& a;
-  int request, seat, length, skipped, count, begin = 0, end;  // skipped: the keys between the first tokens and the latest
+  Tokens tokens;
+  int seat, length, skipped, count, begin = 0, end;  // skipped: the keys between the first tokens and the latest
   Head fresh;
 
   __device__ Recent(const Arguments& a, int request)
-      : a(a), request(request), seat(seat_of(a, request)), length(length_of(a, request)) {
-    skipped = max(length - int(a.latest) - int(a.first), 0), count = length - skipped, end = (count + TILE - 1) / TILE;
+      : a(a), tokens(a, request), seat(seat_of(a, request)), length(length_of(a, request)) {
+    skipped = max(length - (EXACT ? tokens.size() - 1 : 0) - int(a.latest) - int(a.first), 0);
+    count = length - skipped, end = (count + TILE - 1) / TILE;
   }
 
   __device__ int key(int tile, int row) const { return tile * TILE + row + (tile * TILE + row < int(a.first) ? 0 : skipped); }
   __device__ int page(int) const { return seat; }
-  __device__ bool live(int tile, int row) const { return key(tile, row) < length && key(tile, row) >= length - int(a.window); }
+  __device__ bool live(int tile, int row) const { return key(tile, row) < length && key(tile, row) >= length - (tokens.size() - 1) - int(a.window); }
+  __device__ bool sees(int position, int tile, int row) const {
+    const int age = position - key(tile, row);
+    return age >= 0 && age < int(a.window) && (key(tile, row) < int(a.first) || age < int(a.latest));
+  }
 
   __device__ void fetch(Stage& stage, int tile, int page) const {
     const int first = a.first, own = key(tile, lane_id() % TILE);
@@ -329,30 +347,48 @@ struct Recent {
   }
 
   __device__ void prepare(int warp) {
-    if (!APPENDING || warp < WARPS - 2) return;
-    if (warp % 2) load_value(fresh, a, a.values.at(request, key_head()));
-    else load_turned<KEY_NORM_KIND>(fresh, a, request, a.keys.at(request, key_head()), a.key_norm);
+    if (APPENDING && !SEVERAL && warp >= WARPS - 2) bring(warp, 0);
+    for (int query = warp / 2; APPENDING && SEVERAL && query < tokens.count; query += WARPS / 2) bring(warp, query);
+  }
+
+  __device__ void bring(int warp, int query) {
+    const int token = tokens.first + query;
+    if (warp % 2) load_value(fresh, a, a.values.at(token, key_head()));
+    else load_turned<KEY_NORM_KIND>(fresh, a, token, a.keys.at(token, key_head()), a.key_norm);
     UNROLL for (int j = 0; j < GROUPS; j++)
-      if (j < KEY_GROUPS || warp % 2) reinterpret_cast<u16*>(shared_memory<Shared>().fresh[warp % 2])[32 * j + lane_id()] = to_pair<BF16>(fresh[j], 0);
+      if (j < KEY_GROUPS || warp % 2) reinterpret_cast<u16*>(shared_memory<Shared>().fresh[2 * query + warp % 2])[32 * j + lane_id()] = to_pair<BF16>(fresh[j], 0);
   }
 
   __device__ void complete(Stage& stage, int tile) const {
-    if (!APPENDING || tile != end - 1) return;
-    const int side = lane_id() / 16, row = (count - 1) % TILE;
-    uint4* to = reinterpret_cast<uint4*>(side ? stage.values.rows[row] : stage.keys.rows[row]);
-    for (int i = lane_id() % 16; i < (side ? SIZE : KEY_SIZE) / 8; i += 16) to[i] = reinterpret_cast<uint4*>(shared_memory<Shared>().fresh[side])[i];
+    if (!APPENDING || (!SEVERAL && tile != end - 1)) return;
+    if (!SEVERAL) insert(stage, (count - 1) % TILE, 0);
+    const int ahead = count - tokens.size() - tile * TILE;  // the tile's row for the first new token
+    for (int row = max(ahead, 0); SEVERAL && row < min(ahead + tokens.count, TILE); row++) insert(stage, row, row - ahead);
     __syncwarp();
   }
 
-  __device__ void finish(int warp) {
-    if (!APPENDING || warp < WARPS - 2 || blockIdx.x % (MEMBERS / CHUNK)) return;
-    if (KEY_GROUPS == GROUPS) store<GROUPS>(warp % 2);
-    else if (warp % 2) store<GROUPS>(true);
-    else store<KEY_GROUPS>(false);
+  __device__ static void insert(Stage& stage, int row, int query) {
+    const int side = lane_id() / 16;
+    uint4* to = reinterpret_cast<uint4*>(side ? stage.values.rows[row] : stage.keys.rows[row]);
+    for (int i = lane_id() % 16; i < (side ? SIZE : KEY_SIZE) / 8; i += 16) to[i] = reinterpret_cast<uint4*>(shared_memory<Shared>().fresh[2 * query + side])[i];
   }
 
-  template <int COUNT> __device__ void store(bool value) {
-    const int slot = a.slots[request], exact_slot = EXACT ? a.exact_slots[request] : -1;
+  __device__ void finish(int warp) {
+    if (APPENDING && !SEVERAL && warp >= WARPS - 2 && blockIdx.x % CHUNKS == 0) keep(warp, tokens.first);
+    for (int query = (blockIdx.z * WARPS + warp) / 2; APPENDING && SEVERAL && query < tokens.count; query += gridDim.z * WARPS / 2) {
+      load_head<GROUPS>(fresh, shared_memory<Shared>().fresh[2 * query + warp % 2]);
+      keep(warp, tokens.first + query);
+    }
+  }
+
+  __device__ void keep(int warp, int token) {
+    if (KEY_GROUPS == GROUPS) store<GROUPS>(warp % 2, token);
+    else if (warp % 2) store<GROUPS>(true, token);
+    else store<KEY_GROUPS>(false, token);
+  }
+
+  template <int COUNT> __device__ void store(bool value, int token) {
+    const int slot = a.slots[token], exact_slot = EXACT ? a.exact_slots[token] : -1;
     float mean[COUNT], spread[COUNT] = {};
     if (CENTRED) load_head<COUNT, 3>(mean, (value ? a.value_mean : a.key_mean) + a.channels(seat, key_head(), 32 * COUNT));
     if (CENTRED && COUNT == KEY_GROUPS) load_head<COUNT, 3>(spread, a.key_spread + a.channels(seat, key_head(), KEY_SIZE));
@@ -387,10 +423,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) attend_parts(co
     await_previous_kernel(), admit_next_kernel();
     if (SEATED) source.seat = source.own_seat();
     const bool changed = length != length_of(a, lane_id()) || source.table != source.table_start();
-    if (!__any_sync(ALL_LANES, changed || int(a.requests) > 32)) break;
+    if (!__any_sync(ALL_LANES, changed || int(a.requests) > 32 || (SEVERAL && a.query_starts))) break;
   }
   if (__any_sync(ALL_LANES, source.request >= 0)) attend(a, source);
 }
+
+// The head of the parts that a block of the merge joins.
+__device__ inline u32 merged_head(const Arguments& a) { return (SEVERAL ? blockIdx.z * u32(a.heads) : 0) + blockIdx.x; }
 
 // One channel's running softmax.
 struct State {
@@ -403,7 +442,7 @@ struct State {
 
 // This thread's channel over up to MOST parts, whose loads are all in flight together.
 template <int MOST> __device__ State load_parts(const Arguments& a, int first, int count) {
-  const u32 at = a.part_at(blockIdx.x, first);
+  const u32 at = a.part_at(merged_head(a), first);
   const float2 weight = lane_id() % MOST < count ? __ldcg(a.weights + at + lane_id() % MOST) : float2{FLOOR, 0};
   const float* from = a.sums + times(at, SIZE) + threadIdx.x;
   float sums[MOST];
@@ -417,7 +456,7 @@ template <int MOST> __device__ State load_parts(const Arguments& a, int first, i
   return state;
 }
 
-// A block for each (query head, request), and a thread for each channel. It starts only once `attend_parts` has awaited
+// A block for each (query head, request, query), and a thread for each channel. It starts only once `attend_parts` has awaited
 // the kernel before, so all that the latter does not write can be read at once.
 extern "C" __global__ void __launch_bounds__(SIZE) merge_parts(const __grid_constant__ Arguments a) {
   admit_next_kernel();
@@ -425,10 +464,13 @@ extern "C" __global__ void __launch_bounds__(SIZE) merge_parts(const __grid_cons
   const float mean = CENTRED ? a.value_mean[a.channels(seat_of(a, request), head / MEMBERS) + threadIdx.x] : 0;
   const float sink = SINK_KIND > 0 ? number<SINK_KIND>(a.sinks, head) * LOG2_E : 0;
   const Work work = find_work<true>(a, request, length_of(a, lane_id()));
+  const Tokens tokens(a, request);
+  const int token = tokens.first + (SEVERAL ? blockIdx.z : 0);
   await_previous_kernel();
+  if (SEVERAL && int(blockIdx.z) >= tokens.count) return;
 
   State state{FLOOR, 0, 0}, recent = state;
-  if (const u32 at = a.part_at(head, a.recent_part(request)); RECENT) {
+  if (const u32 at = a.part_at(merged_head(a), a.recent_part(request)); RECENT) {
     const float2 weight = __ldcg(a.weights + at);
     recent = {weight.x, weight.y, __ldcg(a.sums + times(at, SIZE) + threadIdx.x)};
   }
@@ -444,7 +486,7 @@ extern "C" __global__ void __launch_bounds__(SIZE) merge_parts(const __grid_cons
   if (SINK_KIND > 0) state.join({sink, 1, 0});
   // The best key's weight is 1, so the floor only meets a query that saw nothing.
   const float result = __fdividef(state.sum, fmaxf(state.total, 0.5f)) * float(a.v_factor);
-  reinterpret_cast<u16*>(a.out.at(request, head))[threadIdx.x] = to_pair<BF16>(result, 0);
+  reinterpret_cast<u16*>(a.out.at(token, head))[threadIdx.x] = to_pair<BF16>(result, 0);
   if (a.lse.data && threadIdx.x == 0)
-    *reinterpret_cast<float*>(a.lse.at(request, head)) = (state.top + log2f(state.total)) * (1 / LOG2_E);
+    *reinterpret_cast<float*>(a.lse.at(token, head)) = (state.top + log2f(state.total)) * (1 / LOG2_E);
 }

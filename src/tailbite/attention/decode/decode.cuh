@@ -2,21 +2,22 @@
 //
 // A request's paged keys are cut into pieces, as many as its share of the batch earns out of `budget`. Each block works
 // that out for itself, so no grid depends on a length. The pieces of all requests are numbered in a row, and after
-// them comes one part for each request with its exact tokens and its new one.
+// them comes one part for each request with its exact tokens and its new ones.
 #pragma once
 #include "cache/tiles.cuh"
 
 constexpr int WARPS = 8, GROUPS = VALUE_GROUPS;
 constexpr int SIZE = 32 * GROUPS, KEY_SIZE = 32 * KEY_GROUPS;  // of a value and of a key, which is shorter only if LATENT
+constexpr int MOST_QUERIES = SEVERAL ? 16 : 1, CHUNKS = SEVERAL ? 1 : MEMBERS / CHUNK;  // of a request; along blockIdx.x
 constexpr bool RECENT = EXACT || APPENDING;  // whether there are the parts after the pieces
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float FLOOR = -3e38f;  // the largest score before any key: finite, since -inf - -inf is NaN
 
-// [requests, heads, size] with strides in bytes, below 2^32.
+// [tokens, heads, size] with strides in bytes, below 2^32.
 struct Rows {
   u8* data;
   i64 row_stride, head_stride;
-  __device__ u8* at(int request, int head) const { return data + times(request, row_stride) + times(head, head_stride); }
+  __device__ u8* at(int token, int head) const { return data + times(token, row_stride) + times(head, head_stride); }
 };
 
 struct Arguments {
@@ -28,23 +29,44 @@ struct Arguments {
   i64 table_stride, table_end, pages, exact_pages, exact_rows, first, latest, window, requests, heads, budget;
   const float *key_mean, *key_spread, *value_mean;
   double key_gain, value_gain, eps, scale, v_factor, soft_cap;
-  float* sums;  // of each part: [heads, parts, SIZE]
-  float2* weights;  // [heads, parts]: the largest score in units of log2, and the sum of the weights
+  float* sums;  // of each part: [queries * heads, parts, SIZE]
+  float2* weights;  // [queries * heads, parts]: the largest score in units of log2, and the sum of the weights
   const int* seats;
   i64 last_seat;
   const void* value_norm;
   Rows value_q;
+  const int* query_starts;  // or null, if each request has `queries`
+  i64 queries, tokens;  // the most of a request, and those of all
 
   __device__ int recent_part(int request) const { return int(budget + requests) + request; }
   __device__ u32 part_at(int head, int part) const { return head * recent_part(RECENT ? requests : 0) + part; }
   __device__ u32 channels(int seat, int key_head, int size = SIZE) const { return (seat * (u32(heads) / MEMBERS) + key_head) * size; }
 };
 
-// The positions that are read from the pages.
+// A request's rows of q. If SEVERAL, a block has the CHUNK (query, head of one group) pairs that blockIdx.z counts.
+struct Tokens {
+  int first, count;
+
+  // Clamped, so that bad contents cannot send a write past the output.
+  __device__ Tokens(const Arguments& a, int request) : first(request), count(1) {
+    if (!SEVERAL) return;
+    request = max(request, 0), count = a.queries, first = request * count;
+    if (!a.query_starts) return;
+    first = min(max(__ldcg(a.query_starts + request), 0), int(a.tokens));
+    count = min(max(min(__ldcg(a.query_starts + request + 1), int(a.tokens)), first) - first, count);
+  }
+
+  __device__ int size() const { return SEVERAL ? count : 1; }
+  __device__ bool has(int member) const { return !SEVERAL || int(blockIdx.z) * CHUNK + member < count * MEMBERS; }
+  __device__ int query(int member) const { return SEVERAL ? min(int((blockIdx.z * CHUNK + member) / MEMBERS), count - 1) : 0; }
+  __device__ static u32 head(int member) { return SEVERAL ? blockIdx.x * MEMBERS + (blockIdx.z * CHUNK + member) % MEMBERS : blockIdx.x * CHUNK + member; }
+};
+
+// The positions that any of a request's queries reads from the pages. For dividing the batch, the last query's do.
 struct Span {
   int start, stop;
-  __device__ Span(const Arguments& a, int length)
-      : start(max(int(a.first), length - int(a.window))), stop(max(length - int(a.latest), start)) {}
+  __device__ Span(const Arguments& a, int length, int queries = 1)
+      : start(max(int(a.first), length - (queries - 1) - int(a.window))), stop(max(length - int(a.latest), start)) {}
   __device__ int tiles() const { return stop > start ? u32(stop - 1) / TILE - u32(start) / TILE + 1 : 0; }
 };
 

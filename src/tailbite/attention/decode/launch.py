@@ -1,7 +1,7 @@
-"""Launches decode.cu, which serves the common shapes of one query a request, and can write its token too.
+"""Launches decode.cu, which serves the common shapes of up to 16 queries a request, and can write their tokens too.
 
 Its first kernel has a block for each part of the keys and each chunk of query heads. A part is a piece of one request's
-pages, or that request's exact tokens and its new one. The second kernel merges each request's parts.
+pages, or that request's exact tokens and its new ones. The second kernel merges each request's parts.
 """
 
 from functools import cache
@@ -21,45 +21,57 @@ from tailbite.runtime.launch import Address, Kernel
 from tailbite.runtime.nvrtc import Program
 
 SIZES = (64, 128, 256, 512)
+MOST_QUERIES = 16
 # These kernels start sooner than Triton's, which reads 5% faster: they win up to so many bytes for each processor.
 PLAIN_BYTES, PACKED_BYTES = 160 << 10, 1280 << 10
-_WARPS, _TILE, _PLAIN = 8, 16, 16
+_WARPS, _TILE, _PLAIN, _WIDEST_CHUNK = 8, 16, 16, 8
+_MOST_ROWS = 32768  # (query, head) pairs, each of which has its parts in scratch memory
 _KINDS = {None: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 
 
 def suits(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer: Transfer | None = None) -> bool:
-    """Whether these kernels are the quickest, as measured on an H100. The table's size stands for the lengths."""
+    """Whether these kernels are the quickest, as measured on an H100. The table's size stands for the lengths.
+
+    Several queries were not measured. Their chunks count as so many more requests.
+    """
     if not serves(problem, out, lse, transfer):
         return False
     keys, values, heads = problem.pages.keys, problem.pages.values, problem.pages.heads
     members = problem.q.shape[1] // heads
-    if _chunk(members) < min(members, 3):
+    chunks, depth = _chunks(problem)
+    if not _has_several(problem) and _chunk(members) < min(members, 3):
         return False  # each chunk of the group reads all the keys, and these chunks are small
     if values.size == SIZES[-1]:
-        return True  # not measured: Triton's kernel spills registers here, and shares a tile among warps
-    if problem.requests * heads * members // _chunk(members) > card.processors * _blocks(values.size):
+        # Not measured: Triton's kernel spills registers here, and shares a tile among warps.
+        return not _has_several(problem) or problem.requests * problem.longest * heads * members <= _MOST_ROWS
+    if problem.requests * chunks * depth > card.processors * _blocks(values.size):
         return False  # the blocks would run in several rounds, each with its own start-up
     bits = (keys.bits or _PLAIN) + (values.bits or _PLAIN)
-    if keys.bits and values.bits and (transfer is not None or {5, 7} & {keys.bits, values.bits}):
+    if keys.bits and values.bits and depth <= 2 and (transfer is not None or {5, 7} & {keys.bits, values.bits}):
         return True  # they spare the write's launch, and Triton reads rows of 5 or 7 bits in too many pieces
     most = PACKED_BYTES if keys.bits and values.bits else PLAIN_BYTES
-    return _room(problem) * heads * keys.size * bits // 8 <= most * card.processors
+    return depth * _room(problem) * heads * keys.size * bits // 8 <= most * card.processors
 
 
 def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer | None = None) -> bool:
     """Whether these kernels can take the call and, given a transfer, also write its tokens."""
     q, pages, table, exact = problem.q, problem.pages, problem.table, problem.exact
-    if table is None or not 0 < q.shape[0] == problem.requests or not problem.split:
+    if table is None or not problem.requests or not 0 < problem.longest <= MOST_QUERIES or not problem.split:
         return False
-    if any(x is not None for x in (problem.query_starts, problem.mask, problem.alibi, problem.rope)):
+    if any(x is not None for x in (problem.mask, problem.alibi, problem.rope)):
+        return False
+    if _has_several(problem) and (not problem.causal or problem.ahead is not None):
         return False
     key_size, size = pages.keys.size, pages.values.size
     stores = [pages.keys, pages.values, *(() if exact is None else (exact.pages.keys, exact.pages.values))]
     indices, rows = [table, problem.starts, problem.lengths, problem.seats], [q, out, lse, problem.value_queries]
+    indices.append(problem.query_starts)
     if transfer is not None:
+        if problem.query_starts is not None or (exact is not None and exact.latest < problem.longest):
+            return False  # a query would read a new token from the pages, or a row might have no request
         indices += transfer.place.slots, transfer.copy and transfer.copy.slots
         rows += transfer.keys, transfer.values, *_rotary_tensors(transfer)
-        # Without exact tokens the new one would have to be read as it is stored.
+        # Without exact tokens the new ones would have to be read as they are stored.
         coded = problem.centring is not None or pages.keys.bits or pages.values.bits
         if (coded and exact is None) or not q.dtype == transfer.keys.dtype == transfer.values.dtype:
             return False
@@ -82,24 +94,24 @@ def serves(problem: Problem, out: Tensor, lse: Tensor | None, transfer: Transfer
 def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer: Transfer | None = None) -> None:
     q, pages, table, exact, centring = problem.q, problem.pages, problem.table, problem.exact, problem.centring
     assert table is not None
-    requests, heads, size = *q.shape[:2], pages.values.size
+    requests, queries, heads, size = problem.requests, problem.longest, q.shape[1], pages.values.size
     attend_parts, merge_parts = kernels(problem, card, transfer)
-    chunks, recent = heads // _chunk(heads // pages.heads), requests * (exact is not None or transfer is not None)
+    (chunks, depth), recent = _chunks(problem), requests * (exact is not None or transfer is not None)
     # The pages are cut into as many pieces as fill the card in one round. Parts of recent tokens count against that if
     # they are few, so that they too start at once. No piece has less than a tile for each warp: idle blocks take time.
-    budget = card.processors * _blocks(size) // chunks
+    budget = card.processors * _blocks(size) // (chunks * depth)
     budget -= recent if 8 * recent <= budget else 0
     budget = min(budget, -(-_room(problem) // (_TILE * _WARPS)))
     parts = budget + requests + recent  # a request has a piece even if its share of the budget earns none
-    scratch = q.new_empty(parts * heads * (size + 2), dtype=torch.float32)
+    scratch = q.new_empty(parts * queries * heads * (size + 2), dtype=torch.float32)
 
     keys = values = slots = exact_slots = rotary = None
     if transfer is not None:
         keys, values, slots, rotary = transfer.keys, transfer.values, transfer.place.slots, transfer.rotary
         exact_slots = None if transfer.copy is None else transfer.copy.slots
-    if exact is None:  # the new token's tile is filled from somewhere readable, and masked
+    if exact is None:  # the new tokens' tile is filled from somewhere readable, and masked
         exact_keys = exact_values = View(pages.keys.data)
-        exact_pages, exact_rows, first, latest = 0, 1, 0, int(transfer is not None)
+        exact_pages, exact_rows, first, latest = 0, 1, 0, 0 if transfer is None else queries
     else:
         exact_keys, exact_values = view_of(exact.pages.keys.data), view_of(exact.pages.values.data)
         exact_pages, exact_rows, first, latest = exact.pages.count, exact.pages.page_size, exact.first, exact.latest
@@ -119,22 +131,22 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
         key_mean=key_mean, key_spread=key_spread, value_mean=value_mean,
         key_gain=float(key_gain), value_gain=float(value_gain), eps=0.0 if rotary is None else float(rotary.eps),
         scale=problem.scale, v_factor=float(problem.v_scale), soft_cap=problem.soft_cap or 0.0,
-        sums=scratch, weights=Address(scratch.data_ptr() + 4 * parts * heads * size),
+        sums=scratch, weights=Address(scratch.data_ptr() + 4 * parts * queries * heads * size),
         seats=problem.seats, last_seat=(count_seats(exact, centring) or 1) - 1, value_norm=value_norm,
-        value_q=rows_of(problem.value_queries),
+        value_q=rows_of(problem.value_queries), query_starts=problem.query_starts, queries=queries, tokens=len(q),
     )  # fmt: skip
-    attend_parts.launch(q.device, (chunks, parts), arguments)
-    merge_parts.launch(q.device, (heads, requests), arguments)
+    attend_parts.launch(q.device, (chunks, parts, depth), arguments)
+    merge_parts.launch(q.device, (heads, requests, queries), arguments)
 
 
 def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> tuple[Kernel, Kernel]:
     q, keys, values = problem.q, problem.pages.keys, problem.pages.values
     cos, sin, query_norm, key_norm, value_norm = _rotary_tensors(transfer)
-    members = q.shape[1] // problem.pages.heads
+    members, several = q.shape[1] // problem.pages.heads, _has_several(problem)
     return _kernels(
         card, KEY_GROUPS=keys.size // GROUP, VALUE_GROUPS=values.size // GROUP,
-        LATENT=problem.value_queries is not None,
-        MEMBERS=members, CHUNK=_chunk(members), BF16=q.dtype == torch.bfloat16,
+        LATENT=problem.value_queries is not None, SEVERAL=several,
+        MEMBERS=members, CHUNK=_WIDEST_CHUNK if several else _chunk(members), BF16=q.dtype == torch.bfloat16,
         PAGE_SIZE=problem.pages.page_size, FLAT_TABLE=problem.starts is not None,
         KEY_FORMAT=keys.bits or _PLAIN, KEY_STRIDE=_row_stride(keys.data), KEY_SCALE_STRIDE=_row_stride(keys.scales),
         VALUE_FORMAT=values.bits or _PLAIN, VALUE_STRIDE=_row_stride(values.data),
@@ -153,6 +165,7 @@ def _kernels(card: Card, **constants: int) -> tuple[Kernel, Kernel]:
     blocks = _blocks(size)
     # Shared memory is capped, so that the kernels before and after fit beside this one. More was no quicker.
     enough = (52 if constants["KEY_FORMAT"] + constants["VALUE_FORMAT"] <= 8 else 84) * max(size // 128, 1) << 10
+    enough += 4 * size * MOST_QUERIES if constants["SEVERAL"] and constants["APPENDING"] else 0
     shared_bytes = min((card.shared_bytes + 1024) // blocks - 1024, enough)
     program = Program.of(
         "attention/decode/decode.cu",
@@ -185,10 +198,22 @@ def _blocks(size: int) -> int:
     return 2 if size <= 128 else 1
 
 
+def _has_several(problem: Problem) -> bool:
+    return problem.longest > 1 or problem.query_starts is not None
+
+
+def _chunks(problem: Problem) -> tuple[int, int]:
+    """The blocks of a part: for the heads, and for the (query, head of a group) pairs of several queries."""
+    heads, members = problem.pages.heads, problem.q.shape[1] // problem.pages.heads
+    if _has_several(problem):
+        return heads, -(-problem.longest * members // _WIDEST_CHUNK)
+    return heads * members // _chunk(members), 1
+
+
 @cache
 def _chunk(members: int) -> int:
     """The query heads of a block. A tensor core takes up to 8."""
-    return max(count for count in range(1, 9) if members % count == 0)
+    return max(count for count in range(1, _WIDEST_CHUNK + 1) if members % count == 0)
 
 
 def _can_copy(store: Store) -> bool:
