@@ -1,5 +1,6 @@
 import published_models
 import pytest
+import torch
 from exl3_checkpoints import write_exl3
 from PIL import Image
 
@@ -9,6 +10,7 @@ import tailbite
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
+    torch.manual_seed(0)  # this fixture comes before the one that seeds each test
     write_exl3(folder)
     return folder
 

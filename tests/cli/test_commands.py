@@ -27,7 +27,7 @@ def test_generate_prints_the_answer_and_reports_apart(command, original, device)
     model, tokenizer = tailbite.load(original, device=device), tiny_tokenizer()
     ids = tokenizer("<s>user\nWhy?</s>\n<s>assistant\n", return_tensors="pt")["input_ids"]
     steps = tailbite.generate(model, ids, cache=tailbite.KVCache(model, bits=4), max_new_tokens=12, temperature=0)
-    assert (status, out) == (0, printable(tokenizer.decode(torch.cat(list(steps)), skip_special_tokens=True)) + "\n")
+    assert (status, out) == (0, printable(tokenizer.decode(torch.cat(list(steps))).removesuffix("</s>")) + "\n")
     assert "tokens/s" in err and "memory" in err
 
 
