@@ -14,7 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from fused_models import TOKENS, packed, placed
+from engine.answers import GREEDY, LONG_ROPE, assert_greedy, assert_idle, text
+from fused_models import packed, placed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_models import ID, fallback_tokenizer, scripted_model
@@ -25,34 +26,11 @@ from tailbite import Engine
 from tailbite.engine import runner
 from tailbite.engine.runner import FusedRunner
 
-GREEDY = {"temperature": 0, "stop_tokens": ()}
-LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
-
-
-def text(row, length, start=0):
-    return TOKENS[row, start : start + length].tolist()
-
 
 @pytest.fixture(scope="module")
 def model(device):
     torch.manual_seed(0)
     return packed(tiny_model(head_dim=64), device)
-
-
-@torch.inference_mode()
-def assert_greedy(model, prompt, answer, bits=16, tie=None):
-    """Each token is the likeliest after the text before it, computed in one pass by the model's own code."""
-    if answer.tokens:
-        ids = torch.tensor([prompt + answer.tokens], device=model.device)
-        cache = None if bits == 16 else tailbite.KVCache(model, bits=bits)
-        logits = model(ids[:, :-1], past_key_values=cache).logits[0, len(prompt) - 1 :].float()
-        behind = logits.amax(-1) - logits.gather(1, ids[0, len(prompt) :, None])[:, 0]
-        assert behind.max() <= logits.std() * (tie or (2e-3 if model.dtype == torch.float32 else 0.03))
-
-
-def assert_idle(engine):
-    found = engine.statistics()
-    assert (found.running, found.waiting, found.pages_in_use) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(

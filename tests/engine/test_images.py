@@ -171,5 +171,5 @@ def test_an_image_is_read_as_a_viewer_shows_it():
 
 
 def test_a_shape_that_the_processor_refuses_gets_one_line(folders):
-    with engine_for(folders("qwen3_vl")) as engine, pytest.raises(InputError, match="image 2: .*aspect ratio"):
+    with engine_for(folders("qwen3_vl")) as engine, pytest.raises(InputError, match=r"image 2: .*aspect ratio"):
         engine.stream(chat(picture(0), picture(0, (900, 2))))

@@ -35,13 +35,10 @@ class Matching:
     `zeros` the model's that the checkpoint does without.
     """
 
-    def __init__(self, model: PreTrainedModel, files: TensorFiles, prefix: str = "") -> None:
-        """With a `prefix`, the model is the part of the checkpoint whose names start with that."""
-        self._stored = [name for name in files if name.startswith(prefix)]
-        self.files = files
-        self.names = (
-            {name.removeprefix(prefix): name for name in self._stored} if prefix else stored_names(model, files)
-        )
+    def __init__(self, model: PreTrainedModel, files: TensorFiles, names: dict[str, str] | None = None) -> None:
+        """For a model that is only a part of the checkpoint, `names` has the stored name of each of its tensors."""
+        self.files, self.names = files, names or stored_names(model, files)
+        self._stored = list(names.values() if names else files)
         self.meta = {name: files.meta[stored] for name, stored in self.names.items()}
         self._by_key: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)  # `meta` by key, and then by suffix
         for name, meta in self.meta.items():

@@ -1,6 +1,5 @@
 """What a loaded model needs of its folder to see images: the image processor, and a tower that it was built without."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +13,6 @@ from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.placement import Placement, check_fits
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.errors import InputError
-
-
-def source_of(model: PreTrainedModel) -> Checkpoint:
-    name, commit = str(model.name_or_path), getattr(model.config, "_commit_hash", None)
-    if not name:
-        raise InputError("images need the files of the model's image processor; load the model from its folder")
-    return Checkpoint(f"{name}@{commit}" if commit and not Path(name).is_dir() else name)
 
 
 def image_processor(checkpoint: Checkpoint) -> Any:
@@ -56,4 +48,6 @@ class StoredTower:
 
     def _matched(self) -> tuple[PreTrainedModel, Matching]:
         tower = empty_model(self._checkpoint.config.vision_config, self._dtype, AutoModel)
-        return tower, Matching(tower, self._checkpoint.tensors, self._prefix)
+        tensors = self._checkpoint.tensors
+        names = {name.removeprefix(self._prefix): name for name in tensors if name.startswith(self._prefix)}
+        return tower, Matching(tower, tensors, names)

@@ -51,6 +51,8 @@ class Answer:
     error: Exception | None = None
     pieces: list[Piece] = field(default_factory=list, repr=False)
     stop_string: str | None = None  # the one that ended it
+    drafted: int = field(default=0, compare=False)  # tokens that were guessed and checked
+    accepted: int = field(default=0, compare=False)  # of those
 
     @property
     def text(self) -> str:

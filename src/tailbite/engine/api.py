@@ -9,21 +9,21 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-import torch
 from transformers import DynamicCache, PreTrainedModel
 
 from tailbite.attention.checks import MAX_LENGTH
 from tailbite.cache import Bits
-from tailbite.cache.formats import Width, parse_bits
-from tailbite.engine.admissions import Admissions, Seats
+from tailbite.cache.formats import parse_bits
+from tailbite.engine.admissions import Admissions
 from tailbite.engine.answer import Answer
 from tailbite.engine.checks import check_model, sampling_defaults
+from tailbite.engine.drafts.choice import Draft, Room, drafts_for
 from tailbite.engine.intake import Intake, Prompt
 from tailbite.engine.request import Request
-from tailbite.engine.runner import FusedRunner
+from tailbite.engine.runner import FusedRunner, shared_memory
 from tailbite.engine.sampler import Sampler
 from tailbite.engine.sampling import whole_number
-from tailbite.engine.scheduler import Runner, Scheduler
+from tailbite.engine.scheduler import Scheduler
 from tailbite.engine.stream import Stream, Writer
 from tailbite.engine.worker import Worker
 from tailbite.errors import InputError, TailbiteError
@@ -31,9 +31,8 @@ from tailbite.families.choice import decoder_of
 from tailbite.families.lengths import context_length
 from tailbite.families.vision import vision_of
 from tailbite.hosted.kv_cache import KVCache
-from tailbite.hosted.own_code import CHUNK_ROWS, OwnCode
+from tailbite.hosted.own_code import OwnCode
 from tailbite.memory.page_table import PAGE_SIZE
-from tailbite.memory.shared import SharedMemory
 
 MOST_BATCH, MOST_CHOICES = 1024, 128
 _WARMING_TOKENS = 1100  # more than a captured step takes
@@ -47,6 +46,8 @@ class Statistics:
     pages_in_use: int  # by requests; the others are free, or hold prefixes until they are needed
     cache_bytes: int
     captures: int
+    drafted: int  # tokens that have been checked
+    accepted: int  # of those
 
 
 class Engine:
@@ -55,6 +56,7 @@ class Engine:
     cache_bits: 2 to 8, "fp8", 16 (the model's own type), or a pair of those for keys and values.
     cache_tokens: the room that all requests share, allocated at once. With none, the cache grows as needed.
     max_batch: the most requests that run together; more wait.
+    draft: "lookup", "mtp", a smaller model with the same tokenizer, or "auto" for the better of the first two.
 
     A model that is not fused runs one request at a time, in a cache that grows up to `cache_tokens`.
 
@@ -63,7 +65,7 @@ class Engine:
 
     def __init__(
         self, model: PreTrainedModel, tokenizer: Any = None, *, cache_bits: Bits = 16, cache_tokens: int | None = None,
-        max_batch: int = 64,
+        max_batch: int = 64, draft: Draft = None,
     ) -> None:  # fmt: skip
         check_model(model)
         if tokenizer is not None and not hasattr(tokenizer, "apply_chat_template"):
@@ -73,11 +75,12 @@ class Engine:
         self.tokenizer, self.sampling_defaults = tokenizer, sampling_defaults(model)
         self._vocabulary = model.config.get_text_config().vocab_size
         self.context_length = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
-        runner, memory = _runner_for(model, parse_bits(cache_bits), cache_tokens, max_batch, self.context_length)
-        self.device, self.is_fused = runner.device, isinstance(runner, FusedRunner)
+        scheduler = _scheduler_for(
+            model, Room(parse_bits(cache_bits), cache_tokens, max_batch, self.context_length), draft
+        )
+        self.device, self.is_fused = scheduler.runner.device, isinstance(scheduler.runner, FusedRunner)
         self._intake = Intake(model, tokenizer, cache_tokens, partial(vision_of, model, tokenizer, self.is_fused))
-        admissions = Admissions(memory, model.config, max_batch if self.is_fused else 1)
-        self._worker = Worker(Scheduler(runner, Sampler(runner.device), admissions), runner.device)
+        self._worker = Worker(scheduler, self.device)
         weakref.finalize(self, self._worker.close)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
@@ -117,7 +120,7 @@ class Engine:
             for more in ({"temperature": 0}, {"top_p": 0.9, "presence_penalty": 0.1}):
                 for answer in self.generate(prompts, **options, **more):
                     str(answer)  # raises its error
-        self._worker.call(lambda scheduler: scheduler.runner.warm_up()).result()
+        self._worker.call(Scheduler.warm_up).result()
 
     def statistics(self) -> Statistics:
         return self._worker.call(_count).result()
@@ -164,17 +167,18 @@ class Engine:
             self._worker.call(lambda scheduler: scheduler.end(request, "cancelled"))
 
 
-def _runner_for(
-    model: PreTrainedModel, bits: tuple[Width, Width], tokens: int | None, batch: int, longest: int
-) -> tuple[Runner, Seats]:
-    if (decoder := decoder_of(model)) is None:
+def _scheduler_for(model: PreTrainedModel, room: Room, draft: Draft) -> Scheduler:
+    bits, tokens, batch, longest = room
+    drafts = drafts_for(model, decoder := decoder_of(model), draft)
+    if decoder is None:
         cache = DynamicCache(config=model.config) if bits == (16, 16) else KVCache(model, bits=bits, max_tokens=tokens)
         own_code = OwnCode(model, cache)
-        return own_code, own_code
-    with torch.inference_mode():
-        needs = decoder.needs(packed=bits != (16, 16))
-    memory = SharedMemory(needs, bits=bits, tokens=tokens, batch=batch, chunk=CHUNK_ROWS[decoder.device.type])
-    return FusedRunner(decoder, memory, batch=batch, longest=longest), memory
+        return Scheduler(own_code, Sampler(own_code.device), Admissions(own_code, model.config, 1))
+    decoder, most = (drafts.decoder, drafts.most) if drafts else (decoder, 0)
+    memory = shared_memory(decoder, bits, tokens, batch, most)
+    runner = FusedRunner(decoder, memory, batch=batch, longest=longest, drafts=most)
+    drafting = drafts.start(runner, model, room) if drafts else None
+    return Scheduler(runner, Sampler(runner.device), Admissions(memory, model.config, batch), drafting)
 
 
 def _count(scheduler: Scheduler) -> Statistics:
@@ -182,4 +186,5 @@ def _count(scheduler: Scheduler) -> Statistics:
     admissions, memory = scheduler.admissions, runner.memory
     assert admissions is not None
     counts = len(scheduler.running), len(admissions.waiting), admissions.set_backs
-    return Statistics(*counts, memory.pages_in_use, memory.nbytes, runner.captures)
+    drafts = (drafting.drafted, drafting.accepted) if (drafting := scheduler.drafting) else (0, 0)
+    return Statistics(*counts, memory.pages_in_use, memory.nbytes, runner.captures, *drafts)

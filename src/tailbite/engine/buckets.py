@@ -8,6 +8,8 @@ from tailbite.memory.step import Shape
 
 MIXED_ROWS = 1024  # beyond this a GPU takes longer over a step than the host does over its launches
 MIXED_PROMPTS = 8
+DEPTHS = (2, 3, 5, 8, 16)  # a token and its drafts
+CHECKED_ROWS = 64  # of a step that checks drafts
 _FEW_SINGLES = 8  # below this, attention is chosen by lengths under 4096 too
 _MIXED_LENGTHS = (4096, 32768)
 
@@ -22,9 +24,13 @@ def _rounded_rows(rows: int) -> int:
 
 
 class Buckets:
-    """For at most `batch` sequences of at most `longest` tokens. On a CPU no row is idle, and no prompt is recorded."""
+    """For at most `batch` sequences of at most `longest` tokens, with at most `drafts` each.
 
-    def __init__(self, batch: int, longest: int, *, on_gpu: bool) -> None:
+    On a CPU no row is idle, and no prompt is recorded.
+    """
+
+    def __init__(self, batch: int, longest: int, drafts: int = 0, *, on_gpu: bool) -> None:
+        self._depths = [1, *(depth for depth in DEPTHS if depth <= drafts + 1)]
         self._batch, self._longest, self._on_gpu = batch, pages_for(longest), on_gpu
 
     def __iter__(self) -> Iterator[Shape]:
@@ -36,14 +42,25 @@ class Buckets:
             for length in _MIXED_LENGTHS
         ]
         widths = [*takewhile(lambda width: width < self._longest, self._widths(1)), self._longest]
-        singles = [self.holding(Shape(n, n, width, logits=n)) for n in range(self._batch, 0, -1) for width in widths]
+        singles = [
+            self.holding(Shape(n * depth, n, width, depth=depth))
+            for depth in self._depths
+            for n in range(self._batch if depth == 1 else min(self._batch, CHECKED_ROWS // depth), 0, -1)
+            for width in widths
+        ]
         return iter(dict.fromkeys(shape for shape in (*mixed, *singles) if shape and self._on_gpu))
+
+    @property
+    def most_logits(self) -> int:
+        deeper = [_rounded_singles(min(self._batch, CHECKED_ROWS // depth)) * depth for depth in self._depths[1:]]
+        return max([self._batch, *deeper])
 
     def holding(self, shape: Shape) -> Shape | None:
         if not shape.prompts:
             singles = min(_rounded_singles(shape.singles), self._batch) if self._on_gpu else shape.singles
             width = min(next(width for width in self._widths(singles) if width >= shape.width), self._longest)
-            return Shape(singles, singles, max(width, shape.width), logits=singles)
+            rows = singles * shape.depth
+            return Shape(rows, singles, max(width, shape.width), logits=rows, depth=shape.depth)
         rows, prompts = _rounded_rows(shape.rows), 1 if shape.prompts == 1 else MIXED_PROMPTS
         singles, pages = min(rows, self._batch), max(shape.width, shape.entries)
         entries = next((each for each in map(pages_for, _MIXED_LENGTHS) if each >= pages), None)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 from tailbite.engine.checks import check_model, count_steps, model_stop_tokens, token_ids
+from tailbite.engine.drafts.choice import Draft, Drafts, Room, drafts_for
 from tailbite.engine.request import Request
 from tailbite.engine.runner import FusedRunner
 from tailbite.engine.sampler import History, Sampler
@@ -38,6 +39,7 @@ def generate(
     top_p: float = 1.0,
     seed: int | None = None,
     stop_tokens: Iterable[int] | None = None,
+    draft: Draft = None,
 ) -> Iterator[Tensor]:
     """Yield the next token of every sequence, int64 [batch] on the device of `input_ids`, step by step.
 
@@ -45,6 +47,7 @@ def generate(
     `cache` already holds is skipped, and whatever else it holds is dropped. With no cache, one that loses nothing is
     made. A temperature of 0 is greedy. A sequence ends with one of `stop_tokens` (by default the model's), and gives
     padding from then on. The loop ends when all have ended, after `max_new_tokens`, or when the context is full.
+    `draft` is as for `Engine`.
     """
     sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
     check_model(model)
@@ -57,8 +60,10 @@ def generate(
     longest = input_ids.shape[1] if mask is None else int(mask.sum(1).max())
     steps = count_steps(model.config, getattr(cache, "max_tokens", None), longest, max_new_tokens)
     stop = model_stop_tokens(model) if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
-    loop = _Loop(model, decoder if isinstance(cache, KVCache) else None, cache, input_ids, mask, sampling, stop)
-    loop.keeps_cache = is_callers
+    decoder = decoder if isinstance(cache, KVCache) else None
+    drafts = drafts_for(model, decoder, draft)
+    loop = _Loop(model, drafts.decoder if drafts else decoder, cache, input_ids, mask, sampling, stop)
+    loop.keeps_cache, loop.drafts = is_callers, drafts
     return loop.run(longest, steps)
 
 
@@ -115,6 +120,7 @@ class _Loop:
     """The scheduler may run a step ahead of the caller. That step joins the cache only with the token that it gives."""
 
     keeps_cache = False  # whether the cache outlives the loop, so that a step run ahead may have to be taken back
+    drafts: Drafts | None = None  # with these, a sequence may be several tokens ahead
 
     def __init__(
         self, model: PreTrainedModel, decoder: Decoder | None, cache: Cache, input_ids: Tensor, mask: Tensor | None,
@@ -132,6 +138,11 @@ class _Loop:
             for row, seed in zip(rows, seeds, strict=True)
         ]
         self._fillers: dict[History, int] = {}  # what each sequence that has ended gives from now on
+        self._needed = 0  # the steps until those have all ended
+
+    @property
+    def _most_drafts(self) -> int:
+        return self.drafts.most if self.drafts else 0
 
     def take(self, request: Request, token: int, logprobs: Logprobs | None) -> bool:
         if token in self._stop and request.forced is None:  # the cache must hold what the caller sees, so it goes on
@@ -142,6 +153,7 @@ class _Loop:
             request.forced = self._fillers[request.history] = (
                 pad if pad is not None and 0 <= pad < vocabulary else token
             )
+            self._needed = max(self._needed, request.written)
         return False
 
     def end(self, request: Request, reason: str, error: Exception | None) -> None:
@@ -155,9 +167,11 @@ class _Loop:
         switch = rotary_switch(self._model.config)
         middle = min(switch - longest + 1, steps) if switch and longest <= switch else 0
         for first, last in (0, middle), (middle, steps):
-            for tokens in self._stretch(longest, range(first, last)) if first < last else ():
+            for given, tokens in enumerate(
+                self._stretch(longest, range(first, last)) if first < last else (), first + 1
+            ):
                 yield torch.tensor(tokens).to(self._home, non_blocking=True)
-                if len(self._fillers) == len(self._histories):
+                if len(self._fillers) == len(self._histories) and given >= self._needed:
                     return
 
     def _stretch(self, longest: int, steps: range) -> Iterator[list[int]]:
@@ -175,9 +189,8 @@ class _Loop:
             if state not in (None, (int(cache.get_seq_length()), cached_text.record_of(cache), batch and batch.uses)):
                 raise InputError("the cache was changed between two tokens; call generate again with the whole text")
             with torch.inference_mode():
-                if batch and runs_ahead and self.keeps_cache and step == steps.start + 1:  # the prompt needs no log
-                    batch.memory.allow_undo(1)
-                    runs_ahead = not batch.memory.recurrent or batch.memory.logged > 0
+                if batch and step == steps.start + 1:  # the prompt needs no log
+                    batch.memory.allow_undo(self._most_drafts + (runs_ahead and self.keeps_cache))
                 if batch and step > steps.start and (step - steps.start) % _RESERVED_STEPS == 0:
                     self._reserve(requests, steps.stop - step)
                 for request in requests:  # the first token does not wait for a capture
@@ -215,15 +228,22 @@ class _Loop:
             for history in histories
         ]
         runner: FusedRunner | OwnCode
+        drafting = None
         if self._decoder and isinstance(cache, KVCache):
             cache.batch.ready(len(requests))
             sequences = cache.batch.sequences
-            runner = FusedRunner(self._decoder, cache.batch.memory, batch=len(requests), longest=longest + steps.stop)
+            memory, room = cache.batch.memory, Room(cache.bits, None, len(requests), longest + steps.stop)
+            if self._decoder.draft and not memory.pools.layers[-1].drafts:
+                memory.pools.add_draft_layer(self._decoder.needs(packed=memory.ring is not None)[-1])
+            runner = FusedRunner(
+                self._decoder, memory, batch=room.batch, longest=room.longest, drafts=self._most_drafts
+            )
+            drafting = self.drafts.start(runner, self._model, room) if self.drafts else None
         else:
             lengths = [cached] * len(requests) if mask is None else mask[:, :cached].sum(1).tolist()
             sequences = [Sequence(*each) for each in enumerate(lengths)]
             runner = OwnCode(self._model, cache, None if mask is None else (text, mask))
-        scheduler = Scheduler(runner, Sampler(runner.device))
+        scheduler = Scheduler(runner, Sampler(runner.device), drafting=drafting)
         for request, sequence in zip(requests, sequences, strict=True):
             request.sequence = sequence
             scheduler.add(request)

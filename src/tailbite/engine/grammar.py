@@ -55,6 +55,15 @@ class Constraint:
         if not self._matcher.consume_token(token) or self._matcher.is_error():
             raise InputError(f"the answer cannot go on under its {self._option}: {_line(self._matcher.get_error())}")
 
+    def along(self, drafts: Sequence[int]) -> list[Mask]:
+        """The mask of the next token, and then that after each draft for as long as the drafts obey."""
+        masks, ahead = masks_of([self]), self.copy()
+        for token in drafts:
+            if not masks[-1][token >> 5] >> (token & 31) & 1 or not ahead._matcher.consume_token(token):
+                break
+            masks += masks_of([ahead])
+        return masks
+
     def _mended(self, mask: Mask) -> Mask:
         """Where the grammar dictates a text, llguidance allows only the first token that the tokenizer makes of it.
 

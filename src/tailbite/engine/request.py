@@ -10,9 +10,10 @@ import numpy as np
 
 from tailbite.engine.grammar import Constraint
 from tailbite.engine.images.placed import PlacedImage
-from tailbite.engine.sampler import History
+from tailbite.engine.sampler import Draw, History
 from tailbite.engine.sampling import Logprobs
 from tailbite.memory.sequence import Sequence
+from tailbite.rowwise.choice.rules import Mask
 
 
 class Listener(Protocol):
@@ -49,6 +50,8 @@ class Request:
     awaited: int = -1  # the place of its next token among those that have been chosen but not yet read
     scores: list[Logprobs] = field(default_factory=list)  # of the prompt's tokens from the second on
     cached_tokens: int | None = None
+    drafted: int = 0
+    accepted: int = 0  # of the drafts
     ended: bool = False
     suspect: bool = False  # a step with it has failed, so it runs alone until it has its next token
 
@@ -76,6 +79,16 @@ class Request:
     def length(self) -> int:
         """Of its text, with the token that is awaited."""
         return len(self.history.tokens) + (self.awaited >= 0)
+
+    @property
+    def shift(self) -> int:
+        """`Chunk.shift` in its answer."""
+        return self.images[-1].shift if self.images else 0
+
+    def draw(self, row: int, mask: "Mask | None", drafts: Items[int] = ()) -> Draw:
+        """Of its next token, or of the one after these drafts."""
+        banned = self.stop_tokens if self.written + len(drafts) < self.min_new_tokens else ()
+        return Draw(row, self.history, banned, mask, self.forced, drafts)
 
     @property
     def is_scoring(self) -> bool:

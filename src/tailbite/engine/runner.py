@@ -4,18 +4,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from tailbite.cache import Bits
+from tailbite.cache.formats import parse_bits
 from tailbite.engine.buckets import MIXED_PROMPTS, MIXED_ROWS, Buckets
 from tailbite.engine.images.placed import inputs_with_images
 from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.layers.decoder import Decoder
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
+from tailbite.memory.shared import SharedMemory
 from tailbite.memory.step import Shape, Step, staged
 from tailbite.runtime import capture
+from tailbite.runtime.transfer import fetch
 
 _SCORED_ROWS = 256  # whose logits are all held at once
 _CPU_MIXED_ROWS = 128
@@ -37,16 +42,17 @@ def _without_autocast() -> Iterator[None]:
 class _Bucket:
     step: Step  # whose buffer is filled anew for each run
     replay: Callable[[], Tensor] | None = None
+    draft: Callable[[], None] | None = None  # the graph of Decoder.write_drafts
     replayable: bool | None = None  # None until it is known
 
 
 class FusedRunner:
-    """For at most `batch` sequences of at most `longest` tokens."""
+    """For at most `batch` sequences of at most `longest` tokens, with at most `drafts` each."""
 
-    def __init__(self, decoder: Decoder, memory: Memory, *, batch: int, longest: int) -> None:
+    def __init__(self, decoder: Decoder, memory: Memory, *, batch: int, longest: int, drafts: int = 0) -> None:
         self.decoder, self.memory, self.device = decoder, memory, decoder.device
         self.runs_ahead, self.is_warm, self.captures = self.device.type == "cuda", False, 0
-        self._batch, self._shapes = batch, Buckets(batch, longest, on_gpu=self.runs_ahead)
+        self._shapes = Buckets(batch, longest, drafts, on_gpu=self.runs_ahead)
         self._undivided = set(decoder.devices) == {self.device}
         self._buckets: dict[Shape, _Bucket] = {}
         self._seen: Counter[Shape] = Counter()
@@ -65,14 +71,10 @@ class FusedRunner:
         return max(rows - singles, rows // 2), MIXED_PROMPTS
 
     @_without_autocast()
-    def forward(self, chunks: Sequence[Chunk], chosen: Tensor | None) -> Tensor:
-        shape, has_images = Shape.fitting(chunks), any(chunk.images for chunk in chunks)
-        bucket = None if has_images else self._bucket_for(shape)
-        if bucket is None:
-            step = self.memory.describe(chunks, shape).on(self.device)
-        else:
-            step = bucket.step
-            step.buffer.copy_(staged(self.memory.describe(chunks, step.shape).buffer, self.device), non_blocking=True)
+    def forward(self, chunks: Sequence[Chunk], chosen: Tensor | None, depth: int = 1) -> Tensor:
+        """With a `depth`, all chunks have so many tokens."""
+        has_images = any(chunk.images for chunk in chunks)
+        step, bucket = self._described(chunks, depth, replayed=not has_images)
         if unseen := [row for row, chunk in enumerate(chunks) if chunk.source >= 0]:
             assert chosen is not None
             _take_chosen(step, chosen, unseen)
@@ -81,13 +83,47 @@ class FusedRunner:
         return self._run(step) if bucket is None else self._replay(bucket)
 
     @_without_autocast()
+    def check(self, chunks: Sequence[Chunk], drafts: Tensor | None) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Runs chunks of one length, with `drafts` in place of all tokens but their first, or else the draft layer's.
+
+        Gives the logits of all rows, and a wait for the drafts that does not wait for the logits.
+        """
+        depth = len(chunks[0].tokens)
+        step, bucket = self._described(chunks, depth)
+        places = step.ids.view(-1, depth)[: len(chunks), 1:]
+        if drafts is None:
+            self._draft(step, bucket)
+        else:
+            places.copy_(drafts)
+        fetched = fetch(places.clone())
+        return self._run(step) if bucket is None else self._replay(bucket), fetched
+
+    @_without_autocast()
     def warm_up(self) -> None:
         """Captures every bucket, on a step that has no tokens."""
         for shape in self._shapes if self._undivided else ():
             bucket = self._bucket(shape)
             for _ in range(2 if bucket.replayable is None else 1):
+                if shape.depth > 1 and self.decoder.draft:
+                    self._draft(bucket.step, bucket)
                 self._replay(bucket)
         self.is_warm = True
+
+    def _described(self, chunks: Sequence[Chunk], depth: int, *, replayed: bool = True) -> tuple[Step, _Bucket | None]:
+        shape = Shape.fitting(chunks, depth)
+        if (bucket := self._bucket_for(shape) if replayed else None) is None:
+            return self.memory.describe(chunks, shape).on(self.device), None
+        step = bucket.step
+        step.buffer.copy_(staged(self.memory.describe(chunks, step.shape).buffer, self.device), non_blocking=True)
+        return step, bucket
+
+    def _draft(self, step: Step, bucket: _Bucket | None) -> None:
+        work = partial(self.decoder.write_drafts, step, self.memory.pools.layers)
+        if bucket is None or not (self.runs_ahead and bucket.replayable):
+            return work()
+        if bucket.draft is None:
+            bucket.draft, self.captures = capture.capture(work, self.device), self.captures + 1
+        return bucket.draft()
 
     def _bucket_for(self, shape: Shape) -> _Bucket | None:
         holding = self._shapes.holding(shape) if self._undivided else None
@@ -124,7 +160,7 @@ class FusedRunner:
             bucket.replayable = not waited
             return logits
         if self._logits is None:
-            self._logits = self.decoder.embedding.weight.new_empty(self._batch, self.decoder.vocabulary)
+            self._logits = self.decoder.embedding.weight.new_empty(self._shapes.most_logits, self.decoder.vocabulary)
         logits = self._logits[: bucket.step.shape.logits]
         graph = capture.capture(lambda: logits.copy_(self._run(bucket.step)), self.device)
         self.captures += 1
@@ -151,6 +187,12 @@ class FusedRunner:
         bucket.replayable, bucket.replay = recording is not None, recording and replay
         self.captures += recording is not None
         return decoder.capped(logits)
+
+
+def shared_memory(decoder: Decoder, bits: Bits, tokens: int | None, batch: int, undo: int = 0) -> SharedMemory:
+    with torch.inference_mode():
+        needs = decoder.needs(packed=parse_bits(bits) != (16, 16))
+    return SharedMemory(needs, bits=bits, tokens=tokens, batch=batch, chunk=CHUNK_ROWS[decoder.device.type], undo=undo)
 
 
 def _take_chosen(step: Step, chosen: Tensor, rows: list[int]) -> None:

@@ -12,6 +12,7 @@ from tailbite.errors import InputError
 from tailbite.rowwise.choice import cuda
 from tailbite.rowwise.choice.records import Packed, Record, pack, unpack, upload
 from tailbite.rowwise.choice.rules import LARGEST_VOCABULARY, Chosen, Draw, Text
+from tailbite.runtime.transfer import fetch
 
 __all__ = ["Choice", "Chosen", "Draw", "History", "Sampler"]
 
@@ -63,7 +64,7 @@ class Sampler:
         self._run(logits, _KINDS[logits.dtype], self._sent[1], count, packed, results)
         for draw, record in zip(draws, records, strict=True):
             record.stored = len(draw.history.tokens)
-        fetched = _fetch(results)
+        fetched = fetch(results)
         return Choice(results[:count], lambda: unpack(fetched(), draws, packed.report_words))
 
     def forget(self, history: Text) -> None:
@@ -83,21 +84,6 @@ class Sampler:
         rows, vocabulary = logits.shape
         if not 0 < vocabulary <= LARGEST_VOCABULARY or (vocabulary > 1 and logits.stride(1) != 1):
             raise InputError(f"a row of logits must be 1 to {LARGEST_VOCABULARY} numbers that lie side by side")
-        for row, _, _, _, forced in draws:
+        for row, _, _, _, forced, _ in draws:
             if not 0 <= row < rows or not 0 <= (forced or 0) < vocabulary:
                 raise InputError(f"row {row} or forced token {forced} is outside logits of {rows} x {vocabulary}")
-
-
-def _fetch(results: Tensor) -> Callable[[], Tensor]:
-    """Queues the copy to the host. The function waits for it."""
-    if not results.is_cuda:
-        return lambda: results
-    copy = torch.empty(len(results), dtype=results.dtype, device="cpu", pin_memory=True)
-    copy.copy_(results, non_blocking=True)
-    done = torch.cuda.current_stream(results.device).record_event()
-
-    def wait() -> Tensor:
-        done.synchronize()
-        return copy
-
-    return wait

@@ -2,6 +2,7 @@
 
 In that order a GPU always has a step to work on while the host reads tokens, makes text and computes grammars' masks.
 A step takes its input tokens from the device, so a request that ends has been run one token further, in vain.
+A step that checks drafts is read at once, because the next one starts where the accepted drafts end.
 """
 
 from collections import deque
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 
 from tailbite.engine.admissions import Admissions
+from tailbite.engine.drafts.drafting import Drafting
 from tailbite.engine.grammar import masks_of
 from tailbite.engine.planning import Work, plan
 from tailbite.engine.request import Request
-from tailbite.engine.sampler import Choice, Chosen, Draw, Sampler
+from tailbite.engine.sampler import Choice, Chosen, Sampler
 from tailbite.engine.scores import Scores, score
 from tailbite.errors import CapacityError, InputError
 from tailbite.memory.sequence import Chunk, Sequence
@@ -65,7 +67,10 @@ class _Awaited(NamedTuple):
 class Scheduler:
     """For one thread. Without `admissions` the requests bring their sequences, and any failure is raised."""
 
-    def __init__(self, runner: Runner, sampler: Sampler, admissions: Admissions | None = None) -> None:
+    def __init__(
+        self, runner: Runner, sampler: Sampler, admissions: Admissions | None = None, drafting: Drafting | None = None
+    ) -> None:
+        self.drafting = drafting
         self.running: list[Request] = []
         self.runner, self._sampler, self.admissions = runner, sampler, admissions
         self._awaited = _Awaited([], None, [])
@@ -74,6 +79,11 @@ class Scheduler:
     @property
     def is_busy(self) -> bool:
         return bool(self.running or self._awaited.requests or (self.admissions and self.admissions.waiting))
+
+    def warm_up(self) -> None:
+        self.runner.warm_up()
+        if self.drafting is not None:
+            self.drafting.drafter.warm_up()
 
     def add(self, *requests: Request) -> None:
         (self.running if self.admissions is None else self.admissions.waiting).extend(requests)
@@ -86,6 +96,8 @@ class Scheduler:
             self.running.remove(request)
         self._sampler.forget(request.history)
         try:
+            if self.drafting is not None:
+                self.drafting.forget(request)
             if self.admissions is not None:
                 self.admissions.retire(request, failed=error is not None)
         finally:
@@ -105,11 +117,14 @@ class Scheduler:
             if self.admissions is not None:
                 for request, error in self.admissions.admit(self.running):
                     self.end(request, "error", error)
+            if self.drafting is not None and (depth := self._depth(self.drafting)) > 1:
+                involved = [request for request in self.running if request.wants_more]
+                self._check_drafts(self.drafting, involved, depth)
+                return
             works = self._with_room(plan(self.running, self.runner.limits, self.runner.memory.most_at_once))
             involved = [work.request for work in works]
             logits = self._queue(works) if works else None
-            while self._unsettled:
-                self._settle(*self._unsettled.popleft())
+            self._settle_all()
             self._read()
             if logits is not None:
                 self._choose(works, logits)
@@ -119,6 +134,36 @@ class Scheduler:
             if self.admissions is None:
                 raise
             self._recover(self.admissions, involved, error)
+
+    def _depth(self, drafting: Drafting) -> int:
+        """How many rows each request brings to the next step. If that is several, they have their pages."""
+        depth = drafting.depth(self.running)
+        if depth > 1 and self._awaited.requests:  # drafts go on from tokens that the host has seen
+            self._read()
+            depth = drafting.depth(self.running)
+        return depth if depth > 1 and drafting.find_room(self.running, depth) else 1
+
+    def _check_drafts(self, drafting: Drafting, requests: list[Request], depth: int) -> None:
+        wait = drafting.check(requests, depth, self._sampler)
+        self._settle_all()
+        for request, tokens in zip(requests, wait(), strict=True):
+            before = len(request.tokens)
+            reason = self._take(request, tokens)
+            if not request.ended:
+                drafting.keep(request, depth - 1, len(request.tokens) - before)
+                self._settle_soon(request, reason)
+
+    def _settle_soon(self, request: Request, reason: str | None) -> None:
+        """Waking callers and remembering texts would keep the host from queuing the next step in time."""
+        request.allowed = 0 if reason else request.allowed
+        if self.runner.is_warm and self.runner.runs_ahead and request.written > 1:
+            self._unsettled.append((request, reason))
+        else:
+            self._settle(request, reason)
+
+    def _settle_all(self) -> None:
+        while self._unsettled:
+            self._settle(*self._unsettled.popleft())
 
     def _settle(self, request: Request, reason: str | None) -> None:
         """What remains to be done for a token that has been read."""
@@ -169,10 +214,7 @@ class Scheduler:
                 rows[request] = row - 1
         constrained = {request: request.constraint for request in rows if request.constraint}
         masks = dict(zip(constrained, masks_of(list(constrained.values())), strict=True))
-        draws = [
-            Draw(row, r.history, r.stop_tokens if r.written < r.min_new_tokens else (), masks.get(r), r.forced)
-            for r, row in rows.items()
-        ]
+        draws = [request.draw(row, masks.get(request)) for request, row in rows.items()]
         self._awaited = _Awaited(list(rows), self._sampler.choose(logits, draws) if draws else None, scores)
         for place, request in enumerate(rows):
             request.awaited = place
@@ -185,19 +227,21 @@ class Scheduler:
         tokens, self._awaited = choice.wait() if choice else [], _Awaited([], None, [])
         for request, chosen in zip(requests, tokens, strict=True):
             request.awaited, request.suspect = -1, False
-            try:
-                reason = None if request.ended else self._accept(request, chosen)
-            except Exception as error:
-                if self.admissions is None:
-                    raise
-                self.end(request, "error", error)
-            else:
-                request.allowed = 0 if reason else request.allowed
-                # Waking callers and remembering texts would keep the host from queuing the next step in time.
-                if self.runner.is_warm and self.runner.runs_ahead and request.written > 1:
-                    self._unsettled.append((request, reason))
-                else:
-                    self._settle(request, reason)
+            reason = self._take(request, [chosen])
+            if not request.ended:
+                self._settle_soon(request, reason)
+
+    def _take(self, request: Request, tokens: list[Chosen]) -> str | None:
+        """Adds tokens until one ends the answer, and says why it does. A failure ends the request."""
+        try:
+            for chosen in () if request.ended else tokens:
+                if (reason := self._accept(request, chosen)) or request.forced is not None:
+                    return reason
+        except Exception as error:
+            if self.admissions is None:
+                raise
+            self.end(request, "error", error)
+        return None
 
     @staticmethod
     def _accept(request: Request, chosen: Chosen) -> str | None:

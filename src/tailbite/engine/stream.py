@@ -59,6 +59,7 @@ class Writer:
                 answer.pieces.append(Piece(text, events=events))
         finally:
             answer.cached_tokens, answer.prompt_logprobs = request.cached_tokens or 0, request.scores
+            answer.drafted, answer.accepted = request.drafted, request.accepted
             answer.stop_string, answer.error, answer.finish_reason = self._stop.found, error, reason
             _wake(self.on_end)
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tailbite.checkpoint.adapting import adapted_tower
-from tailbite.checkpoint.towers import StoredTower, image_processor, source_of
+from tailbite.checkpoint.origin import source_of
+from tailbite.checkpoint.towers import StoredTower, image_processor
 from tailbite.errors import InputError, UnsupportedError
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tailbite.layers.block import Block
+from tailbite.layers.draft import DraftLayer
 from tailbite.layers.linear import Linear, joined
 from tailbite.layers.mlp import OpaqueMlp
 from tailbite.layers.norm import Norm
@@ -27,6 +28,7 @@ class Decoder:
     norm: Norm | None
     head: Linear
     logit_cap: float | None = None
+    draft: DraftLayer | None = None  # its state comes last; all blocks must then be on one device
 
     @property
     def device(self) -> torch.device:
@@ -49,9 +51,9 @@ class Decoder:
     def needs(self, *, packed: bool) -> list[Needs]:
         weight = self.embedding.weight
         likes = {device: weight.new_empty(0, weight.shape[1], device=device) for device in self.devices}
-        return [
-            block.needs(likes[device], packed=packed) for block, device in zip(self.blocks, self.devices, strict=True)
-        ]
+        placed = zip(self.blocks, self.devices, strict=True)
+        needs = [block.needs(likes[device], packed=packed) for block, device in placed]
+        return [*needs, self.draft.needs(likes[self.device], packed=packed)] if self.draft else needs
 
     def inputs(self, step: Step) -> list[Tensor]:
         """What torch computes before the blocks: the embeddings, and each RoPE's cos and sin."""
@@ -62,22 +64,45 @@ class Decoder:
 
     def __call__(self, inputs: Sequence[Tensor], step: Step, states: Sequence[LayerState]) -> Tensor:
         """[the step's logit rows, vocabulary], before the cap."""
-        x, turns, placed = inputs[0], inputs[1:], None
-        picks, images = step.shape.prompts > 0, step.images
-        for number, (block, state) in enumerate(zip(self.blocks, states, strict=True)):
+        if self.draft is None:
+            x, norm = self._stream(inputs, step, states, picks=step.shape.prompts > 0), self.norm
+        else:
+            assert self.norm is not None
+            x, norm = self.norm(self._stream([inputs[0].clone(), *inputs[1:]], step, states, picks=False)), None
+            self.draft.follow(inputs[0], x, self._turned(step, inputs[1:]), states[-1])
+            x = x.index_select(0, step.logit_rows) if step.shape.prompts else x
+        return joined(self.head([x], norm=norm)) if len(x) else x
+
+    def write_drafts(self, step: Step, states: Sequence[LayerState]) -> None:
+        """Fills in all of each single's ids but the first with the likeliest tokens of the draft layer."""
+        assert self.draft is not None
+        depth, before = step.shape.depth, None
+        for number in range(depth - 1):
+            own = step.at_depth(number)
+            embeddings, *turns = self.inputs(own)
+            before = self.draft.state_before(own, states[-1]) if before is None else before
+            before = self.draft.guess(embeddings, before, self._turned(own, turns), states[-1])
+            step.ids[number + 1 :: depth] = joined(self.head([before])).argmax(1)
+
+    def _turned(self, step: Step, turns: Sequence[Tensor]) -> Step:
+        pairs = zip(turns[::2], turns[1::2], strict=True)
+        return replace(step, turns=dict(zip(self.ropes, pairs, strict=True)))
+
+    def _stream(self, inputs: Sequence[Tensor], step: Step, states: Sequence[LayerState], *, picks: bool) -> Tensor:
+        """After the last block. If it `picks`, only of the logit rows."""
+        x, turns, placed, images = inputs[0], inputs[1:], None, step.images
+        for number, (block, state) in enumerate(zip(self.blocks, states, strict=False)):
             if placed is None or state.device != x.device:
                 x, turns = x.to(state.device), [half.to(state.device) for half in turns]
                 here = step if state.device == step.buffer.device else step.on(state.device)
-                pairs = zip(turns[::2], turns[1::2], strict=True)
-                placed = replace(here, turns=dict(zip(self.ropes, pairs, strict=True)), images=images)
+                placed = self._turned(replace(here, images=images), turns)
             rows = placed.logit_rows if picks and block is self.blocks[-1] else None
             if images is None or number >= len(images.added):
                 x = block(x, placed, state, rows)
             else:
                 x = block(x, placed, state).index_add_(0, images.rows.to(x.device), images.added[number].to(x.device))
                 x = x if rows is None else x.index_select(0, rows)
-        x = x.to(self.device)
-        return joined(self.head([x], norm=self.norm)) if len(x) else x
+        return x.to(self.device)
 
     def capped(self, logits: Tensor) -> Tensor:
         """Written over `logits`."""

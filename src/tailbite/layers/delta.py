@@ -17,8 +17,12 @@ from tailbite.recurrent.rule import Batch, Gates, GateWeights, Rule, Sizes, Stat
 
 
 def batch_of(step: Step) -> Batch:
-    prompts = step.prompts
-    return Batch(step.singles.lengths, step.seats, prompts.starts, prompts.seats, prompts.lengths, step.shape.longest)
+    singles, prompts = step.singles, step.prompts
+    if step.shape.depth > 1:  # a token with its drafts is a short prompt
+        return Batch(
+            singles.lengths[:0], singles.seats, singles.starts, singles.seats, singles.lengths, step.shape.depth
+        )
+    return Batch(singles.lengths, singles.seats, prompts.starts, prompts.seats, prompts.lengths, step.shape.longest)
 
 
 @dataclass(eq=False)

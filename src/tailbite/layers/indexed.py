@@ -125,9 +125,11 @@ def _requests(step: Step) -> list[_Request]:
     """Those that are not idle. The first layer on each device waits for it here."""
     if _Request not in step.derived:
         host = step.on(torch.device("cpu"))
-        seats, starts, table_starts = (x.tolist() for x in (host.seats, host.prompts.starts, host.prompts.table_starts))
-        singles = enumerate(host.singles.lengths.tolist())
-        found = [_Request(False, n, seats[n], range(n, n + 1), length, 0) for n, length in singles if length]
+        seats, starts, table_starts = (
+            x.tolist() for x in (host.singles.seats, host.prompts.starts, host.prompts.table_starts)
+        )
+        singles, rows = enumerate(host.singles.lengths.tolist()), host.singles.starts.tolist()
+        found = [_Request(False, n, seats[n], range(*rows[n : n + 2]), length, 0) for n, length in singles if length]
         for n, length in enumerate(host.prompts.lengths.tolist()):
             found += [_Request(True, n, n, range(*starts[n : n + 2]), length, table_starts[n])] if length else []
         step.derived[_Request] = found

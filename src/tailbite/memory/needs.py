@@ -49,6 +49,8 @@ class Needs:
 
     Those start as zeros. Such a sequence can only be continued, or forked where it is, unless its mixer can keep a
     `recurrent.log.Log`. `logged` then gives that log's heads and width.
+
+    `hints` are such tensors of a draft layer. A stale one spoils only drafts, so they never hold a sequence back.
     """
 
     device: torch.device
@@ -56,3 +58,4 @@ class Needs:
     recurrent: Mapping[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
     logged: tuple[int, int] | None = None
     records: tuple[RecordNeeds, ...] = ()
+    hints: Mapping[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)

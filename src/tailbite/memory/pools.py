@@ -84,9 +84,10 @@ class Pools:
         def facts(device: torch.device, pages: PageNeeds | None) -> tuple[object, ...]:
             return device, pages and (pages.heads, pages.key_size, pages.value_size, pages.dtype, pages.window)
 
-        own = [facts(layer.device, layer.keys.needs if layer.keys else None) for layer in self.layers]
-        states = [{name: (t.shape[1:], t.dtype) for name, t in layer.recurrent.items()} for layer in self.layers]
-        if [tuple(each.needs for each in _records_of(layer)) for layer in self.layers] != [n.records for n in needs]:
+        layers = [layer for layer in self.layers if not layer.drafts]
+        own = [facts(layer.device, layer.keys.needs if layer.keys else None) for layer in layers]
+        states = [{name: (t.shape[1:], t.dtype) for name, t in layer.recurrent.items()} for layer in layers]
+        if [tuple(each.needs for each in _records_of(layer)) for layer in layers] != [n.records for n in needs]:
             return False
         return own == [facts(n.device, n.pages) for n in needs] and states == [n.recurrent for n in needs]
 
@@ -100,10 +101,19 @@ class Pools:
         assert old is not None
         new = self.layers[number].keys = PagedLayer(needs, old.device, old.bits, old.table)
         before = self.bank_of(old)
-        bank = self.banks[self.banks.index(before)] = Bank([new], before.table, before.ring)
-        bank.resize_pages(before.count)
-        bank.resize_seats(self.seats)
+        self.banks[self.banks.index(before)] = _bank_beside(before, new)
         return new
+
+    @torch.inference_mode(False)
+    def add_draft_layer(self, needs: Needs) -> None:
+        """It takes the widths of the last layer that has such pages, and knows nothing of the tokens so far."""
+        assert needs.pages is not None
+        like = next(keys for keys in reversed(self.paged) if keys.needs.paging == needs.pages.paging)
+        layer, before = LayerState(needs), self.bank_of(like)
+        layer.keys = PagedLayer(needs.pages, needs.device, like.bits, like.table)
+        layer.recurrent = {name: _resized(tensor, self.seats) for name, tensor in layer.recurrent.items()}
+        self.banks.append(_bank_beside(before, layer.keys))
+        self.layers.append(layer)
 
     @torch.inference_mode(False)
     def resize_seats(self, seats: int) -> None:
@@ -206,6 +216,13 @@ def _stacks(items: Iterable[Item], kind: Callable[[Item], object], most: int) ->
     for item in items:
         alike[kind(item)].append(item)
     return (group[start : start + most] for group in alike.values() for start in range(0, len(group), most))
+
+
+def _bank_beside(other: Bank, layer: PagedLayer) -> Bank:
+    bank = Bank([layer], other.table, other.ring)
+    bank.resize_pages(other.count)
+    bank.resize_seats(other.seats)
+    return bank
 
 
 def _records_of(layer: LayerState) -> list[Records]:

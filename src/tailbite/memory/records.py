@@ -92,9 +92,10 @@ def _rows(step: Step, window: Records, last: Records) -> Rows:
         starts = torch.cat([requests[: shape.singles].minimum(prompts.starts[0]), prompts.starts])
         requests = torch.searchsorted(starts[1:], requests, right=True, out_int32=True)
         lengths = torch.cat([singles.lengths, prompts.lengths])
-        seats = torch.cat([step.seats[: shape.singles], prompts.seats])
+        seats = torch.cat([singles.seats, prompts.seats])
     else:
-        starts, lengths, seats = None, singles.lengths, step.seats.masked_fill(is_idle, -1)
+        starts, lengths, seats = None, singles.lengths, singles.seats.masked_fill(is_idle[:: shape.depth], -1)
+        requests = requests // shape.depth if shape.depth > 1 else requests
     latest = _window_slots(step, window, requests, is_idle)
     # The prompts' pages are counted together, and may be the same ones many times over.
     width = (
@@ -119,7 +120,7 @@ def _window_slots(step: Step, window: Records, requests: Tensor, is_idle: Tensor
         firsts = torch.cat([firsts, step.prompts.table_starts + pages.numel()])
         pages = listed[(firsts[requests, None] + columns).clamp_(max=len(listed) - 1)]
     else:
-        pages = pages.gather(1, columns.long())
+        pages = pages.gather(1, columns.long().view(len(pages), -1)).view_as(columns)
     return (seen % PAGE_SIZE).add_(pages, alpha=PAGE_SIZE).masked_fill_((seen < 0) | is_idle[:, None], -1)
 
 

@@ -31,13 +31,16 @@ class Admission(NamedTuple):
 class SharedMemory(Memory):
     """With `tokens` the pools have that size from the start, and no address ever changes. Without, they grow."""
 
-    def __init__(self, needs: Items[Needs], *, bits: Bits, tokens: int | None, batch: int, chunk: int) -> None:
-        """`batch` is the most sequences that run at once, and `chunk` the most tokens of a step."""
+    def __init__(
+        self, needs: Items[Needs], *, bits: Bits, tokens: int | None, batch: int, chunk: int, undo: int = 0
+    ) -> None:
+        """`batch` is the most sequences that run at once, `chunk` the most tokens of a step, and `undo` of drafts."""
         super().__init__(needs, bits=bits, stacked=_GROWING_BANK if tokens is None else len(needs))
         self.prefixes, self._fixed, self._batch = PrefixIndex(), tokens is not None, batch
         self._page_bytes = list(map(self.pools.page_bytes, self.pools.tables))
         self._idle_bytes = min(map(free_bytes, self.pools.devices)) // _IDLE_SHARE
         self.pools.resize_seats(1)
+        self.allow_undo(undo)
         self._seat_bytes = self.pools.nbytes
         if tokens is not None:
             counts = self._page_counts(tokens, batch, chunk)

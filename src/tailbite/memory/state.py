@@ -49,11 +49,11 @@ class LayerState:
     def __init__(self, needs: Needs) -> None:
         self.device = needs.device
         self.keys: PagedLayer | None = None  # if it asked for pages
-        self.logged = needs.logged
+        self.logged, self.drafts = needs.logged, bool(needs.hints)
         self.log: Log | None = None  # once the memory has been asked to take tokens back
         self.recurrent = {
             name: torch.zeros(0, *shape, dtype=dtype, device=needs.device)
-            for name, (shape, dtype) in needs.recurrent.items()
+            for name, (shape, dtype) in {**needs.recurrent, **needs.hints}.items()
         }
 
 
@@ -123,8 +123,7 @@ class PagedLayer:
             return PagedKV(self.pages, table, lengths)
         assert self.ring is not None
         exact = self._exact_tokens(self.exact[:-1].unflatten(0, (-1, self.ring.rows)))
-        seats = step.seats[: step.shape.singles]
-        return PagedKV(self.pages, table, lengths, exact=exact, centring=self.centring, seats=seats)
+        return PagedKV(self.pages, table, lengths, exact=exact, centring=self.centring, seats=step.singles.seats)
 
     def store(self, step: Step, k: Tensor, v: Tensor, rotary: Rotary | None) -> Views:
         """Only writes rows such as `append` takes, of any step."""

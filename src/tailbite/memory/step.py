@@ -2,7 +2,7 @@
 
 There is no padding and no batch axis. The sequences that bring a single token come first, one row each, and the prompts
 follow. A shape may have more room than a step uses, so that one CUDA graph serves many: idle rows have slots of -1,
-and idle sequences have no tokens.
+and idle sequences have no tokens. In a step that checks drafts there is no prompt, and each single has `depth` rows.
 """
 
 import math
@@ -32,22 +32,25 @@ class Shape(NamedTuple):
     longest: int = 0  # rows of a prompt
     entries: int = 0  # pages of all prompts
     logits: int = 0
+    depth: int = 1
 
     @classmethod
-    def fitting(cls, chunks: Items[Chunk]) -> "Shape":
-        singles = [chunk.start for chunk in chunks if len(chunk.tokens) == 1]
+    def fitting(cls, chunks: Items[Chunk], depth: int = 1) -> "Shape":
+        singles = [chunk.start + depth for chunk in chunks if len(chunk.tokens) == depth]
         prompts = chunks[len(singles) :]
-        counts, width = [len(chunk.tokens) for chunk in prompts], pages_for(max(singles, default=-1) + 1)
+        counts, width = [len(chunk.tokens) for chunk in prompts], pages_for(max(singles, default=0))
         entries = sum(pages_for(chunk.start + len(chunk.tokens)) for chunk in prompts)
-        rows, logits = len(singles) + sum(counts), sum(chunk.logits for chunk in chunks)
+        rows, logits = len(singles) * depth + sum(counts), sum(chunk.logits for chunk in chunks)
         longest = max(*counts, -(-rows // len(counts))) if counts else 0
-        return cls(rows, len(singles), width, len(prompts), longest, entries, logits)
+        return cls(rows, len(singles), width, len(prompts), longest, entries, logits, depth)
 
 
 class Singles(NamedTuple):
     """The sequences of the first rows."""
 
-    lengths: Any  # the new token included
+    starts: Any  # [singles + 1]: their rows
+    lengths: Any  # the new tokens included
+    seats: Any
     sources: Any  # see Chunk.source
     tables: Any  # [page tables, singles, width]; a table of larger pages leaves the end of its room unused
 
@@ -82,9 +85,10 @@ class Step:
     shape: Shape
     ring: Ring | None
     buffer: Any
-    ids: Any  # this and the next four: [rows]
+    ids: Any  # this and the next five: [rows]
     positions: Any
     horizons: Any
+    remaining: Any  # how many rows of its sequence follow; -1 if it is idle
     seats: Any
     ring_slots: Any  # in the borrowed rings, if there are prompts
     slots: Any  # [page tables, rows]
@@ -100,7 +104,7 @@ class Step:
     def over(cls, buffer: Any, shape: Shape, ring: Ring | None, tables: int) -> "Step":
         places = _places(shape, ring, tables)
         views = [buffer[span] if len(sizes) == 1 else buffer[span].reshape(sizes) for span, sizes in places]
-        fields: list[Any] = [*views[:7], Singles(*views[7:10]), Prompts(*views[10:])]
+        fields: list[Any] = [*views[:8], Singles(*views[8:13]), Prompts(*views[13:])]
         return cls(shape, ring, buffer, *fields)
 
     def on(self, device: torch.device) -> "Step":
@@ -108,6 +112,17 @@ class Step:
         buffer = staged(self.buffer, device) if isinstance(self.buffer, np.ndarray) else self.buffer
         copy = self.over(buffer.to(device, non_blocking=device.type == "cuda"), self.shape, self.ring, len(self.slots))
         return replace(copy, carried=self.carried)
+
+    def at_depth(self, number: int) -> "Step":
+        """A step of that row of each single alone, for a mixer that keeps only pages."""
+        shape, singles = self.shape, self.singles
+        copies = {
+            name: getattr(self, name)[..., number :: shape.depth].clone(memory_format=torch.contiguous_format)
+            for name in ("ids", "positions", "horizons", "ring_slots", "slots")
+        }
+        lengths = (singles.lengths - (shape.depth - 1 - number)).clamp_(min=0)
+        shape = shape._replace(rows=shape.singles, logits=shape.singles, depth=1)
+        return replace(self, shape=shape, seats=singles.seats, singles=singles._replace(lengths=lengths), **copies)
 
     @property
     def borrowed_ring(self) -> Ring:
@@ -128,16 +143,10 @@ def send(array: np.ndarray, device: torch.device) -> Tensor:
 @lru_cache(256)
 def _places(shape: Shape, ring: Ring | None, tables: int) -> list[tuple[slice, tuple[int, ...]]]:
     """Where each view lies, starting on 16 bytes, and its sizes, in the order of the fields."""
-    rows, singles, width, prompts, _, entries, logits = shape
+    rows, singles, width, prompts, _, entries, logits, _ = shape
     lent = prompts * ring.rows if ring else 0
-    sizes: list[tuple[int, ...]] = [
-        *[(rows,)] * 5,
-        (tables, rows),
-        (logits,),
-        (singles,),
-        (singles,),
-        (tables, singles, width),
-    ]
+    sizes: list[tuple[int, ...]] = [*[(rows,)] * 6, (tables, rows), (logits,)]
+    sizes += (singles + 1,), *[(singles,)] * 3, (tables, singles, width)
     sizes += (
         (prompts + 1,),
         (prompts,),
@@ -156,16 +165,21 @@ def describe(chunks: Items[Chunk], shape: Shape, ring: Ring | None, tables: Item
     step = Step.over(np.zeros(_places(shape, ring, len(tables))[-1][0].stop, np.int32), shape, ring, len(tables))
     facts = [(c.sequence.seat, c.start, len(c.tokens), c.logits, c.horizon, c.source, c.shift) for c in chunks]
     seats, starts, counts, logits, horizons, sources, shifts = np.array(facts, np.int64).reshape(-1, 7).T
-    singles, ends = int((counts == 1).sum()), counts.cumsum()
+    singles, ends = int((counts == shape.depth).sum()), counts.cumsum()
     rows = int(counts.sum())
     own, positions = seats.repeat(counts), np.arange(rows) + (starts + counts - ends).repeat(counts)
     step.ids[:rows] = np.fromiter(chain.from_iterable(chunk.tokens for chunk in chunks), np.int32, rows)
     step.seats[:rows], step.positions[:rows], step.horizons[:rows] = own, positions, horizons.repeat(counts)
     step.logit_rows[: logits.sum()] = np.arange(logits.sum()) + (ends - logits.cumsum()).repeat(logits)
-    step.slots[:], step.ring_slots[:] = -1, -1
+    step.slots[:], step.ring_slots[:], step.remaining[:] = -1, -1, -1
+    step.remaining[:rows] = (ends - 1).repeat(counts) - np.arange(rows)
+    if shape.depth > 1:  # each draft is turned as it would be in a step of its own
+        step.horizons[:rows] += shape.depth - 1 - step.remaining[:rows]
     # The sample for a sequence's statistics reaches the pages once they are known.
     paged = np.flatnonzero(positions >= (ring.kept if ring and ring.centres else 0))
-    step.singles.lengths[:singles], step.singles.sources[:singles] = starts[:singles] + 1, sources[:singles]
+    step.singles.starts[:] = np.minimum(np.arange(shape.singles + 1), singles) * shape.depth
+    step.singles.lengths[:singles], step.singles.seats[:singles] = starts[:singles] + shape.depth, seats[:singles]
+    step.singles.sources[:singles] = sources[:singles]
     for table, slots, listed in zip(tables, step.slots, step.singles.tables, strict=True):
         slots[paged] = table.slots(own[paged], positions[paged])
         listed[:singles, : table.entries.shape[1]] = table.entries[seats[:singles], : shape.width]

@@ -1,16 +1,15 @@
-"""Draft (MTP) layers. transformers builds none, so they are found by their names, and are never run."""
+"""Draft (MTP) layers. transformers builds none, so they are found by their names, and are packed with no calibration."""
 
 import re
 from collections.abc import Mapping
 
 import torch
 
+from tailbite.checkpoint.draft_layer import AFTER_BLOCKS, APART
 from tailbite.convert.source.layer import SourceLayer, stays_unpacked
 from tailbite.convert.source.stored import STACKS, Rows, StoredTensors
 from tailbite.errors import InputError
 
-_APART = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")  # under `mtp.`
-_AFTER_BLOCKS = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")  # numbered as further blocks
 _COPIES = (".embed_tokens.weight", ".shared_head.head.weight")  # of the model's own tensors
 _IN_BLOCK = re.compile(r".*?\.layers\.\d+(\..*)")
 
@@ -51,8 +50,8 @@ class Drafts:
 
 def draft_tensors(unused: Mapping[str, str], model_type: str, block_paths: list[str]) -> dict[str, str]:
     """Those of the tensors without a place in the model that make up its draft layers."""
-    starts: tuple[str, ...] = ("mtp.",) if model_type in _APART else ()
-    if model_type in _AFTER_BLOCKS:
+    starts: tuple[str, ...] = ("mtp.",) if model_type in APART else ()
+    if model_type in AFTER_BLOCKS:
         joints = (name for name in unused if name.endswith(".eh_proj.weight"))
         starts = tuple({name.removesuffix("eh_proj.weight") for name in joints} - {f"{path}." for path in block_paths})
     return {own: name for own, name in unused.items() if own.startswith(starts)}

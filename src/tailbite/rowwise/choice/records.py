@@ -2,6 +2,7 @@
 
 import math
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -68,21 +69,28 @@ class Record:
             math.log2(rules.dry_base),
         )
         self._breakers = rules.dry_breakers if rules.dry_multiplier else frozenset()
-        self._tokens: Tensor | None = None
-        self._address = self._room = self.stored = 0  # `stored` is how many tokens the device has
+        self._tokens: Tensor
+        self._room = self.stored = 0  # `stored` is how many tokens the device has
 
-    def text_fields(self, text: Text) -> tuple[int, int, int]:
-        """Address, length and last token. The whole text is sent only at first, and when it has outgrown its room."""
-        tokens, length = text.tokens, len(text.tokens)
-        if not length:
+    def store(self, text: Text, drafts: Sequence[int]) -> None:
+        """Sends the tokens that the device lacks, unless that is only the last, which the kernel adds."""
+        length = len(text.tokens) + len(drafts)
+        if length <= min(self._room, self.stored + 1) and not drafts:
+            return
+        if length > self._room:
+            self._room, self.stored = 2 * length + 1024, 0
+            self._tokens = torch.zeros(self._room, dtype=torch.int32, device=self._device)
+        entries = np.array(text.tokens[self.stored :] + array("i", drafts), np.uint32)
+        entries[np.isin(entries, list(self._breakers))] |= BREAKER
+        self._tokens[self.stored : length] = upload(entries.tobytes(), self._device)
+        self.stored = len(text.tokens)
+
+    def text_fields(self, text: Text, drafts: Sequence[int]) -> tuple[int, int, int]:
+        """Address, length and last token."""
+        if not (tokens := drafts or text.tokens):
             return 0, 0, 0
-        if length > min(self._room, self.stored + 1):
-            entries = np.zeros(2 * length + 1024, np.uint32)
-            entries[:length] = np.frombuffer(tokens.tobytes(), np.uint32)
-            entries[:length][np.isin(entries[:length], list(self._breakers))] |= BREAKER
-            self._tokens = upload(entries.tobytes(), self._device)
-            self._address, self._room, self.stored = self._tokens.data_ptr(), len(entries), length
-        return self._address, length, tokens[-1] | BREAKER if tokens[-1] in self._breakers else tokens[-1]
+        last = tokens[-1] | BREAKER if tokens[-1] in self._breakers else tokens[-1]
+        return self._tokens.data_ptr(), len(text.tokens) + len(drafts), last
 
 
 class Packed(NamedTuple):
@@ -94,9 +102,11 @@ class Packed(NamedTuple):
 def pack(draws: Sequence[Draw], records: Sequence[Record]) -> Packed:
     rows: list[bytes] = []
     lists, end, cuts, most = [], len(draws) * ROW_WORDS, 0, -1
-    for (source, text, banned, mask, forced), record in zip(draws, records, strict=True):
-        address, length, last = record.text_fields(text) if record.reads_text else (0, 0, 0)
-        key = text.noise_key() if record.is_random else 0
+    for record, draw in {r: draw for r, draw in zip(records, draws, strict=True) if r.reads_text}.items():
+        record.store(draw.history, draw.drafts)
+    for (source, text, banned, mask, forced, drafts), record in zip(draws, records, strict=True):
+        address, length, last = record.text_fields(text, drafts) if record.reads_text else (0, 0, 0)
+        key = text.noise_key(len(drafts)) if record.is_random else 0
         bans_at, bans, mask_at, mask_words, cut = 0, 0, 0, -1, -1
         if banned:
             lists.append(struct.pack(f"<{len(banned)}i", *banned))

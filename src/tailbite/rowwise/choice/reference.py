@@ -33,7 +33,7 @@ def choose(logits: Tensor, draw: Draw) -> Chosen:
         if edited.max() == -math.inf:
             return Chosen(0, NO_TOKEN, None)
         if rules.temperature >= COLDEST:
-            noisy = edited + rules.temperature * noise(draw.history.noise_key(), len(row))
+            noisy = edited + rules.temperature * noise(draw.history.noise_key(len(draw.drafts)), len(row))
             edited = noisy.float().where(kept(edited, rules), -math.inf)
         token = int(edited.argmax())
     return Chosen(token, None, None if rules.logprobs is None else logprobs(row, token, rules.logprobs))
@@ -41,7 +41,7 @@ def choose(logits: Tensor, draw: Draw) -> Chosen:
 
 def scores(row: Tensor, draw: Draw) -> Tensor:
     """fp32 [vocabulary], after the mask and the bans, the bias, repetition, presence and frequency, and DRY."""
-    rules, text, row = draw.history.sampling, draw.history.tokens.tolist(), row.clone()
+    rules, text, row = draw.history.sampling, [*draw.history.tokens, *draw.drafts], row.clone()
 
     def spread(values: dict[int, float]) -> Tensor:
         return torch.tensor([values.get(token, 0) for token in range(len(row))], dtype=torch.float32)

@@ -1,7 +1,7 @@
 """What a choice takes and gives, on every device. It needs no torch."""
 
 from array import array
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -54,9 +54,9 @@ class Text:
     prompt_length: int
     seed: int
 
-    def noise_key(self) -> int:
-        """64 bits that stand for the seed and the place in the answer."""
-        return _scrambled(_scrambled(self.seed) + len(self.tokens) - self.prompt_length)
+    def noise_key(self, drafts: int = 0) -> int:
+        """64 bits that stand for the seed and the place in the answer, after so many drafts."""
+        return _scrambled(_scrambled(self.seed) + len(self.tokens) + drafts - self.prompt_length)
 
 
 def _scrambled(bits: int) -> int:
@@ -73,6 +73,7 @@ class Draw(NamedTuple):
     banned: Collection[int] = ()
     mask: "Mask | None" = None
     forced: int | None = None  # the token to give whatever the logits say
+    drafts: Sequence[int] = ()  # taken as the end of the text; a text's draws go from the fewest to the most
 
 
 class Logprobs(NamedTuple):

@@ -1,0 +1,62 @@
+"""A checkpoint's draft (MTP) layer, which transformers does not build, as a model of one block."""
+
+import copy
+from collections.abc import Iterable
+
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.loading import fill, weight_bytes
+from tailbite.checkpoint.matching import Matching
+from tailbite.checkpoint.placement import Placement, check_fits
+from tailbite.checkpoint.skeleton import empty_model
+from tailbite.errors import InputError
+
+APART = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")  # model types that keep it under `mtp.`
+AFTER_BLOCKS = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")  # those that number it as a further block
+_PLACES = {
+    **dict.fromkeys(("fc", "eh_proj"), "joint"),
+    **dict.fromkeys(("pre_fc_norm_embedding", "enorm"), "embedding_norm"),
+    **dict.fromkeys(("pre_fc_norm_hidden", "hnorm"), "state_norm"),
+    **dict.fromkeys(("norm", "shared_head.norm"), "model.norm"),
+}
+_UNUSED = ("embed_tokens.", "shared_head.head.", "layers.")  # copies of the model's own, and further draft layers
+_FOR_EACH_LAYER = {"layer_types": "full_attention", "mlp_layer_types": "sparse", "indexer_types": "full"}
+
+
+def read_draft_layer(model: PreTrainedModel, checkpoint: Checkpoint) -> PreTrainedModel:
+    """It has the model's embedding and head, and the further modules `joint`, `embedding_norm` and `state_norm`."""
+    config = model.config.get_text_config()
+    prefix = "mtp." if config.model_type in APART else f"model.layers.{config.num_hidden_layers}."
+    names = _own_names(checkpoint.tensors, prefix) if config.model_type in APART + AFTER_BLOCKS else {}
+    if not names:
+        raise InputError(f'{checkpoint.folder} has no draft layer that can be run; use the draft "lookup"')
+    check_fits("the weights of the draft layer", weight_bytes(checkpoint, model.dtype, prefix), model.device)
+    draft = empty_model(_with_one_block(config), model.dtype)
+    draft.joint = nn.Linear(2 * config.hidden_size, config.hidden_size, False, "meta", model.dtype)
+    draft.embedding_norm, draft.state_norm = copy.deepcopy(draft.model.norm), copy.deepcopy(draft.model.norm)
+    draft.model.embed_tokens = draft.lm_head = None
+    fill(draft, Matching(draft, checkpoint.tensors, names), Placement(model.device), model.dtype)
+    draft.to(model.device)
+    draft.model.embed_tokens, draft.lm_head = model.get_input_embeddings(), model.get_output_embeddings()
+    return draft.eval().requires_grad_(False)
+
+
+def _own_names(stored: Iterable[str], prefix: str) -> dict[str, str]:
+    names = {}
+    for name in (name for name in stored if name.startswith(prefix)):
+        rest = name.removeprefix(prefix).removeprefix("layers.0.")
+        key, _, leaf = rest.rpartition(".")
+        if not rest.startswith(_UNUSED):
+            names[f"{_PLACES[key]}.{leaf}" if key in _PLACES else f"model.layers.0.{rest}"] = name
+    return names
+
+
+def _with_one_block(config: PreTrainedConfig) -> PreTrainedConfig:
+    config = copy.deepcopy(config)
+    config.num_hidden_layers, config.first_k_dense_replace, config.tie_word_embeddings = 1, 0, False
+    for name, kind in _FOR_EACH_LAYER.items():
+        if (kinds := getattr(config, name, None)) is not None:
+            setattr(config, name, [kind if kind in kinds else kinds[-1]])
+    return config

@@ -1,0 +1,1 @@
+"""Drafts: guesses at the next tokens, which one step checks together."""

@@ -1,0 +1,24 @@
+"""What a step costs, in plain steps of one request, by a rule that is the same in every run."""
+
+from typing import NamedTuple
+
+from tailbite.layers.decoder import Decoder
+from tailbite.layers.mlp import Mixture
+
+
+class Costs(NamedTuple):
+    row: float  # each after the first
+    wait: float  # of a step that checks drafts, after which a GPU idles until the host has queued the next
+
+    @classmethod
+    def of(cls, decoder: Decoder) -> "Costs":
+        """On an H100, 16 rows cost 1.6 steps of a dense model and 3.1 of a mixture, whose rows bring other experts."""
+        is_mixture = any(isinstance(block.mlp, Mixture) for block in decoder.blocks)
+        if decoder.device.type == "cuda":
+            return cls(0.14 if is_mixture else 0.04, 0.15)
+        return cls(0.8 if is_mixture else 0.6, 0.05)
+
+    def of_step(self, requests: int, depth: int, draft: float) -> float:
+        """`draft` is the cost of one draft for one request."""
+        drafting = self.wait + (depth - 1) * draft * (1 + self.row * (requests - 1)) if depth > 1 else 0
+        return 1 + self.row * (requests * depth - 1) + drafting

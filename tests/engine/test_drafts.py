@@ -1,0 +1,323 @@
+"""Drafts change how many steps an answer takes, and nothing else."""
+
+import copy
+import json
+import random
+from array import array
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+
+import published_models
+import pytest
+import torch
+from engine.answers import GREEDY, LONG_ROPE, assert_greedy, assert_idle, text
+from fused_models import TOKENS, packed
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+from tiny_models import VOCABULARY, tiny_model, tiny_tokenizer, write_tiny_model
+
+import tailbite
+from tailbite import Engine, InputError, KVCache, UnsupportedError
+from tailbite.convert.effort import EFFORTS
+from tailbite.engine import runner
+from tailbite.engine.buckets import Buckets
+from tailbite.engine.drafts import lookup
+from tailbite.engine.drafts.costs import Costs
+from tailbite.engine.drafts.drafting import Drafting
+from tailbite.engine.drafts.lookup import longest_match
+from tailbite.engine.runner import FusedRunner
+from tailbite.families.draft_layer import _read
+from tailbite.runtime import capture
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """Rows cost nothing, so that every step checks as many drafts as it can."""
+    monkeypatch.setattr(Costs, "of_step", lambda *_: 1.0)
+    monkeypatch.setitem(lookup._PRIORS, 0, 0.1)
+
+
+@pytest.fixture(params=["plainly", "as on a GPU"])
+def stepping(request, monkeypatch, device):
+    """With idle rows, steps that run ahead, and buckets whose work is called in place of a graph."""
+    if request.param == "plainly":
+        return
+    if device.type == "cuda":
+        pytest.skip("a GPU does so by itself")
+    begin = FusedRunner.__init__
+
+    def like_a_gpu(self, decoder, memory, *, batch, longest, drafts=0):
+        begin(self, decoder, memory, batch=batch, longest=longest, drafts=drafts)
+        self.runs_ahead, self._shapes = True, Buckets(batch, longest, drafts, on_gpu=True)
+
+    monkeypatch.setattr(FusedRunner, "__init__", like_a_gpu)
+    monkeypatch.setattr(runner, "_SEEN_BEFORE_CAPTURE", 1 << 30)
+    monkeypatch.setattr(capture, "capture", lambda work, _: work)
+    monkeypatch.setattr(capture, "run_and_watch", lambda work: (work(), False))
+
+
+def shaken(model, by=0.004):
+    """A drafter that is often right."""
+    other, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)
+    weight = other.get_input_embeddings().weight
+    weight += (by * torch.randn(weight.shape, generator=generator)).to(weight)
+    return other
+
+
+@pytest.mark.parametrize(
+    ("architecture", "fields", "bits"),
+    [("llama", {}, 16), ("gemma3_text", {"sliding_window": 50}, 8), ("qwen3_5_text", {}, 8), ("nemotron_h", {}, 16)],
+)
+@pytest.mark.parametrize("kind", ["lookup", "model"])
+def test_arrivals_and_cancels_in_a_small_pool(device, free, stepping, architecture, fields, bits, kind):
+    choose, requests = random.Random(0), []
+    model = packed(tiny_model(architecture, head_dim=64, **fields), device)
+    draft = shaken(model) if kind == "model" else kind
+    with Engine(model, cache_bits=bits, cache_tokens=384, max_batch=4, draft=draft) as engine:
+        for _ in range(7):
+            earlier = choose.choice(requests) if requests and choose.random() < 0.5 else None
+            prompt = [] if earlier is None else (earlier[0] + earlier[1].answer.tokens)[:200]
+            prompt += [choose.randrange(3, 6) for _ in range(choose.choice([2, 30, 70]))]
+            options = {"max_new_tokens": choose.choice([20, 40]), **GREEDY}
+            requests.append((prompt, stream := engine.stream(prompt, **options)))
+            if len(requests) % 3 == 1:
+                stream.result()
+            elif choose.random() < 0.3:
+                list(islice(stream, 6))  # leaving the loop cancels it
+        answers = [stream.result() for _, stream in requests]
+        assert_idle(engine)
+        counted = engine.statistics()
+    assert counted.drafted == sum(answer.drafted for answer in answers) > counted.accepted >= (kind == "model") * 10
+    for (prompt, _), answer in zip(requests, answers, strict=True):
+        assert answer.finish_reason in ("length", "cancelled")
+        assert_greedy(model, prompt, answer, bits, tie=0.05 if bits == 8 else None)
+
+
+SCHEMA = {"type": "array", "items": {"type": "string", "pattern": "^[def]{3,5}$"}, "minItems": 3, "maxItems": 5}
+FEW = {"logit_bias": dict.fromkeys(range(70, 74), 9)}  # so that a text repeats itself
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.3, "top_p": 0.9, "logprobs": 2},
+        {"temperature": 0.2, "repetition_penalty": 1.1, "frequency_penalty": 0.02, "dry_multiplier": 0.05, **FEW},
+        {"temperature": 0.5, "json_schema": SCHEMA, **FEW},
+        {"temperature": 0.5, "stop_tokens": [71], "min_new_tokens": 11, **FEW},
+        {"temperature": 1.0, "stop": ["ef", "ddd"], "min_new_tokens": 15, **FEW},
+    ],
+    ids=["sampled", "penalties", "schema", "stop token", "stop string"],
+)
+def test_a_seed_gives_the_same_answer_with_any_drafter(free, options):
+    model, prompts, found = tiny_model(), [text(0, 30) * 2, text(1, 45)], []
+    for draft in None, "lookup", shaken(model):
+        with Engine(model, tiny_tokenizer(), draft=draft) as engine:
+            found.append(engine.streams(prompts, 2, max_new_tokens=40, seed=5, **options))
+            found[-1] = [stream.result() for stream in found[-1]]
+    assert sum(answer.accepted for answer in found[2]) > 4
+    for plain, *drafted in zip(*found, strict=True):
+        for answer in drafted:
+            assert (answer.tokens, answer.text, answer.finish_reason) == (plain.tokens, plain.text, plain.finish_reason)
+            scores = [[each.logprob for each in one.logprobs] for one in (answer, plain)]
+            assert scores[0] == pytest.approx(scores[1], abs=1e-4)
+
+
+def chi_squared(model, monkeypatch, bias):
+    """Of the second and third token, among four, against the model's own odds: 15 degrees of freedom."""
+    prompt, allowed, count = text(0, 40), [70, 71, 72, 73], 640
+    with torch.inference_mode():
+        ids = torch.tensor([[*prompt, first, second] for first in allowed for second in allowed])
+        steps = model(ids).logits[:, -3:, allowed].softmax(-1)
+    firsts, seconds = steps[0, 0], steps[::4, 1]
+    expected = count * torch.einsum("a,ab,abc->bc", firsts, seconds, steps[:, 2].view(4, 4, 4)).flatten()
+    check = Drafting.check
+
+    def biased(self, requests, depth, sampler):
+        """Now and then a token stands that was not drawn."""
+        wait = check(self, requests, depth, sampler)
+        return lambda: [
+            [own[0]._replace(token=allowed[0])] if request.history.seed % 6 == 0 else own
+            for request, own in zip(requests, wait(), strict=True)
+        ]
+
+    monkeypatch.setattr(Drafting, "check", biased if bias else check)
+    drafter, options = shaken(model, 0.05), {"temperature": 1, "logit_bias": dict.fromkeys(allowed, 100)}
+    with Engine(model, max_batch=16, draft=drafter) as engine:
+        waves = (engine.streams([prompt], 16, seed=seed, max_new_tokens=3, **options) for seed in range(0, count, 16))
+        seen = Counter(tuple(stream.result().tokens[1:]) for wave in waves for stream in wave)
+        assert engine.statistics().accepted > count / 20
+    observed = torch.tensor([seen[second, third] for second in allowed for third in allowed])
+    return float(((observed - expected) ** 2 / expected).sum())
+
+
+def test_sampled_tokens_keep_their_distribution_and_a_planted_bias_shows(free, monkeypatch):
+    model = tiny_model()
+    assert chi_squared(model, monkeypatch, bias=False) < 37.7 < chi_squared(model, monkeypatch, bias=True)  # p = 0.001
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_stop_inside_accepted_drafts_leaves_only_what_was_seen(device, free, architecture):
+    model, prompt = packed(tiny_model(architecture, head_dim=64), device), text(0, 50)
+    with Engine(model, draft=model) as engine:
+        (whole,) = engine.generate([prompt], max_new_tokens=12, **GREEDY)
+    assert whole.tokens[3] not in whole.tokens[:3] and whole.accepted >= 8
+    with Engine(model, draft=model) as engine:
+        (cut,) = engine.generate([prompt], temperature=0, stop_tokens=[whole.tokens[3]])
+        (next_turn,) = engine.generate([prompt + whole.tokens], max_new_tokens=4, **GREEDY)
+    assert (cut.tokens, cut.accepted, next_turn.cached_tokens) == (whole.tokens[:4], 2, 53)
+    assert_greedy(model, prompt + whole.tokens, next_turn)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(free, architecture):
+    model, ids, mask = tiny_model(architecture), TOKENS[:3, :50], torch.ones(3, 50, dtype=torch.long)
+    mask[1, :7] = 0
+
+    def run(draft, cache, ids, mask, count, **options):
+        steps = tailbite.generate(model, ids, attention_mask=mask, cache=cache, temperature=0, draft=draft, **options)
+        return torch.stack([tokens for _, tokens in zip(range(count), steps, strict=False)], 1)
+
+    plain = run(None, KVCache(model, bits=4), ids, mask, 30, stop_tokens=())
+    cache, drafter = KVCache(model, bits=4), shaken(model)
+    first = run(drafter, cache, ids, mask, 11, stop_tokens=())
+    assert cache.get_seq_length() == 60
+    rest = run(drafter, cache, torch.cat([ids, first], 1), torch.cat([mask, first * 0 + 1], 1), 19, stop_tokens=())
+    assert torch.equal(torch.cat([first, rest], 1), plain)
+    stop = [int(plain[row, place]) for row, place in enumerate((3, 9, 6))]
+    assert torch.equal(*(run(draft, None, ids, mask, 30, stop_tokens=stop) for draft in (None, model)))
+
+
+@pytest.mark.parametrize(
+    "rope", [LONG_ROPE | {"original_max_position_embeddings": 60}, {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}]
+)  # fmt: skip
+def test_drafts_turn_as_single_tokens_do_where_the_frequencies_follow_the_length(free, rope):
+    model, found = tiny_model(rope_parameters=rope, max_position_embeddings=240 if "long_factor" in rope else 60), []
+    for draft in None, model:
+        with Engine(model, draft=draft) as engine:
+            found += engine.generate([text(0, 47)], max_new_tokens=30, logprobs=0, **GREEDY)
+    assert found[1].accepted > 10 and found[0].tokens == found[1].tokens
+    assert [each.logprob for each in found[1].logprobs] == pytest.approx(
+        [e.logprob for e in found[0].logprobs], abs=1e-4
+    )
+
+
+def test_the_length_follows_acceptance_and_load(monkeypatch):
+    monkeypatch.setattr(Costs, "of", lambda _: Costs(0.04, 0.15))
+    model, options = tiny_model(), {"max_new_tokens": 200, "stop_tokens": (), "seed": 0}
+    with Engine(model, draft="lookup") as engine:
+        (novel,) = engine.generate([text(0, 50)], temperature=2, **options)
+        (copied,) = engine.generate([[7] * 50], logit_bias={7: 100}, **options)
+        crowd = engine.generate([[7] * 50] * 40, logit_bias={7: 100}, **options | {"max_new_tokens": 20})
+    assert novel.drafted == 0 and copied.accepted == copied.drafted > 180 and not any(each.drafted for each in crowd)
+    with Engine(model, draft=tiny_model(seed=1, num_hidden_layers=1, hidden_size=32, intermediate_size=32)) as engine:
+        (misled,) = engine.generate([text(0, 50)], temperature=0, **options)
+    assert 0 < misled.drafted < 25
+
+
+@settings(max_examples=200)
+@given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
+def test_the_match_is_the_latest_of_the_longest(tokens):
+    copies = [(n, end) for end in range(len(tokens)) for n in range(1, min(end, 16) + 1) if tokens[end - n : end] == tokens[-n:]]  # fmt: skip
+    assert longest_match(array("i", tokens)) == max(copies, default=(0, 0))[::-1]
+
+
+@torch.inference_mode()
+def reference_drafts(model, tokens, count):
+    """By transformers' own block, on the whole text each time."""
+    layer, states = _read[model], model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+    states, tokens = torch.cat([states[:, :1] * 0, states], 1), list(tokens)
+    for _ in range(count):
+        embeddings = model.get_input_embeddings()(torch.tensor([tokens]))
+        joined = layer.joint(torch.cat([layer.embedding_norm(embeddings), layer.state_norm(states)], -1))
+        last = layer.model(inputs_embeds=joined, use_cache=False).last_hidden_state[:, -1:]
+        states, tokens = torch.cat([states, last], 1), [*tokens, int(model.lm_head(last).argmax())]
+    return tokens[-count:]
+
+
+def assert_drafts_as_the_reference(folder, monkeypatch):
+    model, seen, check = tailbite.load(folder, device="cpu"), [], FusedRunner.check
+
+    def watched(self, chunks, drafts):
+        logits, fetched = check(self, chunks, drafts)
+        seen.extend((chunk.start, own) for chunk, own in zip(chunks, fetched().tolist(), strict=True))
+        return logits, fetched
+
+    monkeypatch.setattr(FusedRunner, "check", watched)
+    monkeypatch.setitem(runner.CHUNK_ROWS, "cpu", 29)
+    with Engine(model, draft="mtp") as engine:
+        prompt = text(0, 64)
+        for _ in range(2):  # the second turn goes on from a prefix
+            (answer,) = engine.generate([prompt], max_new_tokens=7, **GREEDY)
+            assert_greedy(model, prompt, answer)
+            prompt = prompt + answer.tokens + text(1, 3)
+    assert answer.cached_tokens >= 70 and len(seen) > 6
+    for start, drafts in seen:
+        assert drafts == reference_drafts(model, prompt[: start + 1], len(drafts))
+    return model
+
+
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm4_moe_lite", "glm_moe_dsa"])
+def test_other_mixers_check_drafts_as_they_would_single_tokens(tmp_path, device, free, stepping, family):
+    model = tailbite.load(published_models.write(family, tmp_path, plain=True), device=device)
+    prompts, found = [text(0, 120), text(1, 45), text(2, 60)], []
+    for draft in None, shaken(model):
+        with Engine(model, draft=draft) as engine:
+            found.append(engine.generate(prompts, max_new_tokens=14, logprobs=0, logit_bias={70: 99}, **GREEDY))
+            found[-1] += engine.generate(prompts[:1], max_new_tokens=8, logprobs=0, **GREEDY)
+    for plain, drafted in zip(*found, strict=True):
+        count = 1 + next((n for n, token in enumerate(plain.tokens) if token != drafted.tokens[n]), 99)  # a near tie
+        scores = [[each.logprob for each in answer.logprobs[:count]] for answer in (drafted, plain)]
+        assert drafted.accepted and scores[0] == pytest.approx(scores[1], abs=0.05)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "glm4_moe", "glm4_moe_lite"])
+def test_converted_draft_layers_match_a_plain_reference(tmp_path, free, monkeypatch, family):
+    monkeypatch.setitem(EFFORTS, "fast", replace(EFFORTS["fast"], length=32, written_rows=2, piece=16))
+    source = published_models.write(family, tmp_path / "source")
+    folder = tailbite.quantize(source, tmp_path / "out", bits=8, head_bits=8, effort="fast", device="cpu").folder
+    assert_drafts_as_the_reference(folder, monkeypatch)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
+def test_exllamav3s_draft_layers_match_a_plain_reference(shared, free, monkeypatch, family):
+    assert_drafts_as_the_reference(shared / "golden/families" / family, monkeypatch)
+
+
+def test_a_plain_draft_layer_is_read_whole_and_serves_generate(tmp_path, free, stepping, monkeypatch, device):
+    folder = published_models.write("qwen3_5", tmp_path, plain=True)
+    if device.type == "cpu":
+        layer = _read[model := assert_drafts_as_the_reference(folder, monkeypatch)]
+        stored = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
+        places = {"joint": "fc", "embedding_norm": "pre_fc_norm_embedding", "state_norm": "pre_fc_norm_hidden"}
+        for own, name in (places | {"model.norm": "norm"}).items():
+            assert torch.equal(layer.get_submodule(own).weight, stored[f"mtp.{name}.weight"].float())
+    model, ids = tailbite.load(folder, device=device), TOKENS[:3, :40]
+    cache, options = KVCache(model, bits=8), {"max_new_tokens": 6, **GREEDY}
+    for draft in "mtp", None, "mtp":
+        ids = torch.cat(
+            [ids, torch.stack(list(tailbite.generate(model, ids, cache=cache, draft=draft, **options)), 1)], 1
+        )
+    for row in ids.tolist():
+        assert_greedy(model, row[:40], tailbite.Answer(40, tokens=row[40:]), tie=0.05)
+
+
+def test_drafters_that_cannot_serve_are_refused(tmp_path):
+    model, other = (tailbite.load(write_tiny_model(tmp_path / name), device="cpu") for name in "ab")
+    saved = json.loads((file := tmp_path / "b/tokenizer.json").read_text())
+    numbers = saved["model"]["vocab"]
+    numbers["x"], numbers["y"] = numbers["y"], numbers["x"]
+    file.write_text(json.dumps(saved))
+    refusals = [
+        (other, "they differ in '[xy]'"), (tiny_model(vocab_size=VOCABULARY + 1), "has 260 tokens"),
+        ("mtp", "has no draft layer"), ("smol", "or a loaded model"),
+    ]  # fmt: skip
+    for draft, message in refusals:
+        with pytest.raises(InputError, match=message):
+            Engine(model, draft=draft)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    with pytest.raises(UnsupportedError, match="fused"):
+        tailbite.generate(model, TOKENS[:1, :5], draft="lookup")
+    with Engine(model, draft="auto") as engine:
+        assert len(engine.generate([text(0, 50)], max_new_tokens=3, **GREEDY)[0].tokens) == 3
