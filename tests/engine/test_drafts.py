@@ -190,8 +190,9 @@ def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(fre
 
 
 @pytest.mark.parametrize(
-    "rope", [LONG_ROPE | {"original_max_position_embeddings": 60}, {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}]
-)  # fmt: skip
+    "rope",
+    [LONG_ROPE | {"original_max_position_embeddings": 60}, {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}],
+)
 def test_drafts_turn_as_single_tokens_do_where_the_frequencies_follow_the_length(free, rope):
     model, found = tiny_model(rope_parameters=rope, max_position_embeddings=240 if "long_factor" in rope else 60), []
     for draft in None, model:
@@ -219,7 +220,12 @@ def test_the_length_follows_acceptance_and_load(monkeypatch):
 @settings(max_examples=200)
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
 def test_the_match_is_the_latest_of_the_longest(tokens):
-    copies = [(n, end) for end in range(len(tokens)) for n in range(1, min(end, 16) + 1) if tokens[end - n : end] == tokens[-n:]]  # fmt: skip
+    copies = [
+        (n, end)
+        for end in range(len(tokens))
+        for n in range(1, min(end, 16) + 1)
+        if tokens[end - n : end] == tokens[-n:]
+    ]
     assert longest_match(array("i", tokens)) == max(copies, default=(0, 0))[::-1]
 
 

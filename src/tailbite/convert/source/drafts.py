@@ -1,4 +1,4 @@
-"""Draft (MTP) layers. transformers builds none, so they are found by their names, and are packed with no calibration."""
+"""Draft (MTP) layers. transformers builds none, so they are found by their names and packed uncalibrated."""
 
 import re
 from collections.abc import Mapping
