@@ -17,7 +17,8 @@ from tailbite.errors import InputError
 
 def image_processor(checkpoint: Checkpoint) -> Any:
     """The one on Pillow, so that an image gives the same pixels with and without torchvision."""
-    from transformers import AutoImageProcessor
+    # In transformers 5.17 the name at the top of the package is a stub unless torchvision is installed.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     files = [checkpoint.folder / name for name in ("processor_config.json", "preprocessor_config.json")]
     if not [read_json(file) for file in files if file.is_file()]:
