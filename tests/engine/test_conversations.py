@@ -156,6 +156,19 @@ def test_an_answer_may_come_back_as_it_was_written(name):
     assert raw == parted
 
 
+def test_an_answer_that_quotes_the_end_of_a_reasoning_is_kept_as_text():
+    said = "Write `</think>` last."
+    messages = [says("user", "How?"), says("assistant", said), says("user", "Why?")]
+    assert f":{said}</s>" in text_of("qwen3.5", messages)
+    assert tokenizer_of("qwen3.5").convert_tokens_to_ids("</think>") not in tokens_of("qwen3.5", messages)
+
+
+def test_a_template_that_knows_no_field_for_reasoning_finds_its_marks_in_the_content():
+    source = PLAIN.replace("m.content + ''", "m.content.split('</think>')[-1]")
+    messages = [says("user", "a</think>b"), says("assistant", "<think>Hm.</think>Yes."), says("user", "c")]
+    assert text_of(source, messages) == "[user]a</think>b</s>[assistant]Yes.</s>[user]c</s>[assistant]"
+
+
 @pytest.mark.parametrize(
     "name, last, ending, start",
     [

@@ -112,33 +112,29 @@ class Template:
     def _hidden(self, turns: list[Turn], mark: str, *, as_text: bool) -> list[Turn]:
         """A copy in which only the marks around an earlier answer's reasoning can become control tokens."""
         thinking, hide = self._habits.thinking, self._shield.hide
-        turns = list(map(self._parted, turns)) if thinking else turns
-        turns = hide(turns if as_text else history.with_parsed_arguments(turns), mark)
-        if thinking is None or thinking is CHANNELS:
-            return turns
-        opening, closing = words(thinking.opening)[0], thinking.closing
-        for turn in turns:
-            if turn["role"] == "assistant" and isinstance(text := turn["content"], str) and REASONING[0] not in turn:
-                if text.lstrip().startswith(hidden := hide(opening, mark)):
-                    text = text.replace(hidden, opening, 1)
-                elif not self._habits.opens_thinking:
-                    continue
-                turn["content"] = text.replace(hide(closing, mark), closing, 1)
-        return turns
+        turns = [self._parted(turn) if self._is_raw(turn) else turn for turn in turns]
+        hidden = hide(turns if as_text else history.with_parsed_arguments(turns), mark)
+        for turn, copy in zip(turns, hidden, strict=True):
+            if thinking and self._is_raw(turn):
+                opening = words(thinking.opening)[0]
+                for each in [opening] * turn["content"].lstrip().startswith(opening) + [thinking.closing]:
+                    copy["content"] = copy["content"].replace(hide(each, mark), each, 1)
+        return hidden
+
+    def _is_raw(self, turn: Turn) -> bool:
+        """Whether it is an answer as the model wrote it, with its reasoning. Another may quote the closing mark."""
+        thinking, text = self._habits.thinking, turn["content"]
+        if not thinking or turn["role"] != "assistant" or not isinstance(text, str) or REASONING[0] in turn:
+            return False
+        before, closing, _ = text.partition(thinking.closing)
+        is_closed = bool(closing) and not before.endswith((" ", "`", '"', "'"))
+        opening = "<|channel|>" if thinking is CHANNELS else words(thinking.opening)[0]
+        return text.lstrip().startswith(opening) or (is_closed and self._habits.opens_thinking)
 
     def _parted(self, turn: Turn) -> Turn:
-        """An answer that has come back as the model wrote it, with its reasoning apart if the template wants it so."""
+        """With its reasoning apart, if the template wants it so."""
         habits, thinking, text = self._habits, self._habits.thinking, turn["content"]
-        if not thinking or turn["role"] != "assistant" or not isinstance(text, str) or REASONING[0] in turn:
-            return turn
-        if thinking is CHANNELS:
-            is_raw = text.startswith("<|channel|>")
-        else:
-            is_opened = thinking.closing in text and (
-                text.lstrip().startswith(thinking.opening) or habits.opens_thinking
-            )
-            is_raw = is_opened and habits.shows_reasoning
-        if not is_raw:
+        if thinking is not CHANNELS and not (thinking and thinking.closing in text and habits.shows_reasoning):
             return turn
         events = Reader(Expected(thinking=thinking, start="reasoning")).push(text, is_last=True)
         reasoning, content = ("".join(e.text for e in events if e.kind == kind) for kind in ("reasoning", "content"))
