@@ -7,6 +7,7 @@ import pytest
 import torch
 from published_models import FULL, SLIDING
 from safetensors.torch import load_file, save_file
+from tiny_models import write_tiny_model
 
 import tailbite
 from tailbite.checkpoint.folder import Checkpoint
@@ -72,8 +73,16 @@ def test_it_converts_as_it_is_published(tmp_path, monkeypatch, device):
     spare = {name.replace("layers.1.", "layers.3."): x.clone() for name, x in tensors.items() if ".k_proj." in name}
     assert spare.keys() - tensors.keys()  # the published files keep layers that shared keys make needless
     save_file(spare | tensors, file, {"format": "pt"})
-    options = {"bits": 8, "head_bits": 8, "embed_bits": 8, "effort": "best", "device": device}
+    options = {"bits": 8, "head_bits": 8, "effort": "best", "device": device}
+    with pytest.raises(tailbite.InputError, match="leave out --embed-bits"):
+        tailbite.quantize(file.parent, tmp_path / "out", embed_bits=8, **options)
     report = tailbite.quantize(file.parent, tmp_path / "out", **options)
     expected, found = (tailbite.load(each, device="cpu")(ROWS).logits for each in (file.parent, report.folder))
     assert (found - expected).norm() < 0.04 * expected.norm() and report.held_out.kl < 0.005
     assert "ExLlamaV3 cannot run it" in (report.folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize("field", BOTH)
+def test_another_family_with_such_blocks_is_refused(tmp_path, field):
+    with pytest.raises(tailbite.UnsupportedError, match=field):
+        Source(Checkpoint(write_tiny_model(tmp_path, **{field: 1})), torch.device("cpu"))

@@ -55,6 +55,8 @@ class ConversionPlan:
     settled: Mapping[str, float] = field(default_factory=dict)  # the rates of the blocks that are finished
 
     def __post_init__(self) -> None:
+        if self.packed_embedding and self.source.token_input_width:
+            raise InputError("this model's own code reads its embedding as a plain table; leave out --embed-bits")
         if self.packed_embedding and self.head_bits == UNQUANTIZED and self.source.head_is_tied:
             raise InputError("this model's head is its embedding; with --embed-bits, give --head-bits of 8 or fewer")
 

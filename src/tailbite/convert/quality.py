@@ -30,9 +30,8 @@ def measure_quality(
     source, count, drift = plan.source, len(plan.source.blocks), []
     advance(0, count + 1)
     original = BlockRunner(driver, rows, ranks, batch_tokens(source))
-    own_driver = Driver(source)  # a driver keeps what it has derived from the embedding
     with replaced({source.model.get_input_embeddings(): _embedding(plan, writer)} if plan.packed_embedding else {}):
-        rounded = BlockRunner(own_driver, rows, ranks, batch_tokens(source))
+        rounded = BlockRunner(driver, rows, ranks, batch_tokens(source))
     for index in source.in_turn(range(count)):
         with source.loaded(source.names(source.block_paths[index])):
             original.advance(index)
