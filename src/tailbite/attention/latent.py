@@ -14,8 +14,8 @@ from tailbite.attention.api import attend
 from tailbite.attention.views import PagedKV
 from tailbite.cache.pages import Pages
 
-SCRATCH_BYTES = 704 << 20
-_EXPANDED_BYTES = 384 << 20  # more heads at once than this holds would fill a card no better
+SCRATCH_BYTES = 640 << 20
+_EXPANDED_BYTES = 256 << 20  # for the keys and values of the heads that are taken together, unless one needs more
 _READ_TOKENS = 16384  # at once, since a CPU unpacks them in fp32
 # A GPU's time for an absorbed product over that for an expanded one. An estimate: latents leave room for small tiles.
 _ABSORBED_COST = 12

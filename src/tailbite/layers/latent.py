@@ -18,6 +18,7 @@ from tailbite.memory.magnitudes import of_latents
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.state import LayerState, PagedLayer, Views
 from tailbite.memory.step import Step
+from tailbite.rowwise.kernels import MULTIPLE
 
 
 @dataclass(eq=False)
@@ -77,6 +78,7 @@ class LatentAttention:
             last = joined([*columns, last])
             *columns, last = last.tensor_split([last.shape[1] - sum(widths)], 1)
         low = joined(columns)
+        low = low.contiguous() if low.stride(0) % MULTIPLE else low
         q = joined(self.queries([low], norm=self.query_norm)) if self.queries else low
         return low, q.unflatten(1, (self.heads, -1)).to(dtype), *last[:, None].to(dtype).split(widths, 2)
 
