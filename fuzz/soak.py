@@ -71,6 +71,8 @@ def is_full(status, answer):
 def ask(client, number):
     """What became of the request with this number."""
     path, body = request(chance := random.Random(number))
+    if number % 200 == 2:  # these outgrow the cache, so that answers are set back
+        path, body = TEXT, body_for(TEXT, 70, f"{number:60}", n=3, ignore_eos=True, stream=body["stream"])
     if number % 10 == 0:
         cut = json.dumps(body).encode()[: chance.randint(0, 20)]
         status, answer = client.ask(path, chance.choice([cut, b"\xff" + cut, *(body | each for each in FAULTS)]))

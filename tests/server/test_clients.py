@@ -1,15 +1,21 @@
 """The libraries openai and anthropic ask a random model, whose text is mostly broken characters."""
 
+import base64
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
+import published_models
 import pytest
 import torch
+from PIL import Image
 from server.running import CHAT, HELLO, MESSAGES, RESPONSES, SCHEMA, TEXT, TOOLS, body_for, running
-from tiny_models import tiny_tokenizer
+from tiny_models import tiny_model, tiny_tokenizer
+from transformers import AutoTokenizer
 
+import tailbite
 from tailbite import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's word on plain completions
@@ -181,6 +187,31 @@ def test_a_long_prompt_is_refused_in_the_words_that_agents_know(server):
 def test_an_answer_is_cut_to_the_room_that_is_left(server):
     _, answer = server.ask(TEXT, body_for(TEXT, 32000, "a" * 2040, ignore_eos=True))
     assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (9, "length")
+
+
+def test_an_image_is_seen(tmp_path):
+    folder, file = published_models.write("qwen3_vl", tmp_path, plain=True), io.BytesIO()
+    Image.effect_mandelbrot((32, 32), (-2, -1, 1, 1), 20).save(file, "PNG")
+    url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+
+    def chat(**part):
+        return [{"role": "user", "content": [part, {"type": "text", "text": "What is this?"}]}]
+
+    engine = Engine(tailbite.load(folder, device="cpu"), AutoTokenizer.from_pretrained(folder))
+    with engine, running(engine) as server:
+        request = {"max_tokens": 1, "logprobs": True, **GREEDY}
+        answer = server.openai.chat.completions.create(messages=chat(type="image_url", image_url={"url": url}), **request)
+        (direct,) = engine.generate([chat(type="image", image=file.getvalue())], max_new_tokens=1, temperature=0, logprobs=0)
+        assert answer.choices[0].logprobs.content[0].logprob == close(direct.logprobs[0].logprob)
+        assert server.ask(CHAT, {"messages": chat(type="image_url", image_url=url[:70])})[0] == 400
+
+
+def test_a_model_that_is_not_fused_is_served():
+    with Engine(tiny_model("gpt_neox"), TOKENIZER) as engine, running(engine) as server:
+        answer = server.openai.chat.completions.create(messages=HELLO, max_tokens=4, n=2, **GREEDY)
+        (direct,) = engine.generate([PROMPT], max_new_tokens=4, temperature=0)
+        assert not engine.is_fused and [choice.message.content for choice in answer.choices] == [direct.text] * 2
+        assert server.metrics()["generated_tokens_total"] == 8
 
 
 def test_tokens_and_back(server):
