@@ -14,6 +14,7 @@ from tailbite.bench import (
     generate,
     loading,
     lora,
+    server,
     serving,
     trellis,
 )
@@ -29,6 +30,7 @@ SUITES: dict[str, Callable[[torch.device], Iterator[Result]]] = {
     "generate": generate.generate,
     "lora": lora.lora,
     "engine": engine.engine,
+    "server": server.server,
     "loading": loading.loading,
     "convert": convert.convert,
     "vllm": serving.vllm,
