@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 
 from tailbite.cache import Rotary
 from tailbite.checkpoint.placement import device_of
+from tailbite.errors import TailbiteError
 from tailbite.families.attention_hook import install
 from tailbite.families.lengths import cache_keyword, context_length
 from tailbite.families.parts import GATE_AND_UP, QKV, NotFused, named
@@ -52,7 +53,8 @@ def traced(model: PreTrainedModel, modules: list[nn.Module]) -> Decoder:
             with torch.autocast("cpu", enabled=False):
                 _known[model] = state, _trace(model)
         except Exception as reason:  # a model's code may trip over a stand-in in any way
-            _known[model] = state, str(reason)
+            is_ours = isinstance(reason, NotFused | TailbiteError)
+            _known[model] = state, str(reason) if is_ours else f"it is not made of the usual blocks ({reason})"
     if isinstance(found := _known[model][1], str):
         raise NotFused(found)
     return copy.deepcopy(found, {id(shared): shared for shared in (*modules, *tensors)})
