@@ -32,15 +32,16 @@ class Views(NamedTuple):
     singles: PagedKV | None
     prompts: PagedKV | None
 
-
-def _attend_mixed(step: Step, q: Tensor, views: Views, options: dict[str, Any]) -> Tensor:
-    (singles, prompts), count = views, step.shape.singles
-    assert prompts is not None
-    # Idle rows are never written, and must not bring NaN to a router.
-    out = (q.new_zeros if count else q.new_empty)(*q.shape[:2], prompts.pages.values.size)
-    if singles is not None:  # first, since the rows of idle singles may be a prompt's
-        attend(q[:count], singles, out=out[:count], return_lse=False, **options | {"ahead": None})
-    return attend(q, prompts, query_starts=step.prompts.starts, most_queries=step.shape.longest, out=out, **options)
+    def attend(self, step: Step, q: Tensor, options: dict[str, Any]) -> Tensor:
+        (singles, prompts), count = self, step.shape.singles
+        if prompts is None:
+            assert singles is not None
+            return attend(q, singles, return_lse=False, **options)
+        # Idle rows are never written, and must not bring NaN to a router.
+        out = (q.new_zeros if count else q.new_empty)(*q.shape[:2], prompts.pages.values.size)
+        if singles is not None:  # first, since the rows of idle singles may be a prompt's
+            attend(q[:count], singles, out=out[:count], return_lse=False, **options | {"ahead": None})
+        return attend(q, prompts, query_starts=step.prompts.starts, most_queries=step.shape.longest, out=out, **options)
 
 
 class LayerState:
@@ -100,7 +101,7 @@ class PagedLayer:
         if not given == k.dtype == v.dtype == dtype:  # an fp32 model on a GPU, or autocast
             q, k, v = ((x.clamp(-LARGEST, LARGEST) if dtype == torch.float16 else x).to(dtype) for x in (q, k, v))
         if step.shape.prompts:
-            out = _attend_mixed(step, q, self.store(step, k, v, rotary), options)
+            out = self.store(step, k, v, rotary).attend(step, q, options)
         else:
             out = self.append(step, q, k, v, rotary, **options)
         out = out if given == dtype else out.to(given)
