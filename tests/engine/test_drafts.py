@@ -28,7 +28,7 @@ from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.drafting import Drafting
 from tailbite.engine.drafts.lookup import longest_match
 from tailbite.engine.runner import FusedRunner
-from tailbite.families.draft_layer import _read
+from tailbite.families.draft_layer import draft_layers
 from tailbite.runtime import capture
 
 
@@ -232,7 +232,7 @@ def test_the_match_is_the_latest_of_the_longest(tokens):
 @torch.inference_mode()
 def reference_drafts(model, tokens, count):
     """By transformers' own block, on the whole text each time."""
-    layer, states = _read[model], model.model(torch.tensor([tokens[:-1]])).last_hidden_state
+    layer, states = draft_layers[model], model.model(torch.tensor([tokens[:-1]])).last_hidden_state
     states, tokens = torch.cat([states[:, :1] * 0, states], 1), list(tokens)
     for _ in range(count):
         embeddings = model.get_input_embeddings()(torch.tensor([tokens]))
@@ -294,7 +294,7 @@ def test_exllamav3s_draft_layers_match_a_plain_reference(shared, free, monkeypat
 def test_a_plain_draft_layer_is_read_whole_and_serves_generate(tmp_path, free, stepping, monkeypatch, device):
     folder = published_models.write("qwen3_5", tmp_path, plain=True)
     if device.type == "cpu":
-        layer = _read[model := assert_drafts_as_the_reference(folder, monkeypatch)]
+        layer = draft_layers[model := assert_drafts_as_the_reference(folder, monkeypatch)]
         stored = {name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()}
         places = {"joint": "fc", "embedding_norm": "pre_fc_norm_embedding", "state_norm": "pre_fc_norm_hidden"}
         for own, name in (places | {"model.norm": "norm"}).items():

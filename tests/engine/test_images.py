@@ -12,7 +12,8 @@ import torch
 from exl3_checkpoints import edit_tensors
 from PIL import Image
 from tiny_models import tiny_model, tiny_tokenizer
-from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import tailbite
 from tailbite import Engine, InputError, UnsupportedError

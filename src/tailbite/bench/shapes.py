@@ -92,6 +92,11 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
     inner = sum(each.numel() for each in model.get_decoder().layers.parameters())
     bits = BITS * inner + HEAD_BITS * head.weight.numel() if packed else 8 * dtype.itemsize * model.num_parameters()
     check_fits("the random weights", bits // 8 + embedding.weight.nbytes, device)
+    return with_random_weights(model, device, packed=packed)
+
+
+def with_random_weights(model: Any, device: torch.device, *, packed: bool = True) -> Any:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     for path, module in list(model.named_modules()):
         if packed and (form := form_of(module)):
             model.set_submodule(path, random_like(form, BITS, CODEBOOK, device))

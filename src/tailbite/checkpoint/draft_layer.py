@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint.folder import Checkpoint
-from tailbite.checkpoint.loading import fill, weight_bytes
+from tailbite.checkpoint.loading import fill
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.placement import Placement, check_fits
 from tailbite.checkpoint.skeleton import empty_model
@@ -25,22 +26,30 @@ _UNUSED = ("embed_tokens.", "shared_head.head.", "layers.")  # copies of the mod
 _FOR_EACH_LAYER = {"layer_types": "full_attention", "mlp_layer_types": "sparse", "indexer_types": "full"}
 
 
-def read_draft_layer(model: PreTrainedModel, checkpoint: Checkpoint) -> PreTrainedModel:
-    """It has the model's embedding and head, and the further modules `joint`, `embedding_norm` and `state_norm`."""
-    config = model.config.get_text_config()
+def draft_layer_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """The stored name of each of its tensors, by the name in `empty_draft_layer`."""
+    config = checkpoint.config.get_text_config()
     prefix = "mtp." if config.model_type in APART else f"model.layers.{config.num_hidden_layers}."
-    names = _own_names(checkpoint.tensors, prefix) if config.model_type in APART + AFTER_BLOCKS else {}
-    if not names:
+    if config.model_type not in APART + AFTER_BLOCKS or not (names := _own_names(checkpoint.tensors, prefix)):
         raise InputError(f'{checkpoint.folder} has no draft layer that can be run; use the draft "lookup"')
-    check_fits("the weights of the draft layer", weight_bytes(checkpoint, model.dtype, prefix), model.device)
-    draft = empty_model(_with_one_block(config), model.dtype)
-    draft.joint = nn.Linear(2 * config.hidden_size, config.hidden_size, False, "meta", model.dtype)
+    return names
+
+
+def empty_draft_layer(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """With no embedding and no head, and with the further modules `joint`, `embedding_norm` and `state_norm`."""
+    draft = empty_model(_with_one_block(config := config.get_text_config()), dtype)
+    draft.joint = nn.Linear(2 * config.hidden_size, config.hidden_size, False, "meta", dtype)
     draft.embedding_norm, draft.state_norm = copy.deepcopy(draft.model.norm), copy.deepcopy(draft.model.norm)
     draft.model.embed_tokens = draft.lm_head = None
+    return draft
+
+
+def read_draft_layer(model: PreTrainedModel, checkpoint: Checkpoint) -> PreTrainedModel:
+    names, draft = draft_layer_names(checkpoint), empty_draft_layer(model.config, model.dtype)
+    size = sum(checkpoint.tensors.meta[name].nbytes for name in names.values())
+    check_fits("the weights of the draft layer", size, model.device)
     fill(draft, Matching(draft, checkpoint.tensors, names), Placement(model.device), model.dtype)
-    draft.to(model.device)
-    draft.model.embed_tokens, draft.lm_head = model.get_input_embeddings(), model.get_output_embeddings()
-    return draft.eval().requires_grad_(False)
+    return draft.to(model.device).eval().requires_grad_(False)
 
 
 def _own_names(stored: Iterable[str], prefix: str) -> dict[str, str]:

@@ -35,13 +35,16 @@ Thinking = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class Loading:
-    """Where a model runs, its adapter and its cache."""
+    """Where a model runs, its adapter, its drafts and its cache."""
 
     device: Device = None
     device_map: DeviceMap = None
     lora: Annotated[
         str | None, typer.Option(metavar="ADAPTER", help="A LoRA adapter as peft saves it: a folder or a hub id.")
     ] = None
+    draft: Annotated[
+        str, typer.Option(metavar="KIND", help="Guess tokens ahead: auto, none, lookup, mtp, or a smaller model.")
+    ] = "auto"
     cache_bits: CacheBits = None
     cache_tokens: Annotated[int | None, typer.Option(min=1, help="Fix the paged cache at this many tokens.")] = None
 

@@ -57,10 +57,11 @@ class Session(Loader):
         from tailbite.engine.api import Engine
 
         model = self.load()
-        self._weight_bytes = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-        self.engine = Engine(
-            model, self.tokenizer, cache_bits=self.cache_bits, cache_tokens=self.cache_tokens, max_batch=max_batch
-        )
+        draft = self.load_draft(model)
+        models: list[Any] = [model] if isinstance(draft, str) else [model, draft]
+        self._weight_bytes = sum(tensor.nbytes for each in models for tensor in (*each.parameters(), *each.buffers()))
+        room: dict[str, Any] = {"cache_bits": self.cache_bits, "cache_tokens": self.cache_tokens}
+        self.engine = Engine(model, self.tokenizer, max_batch=max_batch, draft=draft, **room)
         return self.engine
 
     def report(self, answer: "Answer", *, with_memory: bool = True) -> None:
@@ -73,6 +74,7 @@ class Session(Loader):
         timed = seconds[_UNTIMED - 1 :] if len(seconds) > _UNTIMED else seconds
         speed = f" at {(len(timed) - 1) / (timed[-1] - timed[0]):.1f} tokens/s" if len(timed) > 1 else ""
         parts.append(f"{len(answer.tokens)} new{speed}{'' if answer.finish_reason == 'stop' else ' (cut short)'}")
+        parts += [f"{answer.accepted} of {answer.drafted} drafts accepted"] if answer.drafted else []
         note("; ".join([*parts, self.memory()] if with_memory else parts))
 
     def memory(self) -> str:

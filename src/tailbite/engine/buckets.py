@@ -8,7 +8,7 @@ from tailbite.memory.step import Shape
 
 MIXED_ROWS = 1024  # beyond this a GPU takes longer over a step than the host does over its launches
 MIXED_PROMPTS = 8
-DEPTHS = (2, 3, 5, 8, 16)  # a token and its drafts
+DEPTHS = (2, 3, 4, 5, 8, 16)  # a token and its drafts
 CHECKED_ROWS = 64  # of a step that checks drafts
 _FEW_SINGLES = 8  # below this, attention is chosen by lengths under 4096 too
 _MIXED_LENGTHS = (4096, 32768)

@@ -91,9 +91,9 @@ class FusedRunner:
         depth = len(chunks[0].tokens)
         step, bucket = self._described(chunks, depth)
         places = step.ids.view(-1, depth)[: len(chunks), 1:]
-        if drafts is None:
+        if self.decoder.draft:
             self._draft(step, bucket)
-        else:
+        if drafts is not None:
             places.copy_(drafts)
         fetched = fetch(places.clone())
         return self._run(step) if bucket is None else self._replay(bucket), fetched

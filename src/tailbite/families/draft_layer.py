@@ -14,16 +14,17 @@ from tailbite.families.parts import NotFused, Parts
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.draft import DraftLayer
 
-_read: "WeakKeyDictionary[PreTrainedModel, PreTrainedModel]" = WeakKeyDictionary()
+draft_layers: "WeakKeyDictionary[PreTrainedModel, PreTrainedModel]" = WeakKeyDictionary()  # by model
 
 
 def with_draft_layer(model: PreTrainedModel, decoder: Decoder) -> Decoder:
     """The layer's weights are read once, and stay for as long as the model does."""
     if set(decoder.devices) != {decoder.device}:
         raise UnsupportedError('a model on several devices cannot run its draft layer; use the draft "lookup"')
-    draft = _read.get(model)
+    draft = draft_layers.get(model)
     if draft is None or (draft.model.norm.weight.device, draft.model.norm.weight.dtype) != (model.device, model.dtype):
-        draft = _read[model] = read_draft_layer(model, source_of(model))
+        draft = draft_layers[model] = read_draft_layer(model, source_of(model))
+    draft.model.embed_tokens, draft.lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     try:
         own, parts = fused(draft), Parts(draft)
     except NotFused as reason:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from tailbite.attention.checks import MAX_LENGTH
 from tailbite.cache import Bits
-from tailbite.checkpoint.origin import check_same_vocabulary
+from tailbite.checkpoint.origin import check_same_vocabulary, origin_of
 from tailbite.engine.buckets import DEPTHS
 from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.drafter import Drafter
@@ -27,6 +27,7 @@ from tailbite.layers.decoder import Decoder
 
 Draft: TypeAlias = str | PreTrainedModel | None
 
+KINDS = ("auto", "none", "lookup", "mtp")
 _MOST_COMPUTED = 7  # drafts of a smaller model
 _MOST_LOGGED = (
     4  # drafts of a draft layer; and with recurrent states, which go through so many tokens again at each step
@@ -58,7 +59,7 @@ class Drafts(NamedTuple):
 @torch.inference_mode()
 def drafts_for(model: PreTrainedModel, decoder: Decoder | None, draft: Draft) -> Drafts | None:
     """ "auto" takes the best that needs no other model, or none."""
-    if not (draft is None or isinstance(draft, PreTrainedModel) or draft in ("auto", "none", "lookup", "mtp")):
+    if not (draft is None or isinstance(draft, PreTrainedModel) or draft in KINDS):
         raise InputError(f'draft must be None, "auto", "lookup", "mtp" or a loaded model, not {draft!r:.80}')
     if draft is None or draft == "none" or (draft == "auto" and decoder is None):
         return None
@@ -85,7 +86,7 @@ def _by_layer(model: PreTrainedModel, decoder: Decoder) -> Drafts:
 
 
 def _by_smaller(model: PreTrainedModel, decoder: Decoder, smaller: PreTrainedModel, most: int) -> Drafts:
-    check_same_vocabulary(model, smaller)
+    check_same_vocabulary(origin_of(model), origin_of(smaller))
     if (own := decoder_of(smaller)) is None:
         raise UnsupportedError(f"{type(smaller).__name__} is not fused, so it cannot draft; use another drafter")
     if own.device != decoder.device:

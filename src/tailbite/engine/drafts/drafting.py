@@ -24,8 +24,8 @@ class Drafting:
     """`switch` is the length at which LongRoPE turns all keys otherwise. The memory can take back `drafter.most`."""
 
     def __init__(self, runner: FusedRunner, drafter: Drafter, costs: Costs, switch: int | None) -> None:
-        self.drafter, self.drafted, self.accepted = drafter, 0, 0
-        self._runner, self._costs, self._switch = runner, costs, switch or 0
+        self.drafter, self.costs, self.drafted, self.accepted = drafter, costs, 0, 0
+        self._runner, self._switch = runner, switch or 0
 
     def depth(self, running: Sequence[Request]) -> int:
         """The rows for each request that promise most tokens in a time. It reads no clock, so a run can be repeated."""
@@ -37,7 +37,7 @@ class Drafting:
 
         def pace(depth: int) -> float:
             tokens = sum(chance**count for chance in chances for count in range(depth))
-            return tokens / self._costs.of_step(len(requests), depth, self.drafter.cost)
+            return tokens / self.costs.of_step(len(requests), depth, self.drafter.cost)
 
         return max((1, *(depth for depth in DEPTHS if depth <= most)), key=pace) if any(chances) else 1
 
