@@ -187,6 +187,7 @@ def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(fre
     assert torch.equal(torch.cat([first, rest], 1), plain)
     stop = [int(plain[row, place]) for row, place in enumerate((3, 9, 6))]
     assert torch.equal(*(run(draft, None, ids, mask, 30, stop_tokens=stop) for draft in (None, model)))
+    assert torch.equal(*(run(d, None, ids, mask, 9, stop_tokens=[int(plain[0, 0])]) for d in (None, "lookup")))
 
 
 @pytest.mark.parametrize(

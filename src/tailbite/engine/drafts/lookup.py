@@ -70,15 +70,18 @@ class Lookup(Drafter):
         self._searches: dict[Request, _Search] = {}
 
     def chance(self, request: Request) -> float:
-        if request not in self._searches:
-            self._searches[request] = _Search(request.tokens)
-        return self._searches[request].chance()
+        return self._search(request).chance()
 
     def propose(self, requests: Sequence[Request], count: int) -> Tensor:
-        return send(np.array([self._searches[request].guess(count) for request in requests], np.int32), self._device)
+        return send(np.array([self._search(request).guess(count) for request in requests], np.int32), self._device)
 
     def learn(self, request: Request, drafted: int, accepted: int) -> None:
         """A search reads that from the text."""
 
     def forget(self, request: Request) -> None:
         self._searches.pop(request, None)
+
+    def _search(self, request: Request) -> _Search:
+        if request not in self._searches:
+            self._searches[request] = _Search(request.tokens)
+        return self._searches[request]
