@@ -10,10 +10,11 @@ from tailbite.convert.rounding import wavefront_cuda
 from tailbite.deepseek_v4.caches import cuda as cache_cuda
 from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
 from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
-from tailbite.recurrent import singles as delta_singles
+from tailbite.recurrent import serial
 from tailbite.recurrent.rule import Sizes
 from tailbite.rowwise import kernels as rowwise
 from tailbite.rowwise.choice import cuda as choice_cuda
+from tailbite.rowwise.reference import Activation
 from tailbite.rowwise.streams import cuda as streams_cuda
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
@@ -34,15 +35,18 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
     pytest.importorskip("cuda.bindings")
     form, capability = Format(4, "mul1", dtype == torch.bfloat16), card.capability
     q, kv, _ = paged_batch("cpu", [1], [9], bits=(4, 4), exact=(4, 32), centred=True, dtype=dtype, page_size=16)
+    wide_q, wide_kv, _ = paged_batch("cpu", [4], [9], bits=(4, 4), size=512, dtype=dtype, page_size=16)
+    sizes = Sizes(16, 2, 128, 128, 4)
     kernels = [
         *(fused_plan(group_rows(rows, card), 1, 1024, (4096,), form, card).product for rows in (1, 256)),
         fused_plan(1, 9, 2048, (512, 512), Format(4, "mul1", form.bf16, "norm", True, 256), card).product,
         dense_kernel(form, card),
         search_cuda.kernels(4, "mul1")[0],
         experts_cuda.kernels(dtype, card).combine,
-        experts_cuda.route_kernel(dtype, False, 128, False, card),
-        experts_cuda.route_kernel(dtype, True, 256, True, card),
+        experts_cuda.route_kernel(dtype, False, 128, "softmax", False, card),
+        experts_cuda.route_kernel(dtype, True, 256, "root", True, card),
         decode.kernels(describe(q, kv), card)[0],
+        decode.kernels(describe(wide_q, wide_kv), card)[0],
         cache_cuda.copy_kernel("insert", 512, 16, card),
         cache_cuda.compress_kernel(128, 4, dtype, 16, card),
         cache_cuda.compress_kernel(512, 4, dtype, 16, card, "settle"),
@@ -50,9 +54,9 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         indexer_gpu.quantize_kernel(dtype, card),
         indexer_gpu.select_kernel(True),
         sparse_gpu.portable_kernels(True, True).attend,
-        rowwise.kernel("gate", dtype, "silu", True),
+        rowwise.kernel("gate", dtype, Activation("silu", limit=7.0), True),
         streams_cuda.kernels(dtype, card)["project"],
-        delta_singles.kernel(Sizes(16, 2, 128, 128, 4), dtype, dtype, True, False),
+        *(serial.kernel(sizes, dtype, dtype, not prompts, False, prompts, prompts) for prompts in (False, True)),
         *choice_cuda._kernels(card.is_hopper),
         wavefront_cuda.kernels()[0],
     ]
