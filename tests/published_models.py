@@ -789,5 +789,5 @@ def original(name, folder, seed=0):
     """The same weights, decoded by the writer and run by transformers in fp32."""
     auto = "AutoModelForImageTextToText" if name in ("mistral3", "qwen3_vl") else "AutoModelForCausalLM"
     write(name, folder, seed, plain=True)
-    config = Checkpoint(folder).config if name == "minimax_m2" else None  # transformers 5.17 ignores its rotary_dim
+    config = Checkpoint(folder).config if name in ("minimax_m2", "nemotron_h") else None  # see mend_misread
     return getattr(transformers, auto).from_pretrained(folder, config=config, dtype=torch.float32).requires_grad_(False)

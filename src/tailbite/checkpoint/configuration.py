@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tailbite.checkpoint.config_limits import SCALARS
-from tailbite.checkpoint.rope_settings import adopt_rotary_dim
 from tailbite.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ def build_config(file: Path, settings: dict[str, Any], tensors: int) -> "PreTrai
     log.addFilter(below_errors)  # it would print the whole configuration before it raises
     try:
         config = kind.from_dict(settings)
-        adopt_rotary_dim(config)
+        mend_misread(config)
         if config.model_type == "ministral" and config.head_dim is None:  # which only Mistral's class works out
             config.head_dim = config.hidden_size // config.num_attention_heads
         if isinstance(text := config.get_text_config(), dict):
@@ -50,6 +49,14 @@ def build_config(file: Path, settings: dict[str, Any], tensors: int) -> "PreTrai
     if fault:
         raise InputError(f"{file} has {fault}; correct it")
     return config
+
+
+def mend_misread(config: Any) -> None:
+    """Restates the settings of published models that transformers 5.17 would misread."""
+    if config.model_type == "minimax_m2" and (width := getattr(config, "rotary_dim", None)) is not None:
+        config.rope_parameters.setdefault("partial_rotary_factor", width / config.head_dim)  # or whole heads turn
+    if config.model_type == "nemotron_h":  # time_step_min is for drawing new weights, but would become a floor
+        config.time_step_min = max(float(config.time_step_limit[0]), 1e-30)
 
 
 def _config_class(folder: Path, kind: object) -> "type[PreTrainedConfig]":

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 __all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
 
+_MISTRALS, _TEKKEN_TOKENS = ("mistral", "mistral3", "ministral"), 131072
+
 
 def is_hub_id(model: str | os.PathLike[str]) -> bool:
     """`owner/name` or `owner/name@revision`, unless that is a path on this machine."""
@@ -162,7 +164,6 @@ class Checkpoint:
         return side_files.files_in(self.folder, side_files.ALL)
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
-        from transformers import AutoTokenizer
         from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
         files = side_files.files_in(self.folder, side_files.TOKENIZER)
@@ -173,7 +174,7 @@ class Checkpoint:
         config = copy.copy(self.config)  # or transformers would read config.json again, unchecked
         config.name_or_path = self.folder
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.folder, config=config, trust_remote_code=False)
+            tokenizer = _read_tokenizer(file, config)
         except Exception as error:  # the tokenizers library raises plain Exception
             for each in files:  # its message seldom says which of them it was reading
                 foreign.refuse_stand_in(each)
@@ -201,3 +202,19 @@ class Checkpoint:
         if not isinstance(template := read_json(file).get("chat_template"), str):
             raise InputError(f"{file} must hold the template as a string under 'chat_template'; restore it")
         return template
+
+
+def _read_tokenizer(file: Path, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
+    """As its model was trained with it, which some published files do not say."""
+    from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
+
+    # Mistral Small 3 comes with another rule for cutting a text into words than its own.
+    is_tekken = config.model_type in _MISTRALS and config.get_text_config().vocab_size == _TEKKEN_TOKENS
+    options = {"fix_mistral_regex": True} if is_tekken else {}
+    tokenizer = AutoTokenizer.from_pretrained(file.parent, config=config, trust_remote_code=False, **options)
+    # transformers 5.17 reads a vocabulary of bytes that names Llama 2's class as SentencePiece's, and drops all spaces.
+    if type(tokenizer) is LlamaTokenizer and file.name == "tokenizer.json":
+        decoder = read_json(file, MAX_INDEX_BYTES).get("decoder") or {}
+        if decoder.get("type") == "ByteLevel":
+            return TokenizersBackend.from_pretrained(file.parent, **options)
+    return tokenizer

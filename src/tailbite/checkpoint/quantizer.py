@@ -14,7 +14,8 @@ from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tailbite.checkpoint.rope_settings import adopt_rotary_dim, settle_rope
+from tailbite.checkpoint.configuration import mend_misread
+from tailbite.checkpoint.rope_settings import settle_rope
 from tailbite.errors import InputError, UnsupportedError
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Exl3Quantizer(HfQuantizer):
 
     def update_attn_implementation(self, config: PreTrainedConfig) -> PreTrainedConfig:
         """The hook that sees the configuration before the model is built. It lifts the guard."""
-        adopt_rotary_dim(config)
+        mend_misread(config)
         if getattr(config, _GUARD, None) == _ADVICE:
             delattr(config, _GUARD)
         return config

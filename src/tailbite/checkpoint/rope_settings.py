@@ -36,12 +36,6 @@ def settle_rope(file: Path, settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def adopt_rotary_dim(config: Any) -> None:
-    """MiniMax-M2 gives the width of its RoPE as `rotary_dim`. transformers 5.17 ignores that, and turns whole heads."""
-    if config.model_type == "minimax_m2" and (width := getattr(config, "rotary_dim", None)) is not None:
-        config.rope_parameters.setdefault("partial_rotary_factor", width / config.head_dim)
-
-
 def _merged(file: Path, parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]:
     if parameters == scaling:
         return parameters
