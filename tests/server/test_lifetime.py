@@ -9,6 +9,7 @@ from server.running import CHAT, MESSAGES, RESPONSES, TEXT, body_for, events, ru
 
 from tailbite.engine.runner import FusedRunner
 from tailbite.server import job
+from tailbite.server.limits import USUAL_QUEUE
 
 PATHS = [CHAT, TEXT, MESSAGES, RESPONSES]
 
@@ -45,6 +46,14 @@ def test_a_full_queue_refuses_until_there_is_room(engine, slow):
         client.close()
         until(server.is_idle)
         assert server.ask(TEXT, body_for(TEXT, 1, n=3))[0] == 200
+
+
+def test_the_server_may_open_a_file_for_each_place_in_its_queue(engine):
+    resource = pytest.importorskip("resource")
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1000, hard))
+    with running(engine):
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] >= min(hard, USUAL_QUEUE)
 
 
 def test_text_is_sent_as_it_is_made_and_a_waiting_stream_is_kept_alive(server, slow, monkeypatch):

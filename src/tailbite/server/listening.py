@@ -20,6 +20,7 @@ from tailbite.server.app import App
 GRACE_SECONDS = 5  # for running requests to end after a signal
 _LAST_WORDS = 1  # seconds for the others to be told why they end
 _BACKLOG = 2048
+_OPEN_FILES = 10240  # the most that macOS grants
 _SWITCH_SECONDS = 0.0002
 _FULL_COLLECTION_AFTER = 1000  # partial ones; Python's own figure is 10
 _IDLE_SECONDS = 120  # longer than clients keep a connection, or one would send its request into a closing socket
@@ -42,7 +43,18 @@ def listen(host: str, port: int, *, may_be_public: bool) -> socket.socket:
         raise InputError(f"cannot listen on port {port} of {host}: {os.strerror(error.errno or 0)}") from None
     # Connections inherit this. asyncio sets it only on sockets of its own, and without it a token can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _allow_many_connections()
     return listener
+
+
+def _allow_many_connections() -> None:
+    """A process may at first have 1024 open files on Linux, and 256 on macOS, which is less than a full queue."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < _OPEN_FILES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < _OPEN_FILES else _OPEN_FILES, hard))
 
 
 def url_of(listener: socket.socket) -> str:
