@@ -200,8 +200,10 @@ def test_an_image_is_seen(tmp_path):
     engine = Engine(tailbite.load(folder, device="cpu"), AutoTokenizer.from_pretrained(folder))
     with engine, running(engine) as server:
         request = {"max_tokens": 1, "logprobs": True, **GREEDY}
-        answer = server.openai.chat.completions.create(messages=chat(type="image_url", image_url={"url": url}), **request)
-        (direct,) = engine.generate([chat(type="image", image=file.getvalue())], max_new_tokens=1, temperature=0, logprobs=0)
+        request["messages"] = chat(type="image_url", image_url={"url": url})
+        answer = server.openai.chat.completions.create(**request)
+        same = chat(type="image", image=file.getvalue())
+        (direct,) = engine.generate([same], max_new_tokens=1, temperature=0, logprobs=0)
         assert answer.choices[0].logprobs.content[0].logprob == close(direct.logprobs[0].logprob)
         assert server.ask(CHAT, {"messages": chat(type="image_url", image_url=url[:70])})[0] == 400
 
