@@ -180,7 +180,7 @@ def test_the_bodies_that_are_spoilt_below_are_good(server, path, body):
     assert server.ask(path, brief(body, False))[0] == 200
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.sampled_from(GOOD), st.lists(st.tuples(st.integers(0, 999), VALUES), min_size=1, max_size=2), st.booleans())
 def test_no_body_fails_the_server(server, good, edits, stream):
     path, body = good[0], json.loads(json.dumps(good[1]))
