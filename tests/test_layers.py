@@ -30,3 +30,7 @@ def test_operators_know_nothing_of_their_hosts():
     for package, name, file in imports():
         if HEIGHT[package] < HEIGHT["checkpoint"]:
             assert name[0] not in ("transformers", "vllm", "typer", "rich"), f"{file} imports {name[0]}"
+
+
+def test_the_server_leaves_tensors_to_the_engine():
+    assert not [file for package, name, file in imports() if package == "server" and name[0] == "torch"]
