@@ -11,7 +11,7 @@ from tiny_models import tiny_model
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from tailbite import KVCache, UnsupportedError
+from tailbite import KVCache, UnsupportedError, load
 from tailbite.families.choice import fused
 from tailbite.recurrent import mamba
 from tailbite.recurrent.log import Log
@@ -30,6 +30,19 @@ def model(device):
 
 def test_prompts_in_chunks_beside_answers_give_transformers_logits(model):
     assert_agrees(model, prompts=(3, 190, 41), chunk=150)
+
+
+def test_time_steps_have_no_floor(tmp_path):
+    """transformers 5.17 takes time_step_min for one, which the published models were not trained with."""
+    models = []
+    for least in 0.001, 0.5:
+        model = tiny_model("nemotron_h", time_step_min=least)
+        for layer in model.model.layers[::3]:
+            layer.mixer.dt_bias.fill_(-4)
+        model.save_pretrained(tmp_path / str(least))
+        models.append(load(tmp_path / str(least), device="cpu"))
+    assert torch.equal(*(each(TOKENS[:1, :20]).logits for each in models))
+    assert_agrees(models[1])
 
 
 def test_the_models_own_code_takes_a_kv_cache_with_padding(model):

@@ -53,7 +53,7 @@ def _mamba(parts: Parts, module: Any) -> MambaMixer:
         each.detach().float() for each in (convolution.weight, module.A_log, module.dt_bias, module.D, norm.weight)
     )
     bias = None if convolution.bias is None else convolution.bias.detach().float()
-    least, most = module.time_step_limit
+    least, most = parts.config.time_step_limit
     constants = Mamba(
         module.n_groups, taps[:, 0], bias, a_log.exp(), biases, skips, (least, most), gains, norm.variance_epsilon
     )
