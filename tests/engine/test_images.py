@@ -20,7 +20,7 @@ from tailbite import Engine, InputError, UnsupportedError
 from tailbite.engine.images.reading import read_image
 from tailbite.hosted.own_code import CHUNK_ROWS
 
-FAMILIES = "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "mistral3"
+FAMILIES = "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "small gemma4", "mistral3"
 IMAGE_TOKEN = 259
 GREEDY = {"temperature": 0, "stop_tokens": (), "max_new_tokens": 4, "logprobs": 0}
 
@@ -40,8 +40,12 @@ def chat(*parts):
 def folders(tmp_path_factory):
     @functools.cache
     def written(family):
-        spec = copy.deepcopy(published_models.FAMILIES[family])
-        if family == "gemma4":  # the least that its image processor allows, which is more than its window
+        spec = copy.deepcopy(published_models.FAMILIES[family.removeprefix("small ")])
+        if family == "small gemma4":
+            text = spec["config"]["text_config"]
+            text |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": text["layer_types"] * 2}
+            text |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": text["vocab_size"]}
+        if family.endswith("gemma4"):  # the least that its image processor allows, which is more than its window
             spec["config"]["vision_config"]["position_embedding_size"] = 48
             spec["files"]["processor_config.json"]["image_processor"]["max_soft_tokens"] = 70
         with pytest.MonkeyPatch.context() as patch:
@@ -71,7 +75,7 @@ def own_logprobs(folder, tokens, files):
 
 
 def assert_right(engine, folder, messages, answer, limit):
-    files = [part["image"] for each in messages for part in each["content"] if "image" in part]
+    files = [part["image"] for each in messages for part in each.get("content", ()) if "image" in part]
     expected = own_logprobs(folder, engine.tokenize(messages) + answer.tokens, files)
     found = torch.tensor([each.logprob for each in (*answer.prompt_logprobs, *answer.logprobs)])
     limit = limit if engine.device.type == "cpu" else max(limit, 0.05)
@@ -103,6 +107,28 @@ def test_a_prefix_is_reused_for_the_same_image_and_no_other(folders, family):
             start, count = tokens.index(IMAGE_TOKEN), tokens.count(IMAGE_TOKEN)
             assert answer.cached_tokens <= start if seed else answer.cached_tokens > start + count
             assert_right(engine, folder, messages, answer, 1e-3)
+
+
+@pytest.mark.parametrize(("family", "bits"), [("qwen3_5", 2), ("qwen3_vl", 16), ("small gemma4", 4)])
+def test_later_turns_and_results_of_tools_with_set_backs_and_drafts_answer_as_they_would_alone(folders, family, bits):
+    folder, options = folders(family), GREEDY | {"max_new_tokens": 70}
+    call = {"id": "call", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    first = [*chat("See ", picture(0)), {"role": "assistant", "content": "Yes."}]
+    result = chat(picture(1, (24, 48)))[0] | {"role": "tool", "tool_call_id": "call"}
+    talks = [first + chat(picture(2), "And?"), [first[0], {"role": "assistant", "tool_calls": [call]}, result]]
+    talks += [first + chat(picture(3), "Or?")]
+    with engine_for(folder, cache_bits=bits) as engine:
+        room = sum(-(-len(engine.tokenize(each)) // 64) for each in talks[:2]) * 64
+    with engine_for(folder, cache_bits=bits, cache_tokens=room + 64, draft="lookup") as engine:
+        together = engine.generate(talks, **options)
+        assert engine.statistics().set_backs
+        for messages, answer in zip(talks, together, strict=True) if bits == 16 else ():
+            assert_right(engine, folder, messages, answer, 1e-3)
+    for messages, answer in zip(talks, together, strict=True):
+        with engine_for(folder, cache_bits=bits) as engine:
+            (alone,) = engine.generate(messages, **options)
+        found, expected = (torch.tensor([each.logprob for each in own.logprobs]) for own in (answer, alone))
+        assert answer.tokens == alone.tokens and (found - expected).abs().max() < 0.01
 
 
 def test_a_template_that_knows_images_places_them(folders):

@@ -2,19 +2,25 @@
 
 import pytest
 import torch
-from fused_models import assert_agrees, packed, placed
-from tiny_models import tiny_model
+from fused_models import TOKENS, assert_agrees, packed, placed
+from tiny_models import VOCABULARY, tiny_model
 
-from tailbite.families.choice import fused
-from tailbite.families.parts import NotFused
+from tailbite import KVCache
 
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 GEMMA4 = {**WINDOWS, "global_head_dim": 64, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+SMALL = {
+    "num_hidden_layers": 8,
+    "num_kv_shared_layers": 4,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
 LAGUNA = {**WINDOWS, "num_attention_heads_per_layer": [4, 8], "mlp_layer_types": ["dense", "dense"]}
 SHARPENING = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta": 0.5}
 CASES = {
     "gemma4": ("gemma4_text", {**GEMMA4, "attention_k_eq_v": True, "final_logit_softcapping": 3.0}),
     "gemma4 with values": ("gemma4_text", {**GEMMA4, "attention_k_eq_v": False}),
+    "small gemma4": ("gemma4_text", {**GEMMA4, **SMALL, "use_double_wide_mlp": True}),
     "laguna": ("laguna", {**LAGUNA, "gating": "per-head"}),
     "laguna by channel": ("laguna", {**LAGUNA, "gating": "per-element"}),
     "minimax": ("minimax_m2", {"num_local_experts": 2, "num_experts_per_tok": 2}),
@@ -27,6 +33,8 @@ def tiny(case):
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.fill_(0.6)
+    for layer in model.model.layers if case == "small gemma4" else ():  # or so many blocks would magnify any rounding
+        layer.self_attn.q_norm.weight /= layer.self_attn.head_dim**0.5
     return model
 
 
@@ -42,13 +50,20 @@ def test_packed_layers_of_mixed_rates(device, case):
     assert_agrees(model, (3, 41), 3, chunk=17, limit=3e-3 if device.type == "cpu" else None)
 
 
-@pytest.mark.parametrize("case", ["gemma4", "minimax"])
+@pytest.mark.parametrize("case", ["gemma4", "small gemma4", "minimax"])
 def test_a_packed_cache_gives_what_it_does_in_the_models_own_code(device, case):
     assert_agrees(placed(tiny(case), device), prompts=(60, 60), bits=8, limit=0.02)
 
 
-def test_a_small_gemma_4_says_why_it_is_not_fused():
-    with torch.device("meta"):
-        model = tiny_model("gemma4_text", **GEMMA4 | {"hidden_size_per_layer_input": 16})
-    with pytest.raises(NotFused, match="an embedding for each block"):
-        fused(model)
+@pytest.mark.parametrize("bits", [16, 8])
+def test_blocks_read_anothers_pages_in_the_models_own_code(device, bits):
+    """The first row has one token left of the sample for its statistics when the second pass begins."""
+    model = placed(tiny("small gemma4"), device)
+    tokens, mask = TOKENS[:2, :100].to(device), torch.ones(2, 100, dtype=int, device=device)
+    cache, mask[1, :9] = KVCache(model, bits=bits), 0
+    cuts = (0, 35), (35, 99), (99, 100)
+    passes = [model(tokens[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits for a, b in cuts]
+    for row, start in enumerate((0, 9)):
+        found, expected = torch.cat(passes, 1)[row, start:], model(tokens[row : row + 1, start:]).logits[0]
+        limit = 1e-4 if bits == 16 and device.type == "cpu" else 0.02
+        assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit

@@ -19,6 +19,7 @@ from tailbite.cache import Bits
 from tailbite.errors import CapacityError, InputError, UnsupportedError
 from tailbite.hosted.padding import Padding
 from tailbite.layers.block import Mixer
+from tailbite.memory.lending import keep_loans
 from tailbite.memory.needs import Needs
 from tailbite.memory.page_table import BEHIND_WINDOW
 from tailbite.memory.sequence import Chunk, Sequence
@@ -160,6 +161,7 @@ class Batch:
         out = inputs[0].new_zeros(shape)
         for number, (steps, rows) in enumerate(current.parts):
             if number and keys:
+                keep_loans(current.parts[0].steps[state.device], keys)
                 self.memory.pools.bank_of(keys).centre([sequence.seat for sequence in current.crossing])
             own = slice(None) if rows is None else rows[state.device]
             out[own] = run(steps[state.device], *(each[own] for each in inputs))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.families.attention_hook import Visibility
 from tailbite.families.needs import replaced_in, working_needs
 from tailbite.families.replaced import Place, Replaced
 from tailbite.hosted.watching import paged_cache
@@ -49,16 +50,24 @@ class _Entrance:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def __call__(self, body: nn.Module, given: tuple[Any, ...], arguments: dict[str, Any]) -> None:
-        if given:
-            arguments = dict(zip(inspect.signature(body.forward).parameters, given, strict=False)) | arguments
-        if (cache := paged_cache(arguments)) is None:
+    def __call__(self, body: nn.Module, given: tuple[Any, ...], named: dict[str, Any]) -> None:
+        arguments = dict(zip(inspect.signature(body.forward).parameters, given, strict=False)) if given else {}
+        if (cache := paged_cache(arguments := arguments | named)) is None:
             return
         if self.needs is None or not cache.batch.memory.pools.serves(self.needs):
             raise InputError("the KVCache was made for another model, device or type; make a new one")
-        if (mask := arguments.get("attention_mask")) is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
-            raise UnsupportedError("KVCache takes padding masks for this model, and no others; use its own cache")
-        cache.padding_mask = mask
+        cache.padding_mask = _padding_in(arguments.get("attention_mask"))
+        if "logits_to_keep" in named:  # given a number, Gemma 4 leaves rows out of its last blocks
+            named["logits_to_keep"] = None
+
+
+def _padding_in(mask: Any) -> Tensor | None:
+    """A wrapper with a tower has already made a mask for each kind of layer."""
+    if isinstance(mask, dict) and all(isinstance(each, Visibility) and each.expressible for each in mask.values()):
+        mask = next(iter(mask.values())).padding
+    if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
+        raise UnsupportedError("KVCache takes padding masks for this model, and no others; use its own cache")
+    return mask
 
 
 class _Forward:

@@ -14,7 +14,7 @@ from tailbite.layers.norm import Norm
 from tailbite.layers.rope import Rope
 from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
-from tailbite.memory.state import LayerState
+from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import Step
 from tailbite.rowwise.output_gate import gate_heads
 
@@ -28,7 +28,7 @@ class Attention:
 
     The outputs of `inputs`, side by side, are the queries, keys and values. `options` are those of `tailbite.attend`.
     The head norms are RMS norms with one epsilon, and come only with a RoPE. With `two_way`, the tokens of an image
-    see each other. The variants replace `_project`, `_scaled` or `_gate`.
+    see each other. The variants replace `_project`, `_scaled`, `_attend` or `_gate`.
     """
 
     inputs: Linear
@@ -62,11 +62,8 @@ class Attention:
     ) -> Tensor:
         assert state.keys is not None
         q, k, v, gates = self._project(x, norm)
-        q = self._scaled(q, step)
-        ahead = step.images.ahead if self.two_way and step.images else None
-        rotary = Rotary(q, *step.turns[self.rope], **self._norm_weights) if self.rope else None
-        attended = state.keys.attend(step, q, k, v, rotary=rotary, ahead=ahead, **self.options)
-        del q, k, v, rotary  # a prompt's are large
+        attended = self._attend(state.keys, step, self._scaled(q, step), k, v)
+        del q, k, v  # a prompt's are large
         attended = attended if gates is None else self._gate(attended, gates)
         return joined(self.output([attended.flatten(1)], residual=residual))
 
@@ -76,6 +73,13 @@ class Attention:
 
     def _scaled(self, q: Tensor, step: Step) -> Tensor:
         return q
+
+    def _attend(self, keys: PagedLayer, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        rotary = Rotary(q, *step.turns[self.rope], **self._norm_weights) if self.rope else None
+        return keys.attend(step, q, k, v, rotary=rotary, **self._options_in(step))
+
+    def _options_in(self, step: Step) -> dict[str, Any]:
+        return self.options | {"ahead": step.images.ahead if self.two_way and step.images else None}
 
     def _gate(self, attended: Tensor, gates: Tensor) -> Tensor:
         return gate_heads(attended, gates)

@@ -97,7 +97,7 @@ class Step:
     prompts: Prompts
     turns: Mapping[object, tuple[Tensor, Tensor]] = field(default_factory=dict)  # each RoPE's cos and sin, [rows, n]
     images: ImageRows | None = None
-    carried: dict[object, Tensor] = field(default_factory=dict)  # from layer to layer, also to those on other devices
+    carried: dict[object, Any] = field(default_factory=dict)  # from layer to layer, also to those on other devices
     derived: dict[object, Any] = field(default_factory=dict, init=False)  # what one layer has made of it for the others
 
     @classmethod
