@@ -17,7 +17,7 @@ FEWER = {"num_experts": 10, "num_local_experts": 6, "n_routed_experts": 6, "moe_
     [("smollm2-135m", 0.163), ("llama-3.2-1b", 1.498), ("llama-3.1-8b", 8.030), ("llama-3.1-70b", 70.554),
      ("gemma-3-12b", 11.766), ("qwen3-30b-a3b", 30.532), ("mixtral-8x7b", 46.703), ("qwen3.5-27b", 26.896),
      ("qwen3.5-35b-a3b", 34.661), ("gemma-4-31b", 30.697), ("gemma-4-26b-a4b", 25.233),
-     ("gpt-oss-20b", 20.915), ("glm-4.7-flash", 29.943)],
+     ("gpt-oss-20b", 20.915), ("glm-4.7-flash", 29.943), ("gemma-4-e2b", 4.629)],
 )  # fmt: skip
 def test_shapes_have_the_published_sizes(name, billions):
     """The two small ones count their heads apart from their embeddings, as a packed head is."""

@@ -5,6 +5,7 @@ from copy import deepcopy
 import published_models
 import pytest
 import torch
+from fused_models import assert_agrees
 from published_models import FULL, SLIDING
 from safetensors.torch import load_file, save_file
 from tiny_models import write_tiny_model
@@ -80,6 +81,13 @@ def test_it_converts_as_it_is_published(tmp_path, monkeypatch, device):
     expected, found = (tailbite.load(each, device="cpu")(ROWS).logits for each in (file.parent, report.folder))
     assert (found - expected).norm() < 0.04 * expected.norm() and report.held_out.kl < 0.005
     assert "ExLlamaV3 cannot run it" in (report.folder / "README.md").read_text()
+
+    model, tokens = tailbite.load(report.folder, device=device), ROWS.to(device)
+    assert_agrees(model, (3, 41), chunk=17, limit=3e-3 if device.type == "cpu" else 0.03)
+    cache = tailbite.KVCache(model, bits=8)
+    next(tailbite.generate(model, tokens[:, :60], cache=cache, max_new_tokens=1))
+    last = model(tokens[:, 60:], past_key_values=cache, logits_to_keep=2).logits.float().cpu()
+    assert (last - found[:, -2:]).norm() < 0.03 * found[:, -2:].norm()
 
 
 @pytest.mark.parametrize("field", BOTH)

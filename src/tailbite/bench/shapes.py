@@ -36,6 +36,11 @@ _GEMMA4_EXPERTS = _GEMMA4 | {
     "num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8,
     "moe_intermediate_size": 704,
 }  # fmt: skip
+_GEMMA4_E2B = {
+    "sliding_window": 512, "global_head_dim": 512, "hidden_size_per_layer_input": 256, "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True, "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "final_logit_softcapping": 30.0,
+}  # fmt: skip
 _GPT_OSS = {"num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128}
 _GLM_FLASH = {
     "q_lora_rank": 768, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "v_head_dim": 256,
@@ -57,6 +62,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "qwen3.5-9b": ("qwen3_5_text", (32, 4096, 12288, 16, 4, 256, 248320, 262144), {"linear_num_value_heads": 32}),
     "qwen3.5-27b": ("qwen3_5_text", (64, 5120, 17408, 24, 4, 256, 248320, 262144), {"linear_num_value_heads": 48}),
     "qwen3.5-35b-a3b": ("qwen3_5_moe_text", (40, 2048, 512, 16, 2, 256, 248320, 262144), _QWEN3_5_EXPERTS),
+    "gemma-4-e2b": ("gemma4_text", (35, 1536, 6144, 8, 1, 256, 262144, 131072), _GEMMA4_E2B),
     "gemma-4-31b": ("gemma4_text", (60, 5376, 21504, 32, 16, 256, 262144, 262144), _GEMMA4),
     "gemma-4-26b-a4b": ("gemma4_text", (30, 2816, 2112, 16, 8, 256, 262144, 262144), _GEMMA4_EXPERTS),
     "gpt-oss-20b": ("gpt_oss", (24, 2880, 2880, 64, 8, 64, 201088, 131072), _GPT_OSS),
@@ -88,10 +94,11 @@ def random_model(config: Any, device: torch.device, *, packed: bool = True) -> A
     """In fp16 on a GPU and fp32 on a CPU. Every layer keeps the size of its input, so nothing overflows."""
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     model = empty_model(config, dtype)
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    head = model.get_output_embeddings()
     inner = sum(each.numel() for each in model.get_decoder().layers.parameters())
     bits = BITS * inner + HEAD_BITS * head.weight.numel() if packed else 8 * dtype.itemsize * model.num_parameters()
-    check_fits("the random weights", bits // 8 + embedding.weight.nbytes, device)
+    tables = sum(each.weight.nbytes for each in model.modules() if isinstance(each, nn.Embedding))
+    check_fits("the random weights", bits // 8 + tables, device)
     return with_random_weights(model, device, packed=packed)
 
 
