@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from server.running import TEXT, body_for, events, until
-from tiny_models import tiny_model, write_tiny_model
+from tiny_models import tiny_model, tiny_tokenizer, write_tiny_model
 
 import tailbite
 from tailbite.engine import sizing
@@ -33,6 +33,9 @@ def test_the_server_outlasts_a_soak_and_ends_at_a_signal(folder, device):
         assert "The cache holds 384 tokens" in log()
         outcomes = SOAK["soak"](client, range(100))
         assert outcomes["refused"] == outcomes["dropped"] == 10 and outcomes["answered"] > 20
+        repeating = body_for(TEXT, 60, "a" * 60, logit_bias={tiny_tokenizer().convert_tokens_to_ids("a"): 100})
+        assert client.ask(TEXT, repeating)[1]["choices"][0]["text"] == "a" * 60
+        assert 0 < (metrics := client.metrics())["accepted"] <= metrics["drafted"]
         request = client.send(TEXT, body_for(TEXT, 380, n=16, ignore_eos=True, stream=True))
         with request.getresponse() as answer:
             until(lambda: client.metrics()["set_backs"])
@@ -91,6 +94,12 @@ def test_the_cache_fills_the_room_and_no_more(monkeypatch, architecture, bits):
     tokens, batch = sizing.fitting_size(model := tiny_model(architecture), bits)
     with tailbite.Engine(model, cache_bits=bits, cache_tokens=tokens, max_batch=batch) as engine:
         assert 0.9 < engine.statistics().cache_bytes / (4 << 20) <= 1
+
+
+def test_a_drafters_cache_is_counted(monkeypatch):
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: 64 << 20)
+    alone, beside = (sizing.fitting_size(tiny_model(), 16, draft=draft) for draft in (None, tiny_model()))
+    assert 0.45 < beside.cache_tokens / alone.cache_tokens <= 0.5
 
 
 def test_no_room_for_a_cache(command, folder, monkeypatch):

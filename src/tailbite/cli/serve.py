@@ -50,9 +50,10 @@ def serve(
     with listen(host, port, may_be_public=no_api_key or key is not None) as listener:
         loader = Loader(model, loading)
         loaded = loader.load()
-        tokens, batch = fitting_size(loaded, loader.cache_bits, loader.cache_tokens, max_batch)
+        draft = loader.load_draft(loaded)
+        tokens, batch = fitting_size(loaded, loader.cache_bits, loader.cache_tokens, max_batch, draft)
         with Engine(
-            loaded, loader.tokenizer, cache_bits=loader.cache_bits, cache_tokens=tokens, max_batch=batch
+            loaded, loader.tokenizer, cache_bits=loader.cache_bits, cache_tokens=tokens, max_batch=batch, draft=draft
         ) as engine:
             note(_what_fits(engine, tokens, batch))
             note("Warming up. A first run compiles kernels, which can take minutes.")

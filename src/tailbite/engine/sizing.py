@@ -9,14 +9,14 @@ from transformers import PreTrainedModel
 
 from tailbite.attention.checks import MAX_LENGTH
 from tailbite.cache import Bits
-from tailbite.cache.formats import parse_bits
+from tailbite.engine.drafts.choice import Draft, drafts_for
+from tailbite.engine.runner import shared_memory
 from tailbite.errors import CapacityError
 from tailbite.families.choice import decoder_of
 from tailbite.families.lengths import context_length
 from tailbite.families.vision import unread_bytes
 from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.memory.page_table import PAGE_SIZE, pages_for
-from tailbite.memory.shared import SharedMemory
 from tailbite.runtime.device import free_bytes
 
 _USUAL_BATCH = {"cuda": 64, "cpu": 16}
@@ -36,24 +36,33 @@ def room_for_cache(device: torch.device, promised: int) -> int:
     return free // 4 if device.type == "cpu" else max(free - max(_STEP_BYTES, free // 10), free // 2)
 
 
-def fitting_size(model: PreTrainedModel, bits: Bits, tokens: int | None = None, batch: int | None = None) -> Size:
-    """Chooses those of `tokens` and `batch` that are not given."""
+def fitting_size(
+    model: PreTrainedModel, bits: Bits, tokens: int | None = None, batch: int | None = None, draft: Draft = None
+) -> Size:
+    """Chooses those of `tokens` and `batch` that are not given. A smaller model that drafts has a cache too."""
     if (decoder := decoder_of(model)) is None:
         return Size(tokens, 1)
     kind, chunk = decoder.device.type, CHUNK_ROWS[decoder.device.type]
+    drafts = drafts_for(model, decoder, draft)  # it reads a draft layer, so it comes before the free memory is counted
+    decoder, undo = (drafts.decoder, drafts.most) if drafts else (decoder, 0)
+    memories = [shared_memory(decoder, bits, None, 1, undo)]
+    memories += [shared_memory(drafts.smaller, bits, None, 1, undo + 1)] if drafts and drafts.smaller else []
+
+    def nbytes(tokens: int, batch: int) -> int:
+        return sum(memory.bytes_if_fixed(tokens, batch, chunk) for memory in memories)
+
     with torch.inference_mode():
-        needs = decoder.needs(packed=parse_bits(bits) != (16, 16))
-    empty = SharedMemory(needs, bits=bits, tokens=None, batch=1, chunk=chunk)
+        needs = decoder.needs(packed=False)
     shares = Counter(each.device for each in needs)
     promised = {model.device: unread_bytes(model)}
     room = min(room_for_cache(device, promised.get(device, 0)) * len(needs) // n for device, n in shares.items())
     if batch is None:
         batches = range(2, _USUAL_BATCH[kind] + 1)
-        batch = 1 + bisect_right(batches, room // _SEAT_SHARE, key=lambda n: empty.bytes_if_fixed(0, n, chunk))
+        batch = 1 + bisect_right(batches, room // _SEAT_SHARE, key=lambda n: nbytes(0, n))
     if tokens is None:
         most = min(batch * pages_for(context_length(model.config) or MAX_LENGTH) * PAGE_SIZE, _MOST_TOKENS[kind])
         sizes = range(PAGE_SIZE, most + 1, PAGE_SIZE)
-        tokens = PAGE_SIZE * bisect_right(sizes, room, key=lambda n: empty.bytes_if_fixed(n, batch, chunk))
+        tokens = PAGE_SIZE * bisect_right(sizes, room, key=lambda n: nbytes(n, batch))
     if not tokens:
         raise CapacityError(
             f"the model leaves no room on {decoder.device} for a cache of {batch} sequences; "

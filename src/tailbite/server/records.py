@@ -31,6 +31,8 @@ _GAUGES = {
     "waiting": "Answers that wait for a place in it.",
     "set_backs": "Times that an answer has given up its pages for older ones.",
     "pages_in_use": "Pages of the cache that running answers hold.",
+    "drafted": "Tokens that have been guessed ahead.",
+    "accepted": "Those of them that were right.",
     "cache_bytes": "The size of the cache.",
 }
 
