@@ -5,6 +5,7 @@ import logging
 import shutil
 from pathlib import Path
 
+import published_models
 import pytest
 import torch
 from exl3_checkpoints import edit_config, edit_tensors, pack, relative_error, write_exl3
@@ -168,3 +169,17 @@ def test_a_laguna_that_tailbite_converted_is_read_as_it_is_stored(tmp_path):
 def test_a_released_conversion_gives_its_logits(name):
     recorded, model = load_file(RELEASED / "logits.safetensors"), tailbite.load(RELEASED / name, device="cpu")
     assert relative_error(model(recorded["input_ids"]).logits, recorded[name]) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["laguna", "nemotron_h", "deepseek_v4", "plain minimax_m2"])
+def test_routing_biases_and_rates_of_decay_are_not_rounded_to_bf16(request, tmp_path, family):
+    if family.startswith("plain"):
+        folder, models = published_models.write(family.split()[1], tmp_path, plain=True), []
+    else:
+        folder = request.getfixturevalue("shared") / "golden/families" / family
+        models = [auto_class(Checkpoint(folder).config).from_pretrained(folder, dtype=torch.bfloat16)]
+    exact = tailbite.load(folder, device="cpu").state_dict()
+    names = [name for name in exact if name.endswith(("e_score_correction_bias", "A_log", "_hc.base", "hc_fn"))]
+    for model in tailbite.load(folder, device="cpu", dtype=torch.bfloat16), *models:
+        found = model.state_dict()
+        assert names and all(found[name].dtype == torch.float32 and found[name].equal(exact[name]) for name in names)

@@ -18,7 +18,7 @@ from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import block_paths, stored_names
 from tailbite.checkpoint.placement import Device, DeviceMap, Placement, enclosing, place, requested
 from tailbite.checkpoint.quantizer import mark_quantized
-from tailbite.checkpoint.skeleton import auto_class, empty_model
+from tailbite.checkpoint.skeleton import DELICATE, auto_class, empty_model
 from tailbite.checkpoint.unpacked_matching import check_unpacked
 from tailbite.checkpoint.unused import MEND, log_unread
 from tailbite.errors import CapacityError, InputError, UnsupportedError
@@ -176,4 +176,8 @@ def _load_unpacked(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedMode
         raise InputError(f"tensor {name} has shape {tuple(stored)}, not {tuple(wanted)}; {MEND}")
     if report["missing_keys"]:
         raise InputError(f"tensor {min(report['missing_keys'])} is missing; {MEND}")
+    own = model.state_dict()
+    for name, stored in stored_names(model, checkpoint.tensors).items():
+        if name in own and own[name].dtype != torch.float32 and DELICATE.search(name):
+            _assign(model, name, checkpoint.tensors[stored].float())
     return model

@@ -80,12 +80,14 @@ class Exl3Quantizer(HfQuantizer):
         from tailbite.checkpoint.assembly import empty_module
         from tailbite.checkpoint.files import TensorFiles
         from tailbite.checkpoint.matching import Matching
+        from tailbite.checkpoint.skeleton import widen_delicate
 
         if not checkpoint_files or not all(str(file).endswith(".safetensors") for file in checkpoint_files):
             raise InputError("EXL3 weights are read from safetensors files only; give a folder or a hub id")
         self.validate_environment(device_map=kwargs.get("device_map"))
         self._dtype, files = model.dtype, TensorFiles([Path(file) for file in checkpoint_files])
         _refuse_misread_rope(model.config, files.files[0].parent / "config.json", len(files))
+        widen_delicate(model)
         self._matching = Matching(model, files)
         for path in self._matching.replaced:
             model.set_submodule(path, _Reserved(empty_module(self._matching, path, self._dtype)))

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import sys
 from typing import Any
 
@@ -14,6 +15,7 @@ from tailbite.checkpoint.files import first_line
 from tailbite.errors import InputError
 
 MAX_DERIVED_BYTES = 2**28  # of the tables that a model computes from its configuration
+DELICATE = re.compile(r"(\.e_score_correction_bias|\.A_log|[._]hc[._](fn|base|scale))$")
 
 
 def auto_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM] | type[AutoModelForImageTextToText]:
@@ -39,7 +41,21 @@ def empty_model(config: PreTrainedConfig, dtype: torch.dtype, maker: Any = None)
             f"transformers cannot build the model in config.json ({first_line(error):.300}); correct that file"
         ) from error
     _refuse_unknown_layers(model)
+    widen_delicate(model)
     return model.eval().requires_grad_(False)
+
+
+def widen_delicate(model: nn.Module) -> None:
+    """Gives fp32 to the small tensors that are published in it, which transformers does only for some families.
+
+    Routing biases may lie near 7 and differ by a thousandth. In bf16 most tokens would then choose other experts.
+    """
+    for path, module in model.named_modules():
+        for held in module._parameters, module._buffers:
+            for name, tensor in held.items():
+                if tensor is not None and DELICATE.search(f"{path}.{name}"):
+                    wide = tensor.float()
+                    held[name] = nn.Parameter(wide, False) if isinstance(tensor, nn.Parameter) else wide
 
 
 def _field_of(word: object, settings: dict[str, Any]) -> str | None:
