@@ -18,7 +18,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 import tailbite
 from tailbite import Engine, InputError, UnsupportedError
 from tailbite.engine.images.reading import read_image
-from tailbite.hosted.own_code import CHUNK_ROWS
+from tailbite.memory.step import CHUNK_ROWS
 
 FAMILIES = "qwen3_vl", "qwen3_5", "gemma3", "gemma4", "small gemma4", "mistral3"
 IMAGE_TOKEN = 259

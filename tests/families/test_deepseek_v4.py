@@ -191,6 +191,7 @@ def test_exllamav3s_checkpoint(shared, device):
 
 def test_other_bits_are_told_to_have_no_effect(caplog):
     with caplog.at_level(logging.WARNING, "tailbite"):
+        assert KVCache(tiny()).bits == ("fp8", "fp8") and not caplog.text
         assert KVCache(tiny(), bits=3).bits == ("fp8", "fp8")
     assert "FP8 by design" in caplog.text
 

@@ -18,7 +18,7 @@ class RunningSum:
     ropes = ()
 
     def needs(self, like, norm, *, packed):
-        return Needs(like.device, recurrent={"sum": (like.shape[1:], like.dtype)})
+        return Needs(like.device, recurrent={"sum": (like.shape[1:], like.dtype)}, logged=(1, 1))
 
     def __call__(self, x, step, state, *, norm=None, residual=None):
         y = torch.empty_like(x)

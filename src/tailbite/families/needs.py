@@ -1,6 +1,5 @@
 """What the layers of a model need of a memory when its own code runs them, and the models that pages cannot serve."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from tailbite.checkpoint.naming import block_paths
 from tailbite.checkpoint.placement import device_of
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.families.choice import FAMILIES
@@ -49,7 +49,7 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool)
     buffers, dtype = _rotary_buffers(decoder), model.dtype
     drifts: dict[tuple[str, int, torch.device], Tensor | None] = {}
     layers = []
-    for number, (kind, block) in enumerate(zip(kinds, _blocks(decoder, config.num_hidden_layers), strict=False)):
+    for number, (kind, block) in enumerate(zip(kinds, _blocks(model, config.num_hidden_layers), strict=False)):
         (heads, size), device = _head_shape(config, number), resolve_device(device_of(block))
         if (key := (kind, size, device)) not in drifts:
             rates: Tensor | None = buffers.get(f"{kind}_inv_freq", buffers.get("inv_freq"))
@@ -89,23 +89,20 @@ def _magnitudes(block: Any, heads: int, size: int, turning: Tensor | None) -> Ma
     return measure(keys, values, turning, normed=hasattr(attention, "k_norm"))
 
 
-def _outermost_first(decoder: nn.Module) -> Iterator[nn.Module]:
-    """What is sought lies near the top, and a walk through all blocks takes milliseconds."""
+def _rotary_buffers(decoder: nn.Module) -> dict[str, Tensor]:
+    """The outermost come first: the tables lie near the top, and a walk through all blocks takes milliseconds."""
     modules = [decoder]
     for module in modules:
-        yield module
+        buffers = dict(module.named_buffers(recurse=False))
+        if any(name.endswith("inv_freq") for name in buffers):
+            return buffers
         modules += module.children()
+    return {}
 
 
-def _rotary_buffers(decoder: nn.Module) -> dict[str, Tensor]:
-    found = (dict(module.named_buffers(recurse=False)) for module in _outermost_first(decoder))
-    return next((buffers for buffers in found if any(name.endswith("inv_freq") for name in buffers)), {})
-
-
-def _blocks(decoder: nn.Module, count: int) -> list[nn.Module]:
-    lists = (each for each in _outermost_first(decoder) if isinstance(each, nn.ModuleList) and len(each) == count)
-    blocks = next(lists, None)
-    if blocks is None:
+def _blocks(model: PreTrainedModel, count: int) -> list[nn.Module]:
+    decoder, blocks = model.get_decoder(), list(map(model.get_submodule, block_paths(model)))
+    if not blocks:
         # A step is begun by the first layer and committed by the last: without either, nothing would be cached.
         numbers = {getattr(module, "layer_idx", None) for module in decoder.modules()} - {None}
         if numbers and not {0, count - 1} <= numbers:
@@ -113,7 +110,7 @@ def _blocks(decoder: nn.Module, count: int) -> list[nn.Module]:
                 f"the model lacks the first or the last of the {count} layers in its configuration; "
                 "correct num_hidden_layers, and number each attention module's layer_idx from 0"
             )
-    return list(blocks or [decoder] * count)
+    return blocks or [decoder] * count
 
 
 def replaced_in(model: PreTrainedModel) -> Replaced | None:

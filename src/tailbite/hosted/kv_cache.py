@@ -55,7 +55,8 @@ class _Layer(CacheLayerMixin):
 class KVCache(Cache):
     """A paged cache of keys and values for `model`, for `past_key_values=` and `tailbite.generate`.
 
-    bits: 2 to 8, "fp8", 16 (the model's own type), or a pair of those for keys and values.
+    bits: 2 to 8, "fp8", 16 (the model's own type), or a pair of those for keys and values. By default 4, and
+        FP8 for DeepSeek-V4, which has no other format.
     max_tokens: the room for each sequence, allocated at the first pass. With none, the cache grows as needed.
     exact_tokens: how many of a sequence's first and latest tokens are read unrounded, from 0 to the default of 36.
 
@@ -63,10 +64,13 @@ class KVCache(Cache):
     """
 
     def __init__(
-        self, model: PreTrainedModel, *, bits: Bits = 4, max_tokens: int | None = None, exact_tokens: int | None = None
-    ) -> None:
+        self, model: PreTrainedModel, *, bits: Bits | None = None, max_tokens: int | None = None,
+        exact_tokens: int | None = None,
+    ) -> None:  # fmt: skip
         replaced = replaced_in(model)
-        needs = needs_of(model, replaced, packed=parse_bits(bits) != (16, 16))
+        needs = needs_of(model, replaced, packed=bits is None or parse_bits(bits) != (16, 16))
+        if bits is None:
+            bits = "fp8" if any(each.records for each in needs) else 4
         self.batch = Batch(needs, bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)
         self.bits = self.batch.memory.bits
         super().__init__(layers=[_Layer(self.batch) for _ in needs])

@@ -1,78 +1,20 @@
-"""Running a model through its own code."""
+"""The runner of a model that is not fused."""
 
-import inspect
 from collections.abc import Sequence as Items
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
-from tailbite.families.lengths import cache_keyword, rotary_follows_length
+from tailbite.families.lengths import rotary_follows_length
 from tailbite.hosted import cached_text
+from tailbite.hosted.forward import Forward
 from tailbite.hosted.kv_cache import KVCache
+from tailbite.hosted.rewinding import empty, restarts, rewind
 from tailbite.memory.sequence import Chunk, Sequence
 from tailbite.memory.shared import Admission
-
-# Tokens of all sequences in one pass over prompts. Packed weights are decoded once a pass: at these sizes that is about
-# a tenth of the time. An 8B model's activations then take 0.4 GB on a GPU.
-CHUNK_ROWS = {"cuda": 4096, "cpu": 1024}
-# New tokens that follow a recurrent state one by one. With more, one pass over the whole text is quicker.
-_FED_SINGLY = 16
-
-
-class Forward:
-    """A model bound to a cache: new tokens in, logits out. The one place that knows transformers' calling habits."""
-
-    def __init__(self, model: PreTrainedModel, cache: Cache | None = None) -> None:
-        keyword, parameters = cache_keyword(model), inspect.signature(model.forward).parameters
-        self.model = model
-        self.cache = DynamicCache(config=model.config) if cache is None else cache
-        self._fixed = {keyword: self.cache, "use_cache": True, "return_dict": True}
-        self._trims, self._takes_positions = "logits_to_keep" in parameters, "position_ids" in parameters
-
-    def logits(self, tokens: Tensor, mask: Tensor | None = None, *, last: int = 0) -> Tensor:
-        """tokens [batch, new], mask [batch, cached + new] -> [batch, the `last` columns or all, vocabulary]"""
-        trimming = {"logits_to_keep": last} if self._trims else {}
-        return self.model(input_ids=tokens, **self._positions(tokens, mask), **self._fixed, **trimming).logits[
-            :, -last:
-        ]
-
-    def _positions(self, tokens: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
-        """Left to themselves, some models (Bamba) start every pass at position 0."""
-        if mask is not None:
-            return {"attention_mask": mask, "position_ids": (mask.cumsum(1)[:, -tokens.shape[1] :] - 1).clamp_(min=0)}
-        if not self._takes_positions:
-            return {}
-        positions = torch.arange(tokens.shape[1], device=tokens.device) + int(self.cache.get_seq_length())
-        return {"position_ids": positions.expand_as(tokens)}
-
-
-def _restarts(model: PreTrainedModel, cache: Cache) -> bool:
-    """Whether it has transformers' recurrent states. Some (Mamba's) start afresh at each pass of several tokens."""
-    stateful = getattr(model, "_is_stateful", False) or any(hasattr(layer, "conv_states") for layer in cache.layers)
-    return stateful and not isinstance(cache, KVCache)
-
-
-def rewind(model: PreTrainedModel, cache: Cache, text: Tensor, mask: Tensor | None, longest: int) -> int:
-    """Cuts a cache back to the columns that it shares with `text`, less one, and notes that the rest comes next."""
-    record, cached = cached_text.marked(model, text, mask, longest), int(cache.get_seq_length())
-    shared = min(cached_text.shared_columns(model, cache, record), text.shape[1] - 1)
-    if _restarts(model, cache) and text.shape[1] - shared > _FED_SINGLY:
-        shared = shared if cached_text.has_embeddings(model, cache, len(text)) else 0
-    if isinstance(cache, KVCache) and shared and cache.batch.can_truncate(shared):
-        cache.crop(shared - cached)
-    elif shared < cached or not shared:  # windowed and recurrent layers cannot go back
-        empty(model, cache)
-    cached_text.note(model, cache, cached := int(cache.get_seq_length()), record[:, cached:])
-    return cached
-
-
-def empty(model: PreTrainedModel, cache: Cache) -> None:
-    if type(cache) is DynamicCache:  # the reset of an older transformers only zeroes what its layers hold
-        cache.layers = DynamicCache(config=model.config).layers
-    else:
-        cache.reset()
+from tailbite.memory.step import CHUNK_ROWS
 
 
 class OwnCode:
@@ -89,7 +31,7 @@ class OwnCode:
         self._forward, self.device = Forward(model, cache), model.get_input_embeddings().weight.device
         self._prompts = None if padded is None else padded[0]
         self._mask = None if padded is None else padded[1].to(self.device)
-        self._whole = rotary_follows_length(model.config) or _restarts(model, cache)
+        self._whole = rotary_follows_length(model.config) or restarts(model, cache)
 
     @property
     def memory(self) -> "OwnCode":
@@ -122,7 +64,7 @@ class OwnCode:
         ids, new = tokens.to(self.device, torch.int64), tokens.shape[1]
         cuts = [range(new)] if self._whole or wanted > 1 else _cuts(len(chunks), new, self.device)
         try:
-            for columns in [range(n, n + 1) for n in range(new)] if cached and _restarts(model, cache) else cuts:
+            for columns in [range(n, n + 1) for n in range(new)] if cached and restarts(model, cache) else cuts:
                 seen = None if self._mask is None else self._mask[:, : cached + columns.stop]
                 logits = self._forward.logits(ids[:, columns.start : columns.stop], seen, last=max(wanted, 1))
         except BaseException:

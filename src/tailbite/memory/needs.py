@@ -47,8 +47,8 @@ class RecordNeeds:
 class Needs:
     """`recurrent` gives the shape and type of each tensor that a sequence carries from token to token.
 
-    Those start as zeros. Such a sequence can only be continued, or forked where it is, unless its mixer can keep a
-    `recurrent.log.Log`. `logged` then gives that log's heads and width.
+    Those start as zeros. Such a sequence can go back only by the tokens in a `recurrent.log.Log`, whose heads and width
+    `logged` must give.
 
     `hints` are such tensors of a draft layer. A stale one spoils only drafts, so they never hold a sequence back.
     """
@@ -59,3 +59,6 @@ class Needs:
     logged: tuple[int, int] | None = None
     records: tuple[RecordNeeds, ...] = ()
     hints: Mapping[str, tuple[tuple[int, ...], torch.dtype]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        assert self.logged or not self.recurrent, "a recurrent state needs a log"

@@ -34,7 +34,6 @@ class Memory:
         self.pools = Pools(needs, self.bits, self.ring, stacked)
         self.recurrent = any(each.recurrent for each in needs)
         self.logged = 0  # the latest tokens that recurrent states can take back
-        self._can_log = self.recurrent and all(each.logged for each in needs if each.recurrent)
         self._undo = UNDO
         self._seated: dict[int, Sequence] = {}
         self._reserved = [0] * len(self.pools.tables)
@@ -157,7 +156,7 @@ class Memory:
         """Remakes the rings and the logs so that, from now on, at least `tokens` can be taken back with no loss."""
         self._undo, lengths = max(self._undo, tokens), np.zeros(self.pools.seats, np.int64)
         lengths[list(self._seated)] = [sequence.length for sequence in self._seated.values()]
-        if self._can_log and tokens > self.logged:
+        if self.recurrent and tokens > self.logged:
             self.pools.widen_logs(tokens, lengths)
             self.logged = tokens
         if (ring := self.ring) is not None and tokens > ring.undo:

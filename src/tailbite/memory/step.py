@@ -21,6 +21,10 @@ from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.page_table import PageTable, pages_for
 from tailbite.memory.sequence import Chunk
 
+# Tokens of all sequences in one pass over prompts. Packed weights are decoded once a pass: at these sizes that is about
+# a tenth of the time. An 8B model's activations then take 0.4 GB on a GPU.
+CHUNK_ROWS = {"cuda": 4096, "cpu": 1024}
+
 
 class Shape(NamedTuple):
     """All that the host knows of a step when it chooses kernels."""
