@@ -9,7 +9,7 @@ import tailbite
 from tailbite.checkpoint.split_linear import JoinedLinear
 from tailbite.engine.runner import FusedRunner
 from tailbite.families.choice import fused
-from tailbite.hosted.own_code import Forward
+from tailbite.hosted.forward import Forward
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
 

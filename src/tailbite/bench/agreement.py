@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 from tailbite.bench.results import checked
 from tailbite.engine.runner import FusedRunner
 from tailbite.families.choice import fused
-from tailbite.hosted.own_code import Forward
+from tailbite.hosted.forward import Forward
 from tailbite.layers.block import Block
 from tailbite.layers.decoder import Decoder
 from tailbite.memory.sequence import Chunk

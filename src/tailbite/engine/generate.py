@@ -20,7 +20,8 @@ from tailbite.families.choice import decoder_of
 from tailbite.families.lengths import cache_keyword, has_grid_positions, rotary_switch
 from tailbite.hosted import cached_text
 from tailbite.hosted.kv_cache import KVCache
-from tailbite.hosted.own_code import OwnCode, rewind
+from tailbite.hosted.own_code import OwnCode
+from tailbite.hosted.rewinding import rewind
 from tailbite.layers.decoder import Decoder
 from tailbite.memory.sequence import Sequence
 

@@ -13,12 +13,11 @@ from tailbite.cache import Bits
 from tailbite.cache.formats import parse_bits
 from tailbite.engine.buckets import MIXED_PROMPTS, MIXED_ROWS, Buckets
 from tailbite.engine.images.placed import inputs_with_images
-from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.layers.decoder import Decoder
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
 from tailbite.memory.shared import SharedMemory
-from tailbite.memory.step import Shape, Step, staged
+from tailbite.memory.step import CHUNK_ROWS, Shape, Step, staged
 from tailbite.runtime import capture
 from tailbite.runtime.transfer import fetch
 

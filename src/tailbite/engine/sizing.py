@@ -15,8 +15,8 @@ from tailbite.errors import CapacityError
 from tailbite.families.choice import decoder_of
 from tailbite.families.lengths import context_length
 from tailbite.families.vision import unread_bytes
-from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.memory.page_table import PAGE_SIZE, pages_for
+from tailbite.memory.step import CHUNK_ROWS
 from tailbite.runtime.device import free_bytes
 
 _USUAL_BATCH = {"cuda": 64, "cpu": 16}

@@ -9,7 +9,7 @@ import torch
 from tailbite.convert.divergence import Divergence, Tally
 from tailbite.errors import InputError
 from tailbite.evaluate.reference import Recorded
-from tailbite.hosted.own_code import Forward
+from tailbite.hosted.forward import Forward
 
 # Logits held at once for each model: 64 MB, or 512 MB on a GPU, where every piece decodes the packed layers anew.
 _LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}

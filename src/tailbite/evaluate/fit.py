@@ -22,10 +22,10 @@ from tailbite.families.choice import fused
 from tailbite.families.lengths import context_length
 from tailbite.families.needs import needs_of, replaced_in
 from tailbite.families.parts import NotFused
-from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.layers.decoder import Decoder
 from tailbite.memory.page_table import PAGE_SIZE, pages_for
 from tailbite.memory.shared import SharedMemory
+from tailbite.memory.step import CHUNK_ROWS
 
 RATES = 2, 2.5, 3, 3.5, 4, 5, 6, 8
 CACHE_BITS = 16, 8, 6, 4

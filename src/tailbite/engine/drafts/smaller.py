@@ -12,9 +12,9 @@ from tailbite.engine.request import Request
 from tailbite.engine.runner import FusedRunner
 from tailbite.engine.sampler import Sampler
 from tailbite.errors import CapacityError
-from tailbite.hosted.own_code import CHUNK_ROWS
 from tailbite.memory.sequence import Chunk, Sequence
 from tailbite.memory.shared import SharedMemory
+from tailbite.memory.step import CHUNK_ROWS
 from tailbite.rowwise.choice.rules import Draw, Rules, Text
 
 
