@@ -58,6 +58,16 @@ def stepping(request, monkeypatch, device):
     monkeypatch.setattr(capture, "run_and_watch", lambda work: (work(), False))
 
 
+@pytest.mark.parametrize("stepping", ["as on a GPU"], indirect=True)
+def test_no_layer_is_first_run_within_a_capture(stepping, monkeypatch):
+    """What it makes then and keeps would be written over by the graphs of another model."""
+    events, decode = [], FusedRunner._decode
+    monkeypatch.setattr(capture, "capture", lambda work, _: events.append("capture") or work)
+    monkeypatch.setattr(FusedRunner, "_decode", lambda *given: events.append("run") or decode(*given))
+    list(tailbite.generate(tiny_model(), TOKENS[:1, :1], max_new_tokens=3, **GREEDY))
+    assert events[:2] == ["run", "capture"]
+
+
 def shaken(model, by=0.004):
     """A drafter that is often right."""
     other, generator = copy.deepcopy(model), torch.Generator().manual_seed(1)

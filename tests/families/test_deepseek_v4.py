@@ -102,7 +102,7 @@ def test_a_step_in_pieces_with_idle_rows_as_a_graph_has_them(model, monkeypatch)
 
     runner, buckets, scores = runner_for(model, 5), Buckets(5, 400, on_gpu=True), []
     fitting = Shape.fitting
-    monkeypatch.setattr(Shape, "fitting", lambda chunks: buckets.holding(fitting(chunks)))
+    monkeypatch.setattr(Shape, "fitting", lambda *given: buckets.holding(fitting(*given)))
     monkeypatch.setattr(attention, "PIECE_SCORES", 3000)
     monkeypatch.setattr(attention, "choose_entries", choose)
     assert_fused_agrees(runner, model, expected(), (3, 250, 123), 8, 70)

@@ -52,6 +52,7 @@ class FusedRunner:
         self.decoder, self.memory, self.device = decoder, memory, decoder.device
         self.runs_ahead, self.is_warm, self.captures = self.device.type == "cuda", False, 0
         self._shapes = Buckets(batch, longest, drafts, on_gpu=self.runs_ahead)
+        self._has_run = False
         self._undivided = set(decoder.devices) == {self.device}
         self._buckets: dict[Shape, _Bucket] = {}
         self._seen: Counter[Shape] = Counter()
@@ -139,7 +140,8 @@ class FusedRunner:
             self._buckets, self._version, self.is_warm = {}, self.memory.pools.version, False
             self._seen.clear()
         if shape not in self._buckets:
-            known = True if self.runs_ahead and not self.decoder.is_opaque else None
+            # Layers make their constants at first use. Within a capture those would lie in other graphs' scratch.
+            known = True if self.runs_ahead and self._has_run and not self.decoder.is_opaque else None
             self._buckets[shape] = _Bucket(self.memory.describe([], shape).on(self.device), replayable=known)
         return self._buckets[shape]
 
@@ -147,6 +149,7 @@ class FusedRunner:
         return self._decode(self.decoder.inputs(step), step)
 
     def _decode(self, inputs: Sequence[Tensor], step: Step) -> Tensor:
+        self._has_run = True
         return self.decoder.capped(self.decoder(inputs, step, self.memory.pools.layers))
 
     def _replay(self, bucket: _Bucket) -> Tensor:
