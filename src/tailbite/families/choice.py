@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -61,13 +62,22 @@ def fused(model: PreTrainedModel) -> Decoder:
         raise NotFused("it is in training mode, or has hooks")
     if model.dtype == torch.float32 and any(tensor.is_cuda for tensor in model.parameters()):
         raise NotFused("it is in fp32, and the GPU kernels take 16-bit inputs")
-    # A family knows transformers' code. Adapters bring classes of their own, and kernel libraries patch whole classes.
-    forwards = {inspect.unwrap(kind.forward) for kind in {type(module) for module in modules}}
-    known = all(getattr(forward, "__module__", "").startswith(_KNOWN_CODE) for forward in forwards)
     config = model.config.get_text_config() if model.config.model_type in WRAPPERS else model.config
-    if known and (build := FAMILIES.get(config.model_type)):
-        return Parts(model).checked(build)
-    return traced(model, modules)
+    if (build := FAMILIES.get(config.model_type)) is None:
+        return traced(model, modules)
+    # A family knows transformers' code. Adapters bring classes of their own, and kernel libraries patch whole classes.
+    kinds = {kind for kind in {type(module) for module in modules} if not _is_known(kind.forward)}
+    try:
+        return Parts(model, {module for module in modules if type(module) in kinds} if kinds else ()).checked(build)
+    except NotFused:
+        if kinds:
+            with suppress(NotFused):
+                return traced(model, modules)
+        raise
+
+
+def _is_known(forward: Callable[..., object]) -> bool:
+    return getattr(inspect.unwrap(forward), "__module__", "").startswith(_KNOWN_CODE)
 
 
 def _modules_of(model: nn.Module) -> list[nn.Module]:

@@ -34,7 +34,7 @@ def deepseek_v4_mixture(parts: Parts, module: Any) -> Mlp:
     gate, shared, kind = module.gate, _dense(parts, module.shared_experts), _SCORES.get(parts.config.scoring_func)
     table = _checked_table(gate.tid2eid, len(gate.weight)) if module.is_hash else None
     if not (shared and kind and mixtures.is_usual(module)):
-        return OpaqueMlp(parts.use(module), lambda x, step: module(x[None], step.ids[None])[0])
+        return OpaqueMlp(parts.called(module), lambda x, step: module(x[None], step.ids[None])[0])
     bias = gate.weight.new_zeros(len(gate.weight)) if module.is_hash else gate.e_score_correction_bias
     rule = Rule(kind, _numbers(bias), float(gate.routed_scaling_factor), table=table)
     return Mixture(Router(parts.use(gate, "weight").weight, gate.top_k, True, rule), module.experts, shared)
@@ -43,7 +43,7 @@ def deepseek_v4_mixture(parts: Parts, module: Any) -> Mlp:
 def gpt_oss_mixture(parts: Parts, module: Any) -> Mlp:
     router = module.router
     if not _is_packed(module.experts, router.top_k):
-        return OpaqueMlp(parts.use(module), lambda x, step: module(x[None])[0][0])
+        return OpaqueMlp(parts.called(module), lambda x, step: module(x[None])[0][0])
     parts.use(router, "weight", "bias")
     return Mixture(Router(router.weight, router.top_k, True, Rule("biased", _numbers(router.bias))), module.experts)
 
@@ -51,11 +51,11 @@ def gpt_oss_mixture(parts: Parts, module: Any) -> Mlp:
 def nemotron_mlp(parts: Parts, module: Any) -> Mlp:
     """A block's MLP or its mixture, neither of which has gates."""
     if not hasattr(module, "experts"):
-        return _dense(parts, module) or OpaqueMlp(parts.use(module))
+        return _dense(parts, module) or OpaqueMlp(parts.called(module))
     shared = _dense(parts, module.shared_experts)
     router = mixtures.sigmoid_router(module) if _is_packed(module.experts, module.gate.top_k) else None
     if not (shared and router):
-        return OpaqueMlp(parts.use(module))
+        return OpaqueMlp(parts.called(module))
     parts.use(module.gate, "weight")
     into, out_of = module.fc1_latent_proj, module.fc2_latent_proj
     if type(into) is type(out_of) is nn.Identity:

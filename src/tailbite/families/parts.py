@@ -1,6 +1,6 @@
 """Hands a transformers model's modules to layers, and keeps count of those that have found a place."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import nn
@@ -18,6 +18,7 @@ from tailbite.layers.mlp import GatedMlp, Mixture, OpaqueMlp
 from tailbite.layers.norm import Norm
 from tailbite.layers.rope import Rope
 from tailbite.trellis.experts.plain import Router
+from tailbite.trellis.linear.module import TrellisLinear
 
 QKV = ("q_proj", "k_proj", "v_proj"), ("qkv_proj",)
 GATE_AND_UP = ("gate_proj", "up_proj"), ("gate_up_proj",)
@@ -33,22 +34,28 @@ def named(module: nn.Module, choices: Sequence[tuple[str, ...]]) -> tuple[str, .
 
 
 class Parts:
-    """`body` is the model without its head, and `config` is the body's."""
+    """`body` is the model without its head, and `config` is the body's.
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    The `foreign` modules have code of another library. Linear layers, norms and MLPs among them are called.
+    """
+
+    def __init__(self, model: PreTrainedModel, foreign: Collection[nn.Module] = ()) -> None:
         self.model, self.body, self.config = model, model.get_decoder(), model.config.get_text_config()
+        self._foreign, self._uncalled = foreign, set(foreign)
         self._used: set[nn.Module | tuple[nn.Module, str]] = set()
         self._ropes: dict[str | None, Rope] = {}
 
     def checked(self, build: Callable[["Parts"], Decoder]) -> Decoder:
-        """Refuses a model that has a parameter which `build` leaves unused."""
+        """Refuses a model that has a parameter which `build` leaves unused, or foreign code that it would not run."""
         both_ways = getattr(self.config, "use_bidirectional_attention", False)
         if not getattr(self.config, "is_causal", True) or (both_ways and both_ways != "vision"):
             raise NotFused("its attention looks both ways")
         try:
             decoder = build(self)
         except AttributeError as error:
+            self._check_foreign(self._foreign)
             raise NotFused(f"it is not built as its family is: {error}") from error
+        self._check_foreign(self._uncalled)
         waiting: list[tuple[str, nn.Module]] = [("", self.body)]
         for path, module in waiting:
             if module not in self._used:
@@ -57,6 +64,20 @@ class Parts:
                     raise NotFused(f"its family has no place for {path}{unused}")
                 waiting += [(f"{path}{name}.", child) for name, child in module._modules.items() if child is not None]
         return decoder
+
+    def _check_foreign(self, modules: Collection[nn.Module]) -> None:
+        """A tower is always called."""
+        model = self.model
+        text = {model, model.base_model, model.get_output_embeddings(), *self.body.modules()} if modules else ()
+        for path, module in model.named_modules() if modules else ():
+            if module in modules and module in text:
+                raise NotFused(f"{path or 'it'} runs code of {type(module).forward.__module__}")
+
+    def called(self, module: Any) -> Any:
+        """For a module that runs as it is."""
+        if self._uncalled:
+            self._uncalled.difference_update(module.modules())
+        return self.use(module)
 
     def use(self, module: Any, *parameters: str) -> Any:
         """All of a module, or only the parameters that are named."""
@@ -71,10 +92,10 @@ class Parts:
         return mixer
 
     def linear(self, *modules: nn.Module, gate: str | None = None) -> Linear:
-        return Linear([self.use(module) for module in modules], gate)
+        return Linear([(self.use if type(m) is TrellisLinear else self.called)(m) for m in modules], gate)
 
     def norm(self, module: nn.Module) -> Norm:
-        return Norm(self.use(module), rms_of(module))
+        return Norm(self.called(module), None if module in self._foreign else rms_of(module))
 
     def rope(self, layer_type: str | None = None) -> Rope:
         """Layers that turn alike share one."""
@@ -103,10 +124,11 @@ class Parts:
         """Gated if it is just the usual layers around an activation that the kernels have."""
         inputs = named(module, GATE_AND_UP) or ()
         others = [child for name, child in module._modules.items() if name not in (*inputs, "down_proj")]
-        if inputs and len(others) == 1 and (activation := activation_of(others[0])):
+        is_known = inputs and len(others) == 1 and module not in self._foreign and others[0] not in self._foreign
+        if is_known and (activation := activation_of(others[0])):
             first = self.linear(*(getattr(module, name) for name in inputs))
             return GatedMlp(first, self.linear(module.down_proj, gate=activation))
-        return OpaqueMlp(self.use(module))
+        return OpaqueMlp(self.called(module))
 
     def softmax_mixture(self, module: Any, *, normalize: bool) -> Mlp:
         """Of a module that has `experts` behind a router `gate`, and perhaps a shared expert."""
@@ -119,8 +141,9 @@ class Parts:
     def _mixture(self, module: Any, router: Router | None) -> Mlp:
         expert = mixtures.shared_expert(module)
         shared = None if expert is None else self.mlp(expert)
-        if router is None or not (shared is None or isinstance(shared, GatedMlp)):
-            return OpaqueMlp(self.use(module))
+        is_foreign = any(each in self._foreign for each in (module, module.gate, module.experts))
+        if router is None or is_foreign or not (shared is None or isinstance(shared, GatedMlp)):
+            return OpaqueMlp(self.called(module))
         self._used.update(child for child in module.children() if child is not expert)
         return Mixture(router, module.experts, shared)
 
@@ -134,6 +157,7 @@ class Parts:
 
     def decoder(self, blocks: list[Block], *, logit_cap: float | None = None, norm: nn.Module | None = None) -> Decoder:
         """`norm` is the last one, if it is not the body's `norm`."""
-        embedding, head = self.use(self.model.get_input_embeddings()), self.linear(self.model.get_output_embeddings())
+        model = self.model
+        embedding, head = self.called(model.get_input_embeddings()), self.linear(model.get_output_embeddings())
         devices = [device_of(layer) for layer in self.layers]
         return Decoder(embedding, blocks, devices, self.norm(norm or self.body.norm), head, logit_cap)
