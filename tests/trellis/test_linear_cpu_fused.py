@@ -64,4 +64,4 @@ def test_a_replay_reads_the_inputs_anew():
         y = product(x)
     expected = product(x.normal_())
     replay(runs)
-    assert len(runs) == 1 and torch.equal(y, expected)
+    assert len(runs) == 2 and torch.equal(y, expected)

@@ -75,23 +75,22 @@ class Linear:
         packed = [layer for layer in map(_base, self.layers) if type(layer) is TrellisLinear and _is_fusable(layer)]
         if len(packed) < len(self.layers):
             return _Products([], 0, norm)
+        matrices, updates = list(map(_matrix, packed)), list(map(_update, self.layers))
+        if not matrices[0].trellis.is_cuda:
+            from tailbite.trellis.linear import cpu, cpu_fused, cpu_low_rank  # bring in numba
+
+            product = cpu_fused.Product(matrices, [layer.codebook for layer in packed], norm=norm, gate=self.gate)
+            if not any(updates):
+                return _Products([product], cpu.MOST_ROWS, norm)
+            adapted = cpu_low_rank.AdaptedProduct(product, updates, [matrix.out_features for matrix in matrices])
+            return _Products([adapted], min(cpu.MOST_ROWS, cpu_low_rank.MOST_ROWS), norm)
         products: list[Callable[..., Tensor]] = []
         most_rows = sys.maxsize
         for launch in shared_launches(packed):
-            matrices, updates = list(map(_matrix, packed[launch])), list(map(_update, self.layers[launch]))
+            run = partial(cuda.adapted, updates=updates[launch]) if any(updates[launch]) else partial(cuda.fused)
             codebook = packed[launch.start].codebook
-            if matrices[0].trellis.is_cuda:
-                run: Callable[..., Tensor] = partial(cuda.adapted, updates=updates) if any(updates) else cuda.fused
-                products.append(partial(run, matrices=matrices, codebook=codebook, norm=norm, gate=self.gate))
-                most_rows = min(most_rows, cuda.fused_rows(matrices))
-            else:
-                from tailbite.trellis.linear.cpu_fused import FEW_ROWS, Product  # brings in numba
-                from tailbite.trellis.linear.cpu_low_rank import AdaptedProduct
-
-                product = Product(matrices, codebook, norm=norm, gate=self.gate)
-                widths = [matrix.out_features for matrix in matrices]
-                products.append(AdaptedProduct(product, updates, widths) if any(updates) else product)
-                most_rows = min(most_rows, FEW_ROWS[codebook])
+            products.append(partial(run, matrices=matrices[launch], codebook=codebook, norm=norm, gate=self.gate))
+            most_rows = min(most_rows, cuda.fused_rows(matrices[launch]))
         return _Products(products, most_rows, norm)
 
 
@@ -117,4 +116,6 @@ def _activated(columns: Columns, activation: Activation) -> Tensor:
 
 def _is_fusable(layer: TrellisLinear) -> bool:
     tensors = (tensor for tensor in (layer.trellis, layer.suh, layer.svh, layer.bias) if tensor is not None)
+    if layer.trellis.is_cpu:
+        return all(tensor.is_contiguous() for tensor in tensors)
     return layer.in_features % kernels.MULTIPLE == 0 and all(map(kernels.is_aligned, tensors))

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, cast
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.errors import NumbaError
@@ -34,6 +35,10 @@ _WORTH_NEW_THREADS = 1000
 
 # For the functions that kernels call. A kernel cannot raise, and nothing here is called from Python.
 subroutine = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# The same, with sums taken in whichever order suits the processor's vectors, which is the same on every run.
+vectorised = numba.njit(
+    error_model="numpy", fastmath={"reassoc", "contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True
+)
 
 
 # Inside a kernel: a plain int64, whatever it was. numba keeps unsigned types, and compiles a callee anew for a literal.
@@ -71,6 +76,19 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
     return kind(types.int64, dtype), generate
 
 
+@intrinsic
+def call(_: Any, kernel: Any, job: Any) -> Any:
+    """From one kernel, run another on this thread. Both arguments are addresses."""
+
+    def generate(context: Any, builder: Any, _: Any, raw: Any) -> Any:
+        numbers = context.get_value_type(types.CPointer(types.int64))
+        function = builder.inttoptr(raw[0], ir.FunctionType(ir.VoidType(), [numbers]).as_pointer())
+        builder.call(function, [builder.inttoptr(raw[1], numbers)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), generate
+
+
 @cache
 def _openmp_parallel() -> Any:
     """The entry to the OpenMP runtime that torch is linked with, or None.
@@ -106,8 +124,8 @@ class Kernel:
         # Variants that shared a name would share an index file, which concurrent processes can cross-link.
         function.__qualname__ = f"{function.__name__}_{variant}_{fingerprint(Path(inspect.getfile(function)))}"
         self._compiled = _compile(function)
-        self._address = self._compiled.address
-        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+        self.address = self._compiled.address
+        self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def run(self, *arguments: int, microseconds: float, threads: int | None = None, hold: object = None) -> None:
         """Run to the end without the GIL. `microseconds` estimates the time on one core.
@@ -123,7 +141,7 @@ class Kernel:
         job = numbers.buffer_info()[0]
         threads = 1 if microseconds < _WORTH_A_TEAM else threads or torch.get_num_threads()
         if threads > 1 and (parallel := _openmp_parallel()):
-            parallel(self._address, job, threads, 0)
+            parallel(self.address, job, threads, 0)
         elif threads > 1 and microseconds > _WORTH_NEW_THREADS:
             with ThreadPoolExecutor(threads) as pool:
                 list(pool.map(self._call, [job] * threads))

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 I8, I16, I32, I64 = (ir.IntType(width) for width in (8, 16, 32, 64))
@@ -81,7 +83,7 @@ class Value:
     def __rshift__(self, other: Operand) -> Value:
         return self._binary("lshr", other)
 
-    def shift_signed(self, count: int) -> Value:
+    def shift_signed(self, count: Operand) -> Value:
         return self._binary("ashr", count)
 
     def funnel(self, low: Value, count: Operand) -> Value:
@@ -93,6 +95,10 @@ class Value:
 
     def max(self, other: Operand) -> Value:
         return self._intrinsic("umax", other)
+
+    def multiply_high(self, factor: int) -> Value:
+        """The upper halves of the products of I16 lanes."""
+        return (self.widen(I32) * factor >> 16).narrow(I16)
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Value:
         return self._intrinsic("fmuladd", factor, addend)
@@ -168,12 +174,20 @@ class Variable:
         self._code.builder.store(new.raw, self._cell)
 
 
+@cache
+def vector_bits() -> int:
+    """The width of the multiply-adds of neighbouring lanes on the processor that numba compiles for. 0: it has none."""
+    present = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+    if not {"+avx", "+avx2"} <= present:
+        return 0
+    return 512 if {"+avx512f", "+avx512bw"} <= present else 256
+
+
 class Code:
     """The function being emitted."""
 
-    def __init__(self, builder: ir.IRBuilder, features: str) -> None:
+    def __init__(self, builder: ir.IRBuilder) -> None:
         self.builder = builder
-        self._avx2 = {"+avx", "+avx2"} <= set(features.split(","))
 
     def constant(self, kind: ir.Type, value: Any) -> Value:
         if isinstance(kind, ir.VectorType):
@@ -223,7 +237,7 @@ class Code:
         All 32 bytes at `address` may be overwritten.
         """
         mask = Value(self, self.builder.icmp_signed("<", words.raw, limit.raw)).reshape(I8).widen(I64)
-        if self._avx2:
+        if vector_bits() >= 256:
             orders = [lane for bits in range(256) for lane in sorted(range(8), key=lambda i: not bits >> i & 1)]
             table = ir.Constant(ir.ArrayType(I32, len(orders)), orders)
             base = self.builder.ptrtoint(cgutils.global_constant(self.builder, "lane_orders", table), I64)
@@ -235,18 +249,33 @@ class Code:
                 address += (mask >> lane & 1) * 4
         return self.call("llvm.ctpop.i64", I64, mask) * 4
 
-    def weighted_byte_sums(self, words: Value, weight: Value) -> Value:
-        """For 8 I32 lanes, the sum of each lane's four bytes times a signed 16-bit weight.
+    def _in_parts(self, names: dict[int, str], element: ir.Type, a: Value, b: Value) -> Value:
+        """An instruction that makes one `element` of each two lanes, on each of the processor's vectors in turn."""
+        lanes = vector_bits() // a.kind.element.width
+        parts = [range(first, first + lanes) for first in range(0, a.kind.count, lanes)]
+        name, kind = f"llvm.x86.{names[vector_bits()]}", vector(element, lanes // 2)
+        return concatenate([self.call(name, kind, a.shuffle(part), b.shuffle(part)) for part in parts])
 
-        `weight` is an I32 scalar that holds the weight in both of its halves.
-        """
-        if self._avx2:
-            ones = self.constant(vector(I8, 32), 1)
-            pairs = self.call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), words.reshape(ones.kind), ones)
-            return self.call("llvm.x86.avx2.pmadd.wd", words.kind, pairs, weight.splat(8).reshape(pairs.kind))
-        # Multiplying by 0x10001 adds the two pairs in the upper half.
-        pairs = (words & 0x00FF00FF) + (words >> 8 & 0x00FF00FF)
-        return (pairs * 0x10001 >> 16) * weight.shift_signed(16).splat(8)
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """With AVX2 only: 16 bytes by the low halves of a multiple of 32 I8 lanes, whose top bits are clear."""
+        entries = self.constant(vector(I8, 32), [*table, *table])
+        parts = (indices.shuffle(range(first, first + 32)) for first in range(0, indices.kind.count, 32))
+        return concatenate([self.call("llvm.x86.avx2.pshuf.b", entries.kind, entries, part) for part in parts])
+
+    def byte_sums(self, halves: Value) -> Value:
+        """For a multiple of 32 I16 lanes, the sum of each lane's two bytes."""
+        if not vector_bits():
+            return (halves & 0xFF) + (halves >> 8)
+        ones = self.constant(vector(I8, 2 * halves.kind.count), 1)
+        names = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
+        return self._in_parts(names, I16, halves.reshape(ones.kind), ones)
+
+    def pair_products(self, a: Value, b: Value) -> Value:
+        """For a multiple of 32 signed I16 lanes, a[2i] b[2i] + a[2i + 1] b[2i + 1] as I32."""
+        if vector_bits():
+            return self._in_parts({256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}, I32, a, b)
+        products = a.widen(I32, signed=True) * b.widen(I32, signed=True)
+        return products.shuffle(range(0, a.kind.count, 2)) + products.shuffle(range(1, a.kind.count, 2))
 
 
 def emitter(emit: Callable[..., Value | None]) -> Any:
@@ -260,7 +289,7 @@ def emitter(emit: Callable[..., Value | None]) -> Any:
             return None
 
         def generate(context: Any, builder: ir.IRBuilder, _: Any, raw: Any) -> ir.Value:
-            code = Code(builder, context.codegen().magic_tuple()[2])
+            code = Code(builder)
             items = zip(cgutils.unpack_tuple(builder, raw[1]), arguments, strict=True)
             values = [Value(code, context.cast(builder, item, kind, types.int64)) for item, kind in items]
             result = emit(code, variant.literal_value, *values)

@@ -1,69 +1,60 @@
-"""The linear operator on a CPU. Few rows are multiplied by the packed weights, many by slabs decoded in turn."""
+"""The linear operator on a CPU: the integer product, or slabs in fp32 for many rows on a processor without AVX2.
 
+Such a processor has no multiply-add of pairs, while torch may have a matrix unit there, as it does on Apple silicon.
+"""
+
+import sys
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import functional
 
-from tailbite.runtime.cpu import ARGUMENTS, Kernel, pieces, pointer
-from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.cpu_fused import FEW_ROWS, WEIGHTS_PER_MICROSECOND, Product
-from tailbite.trellis.linear.cpu_tiles import decode_tile, rotate_input, rotate_output, variant_of
+from tailbite.runtime.cpu import ARGUMENTS, Kernel, call, integer, pieces
+from tailbite.runtime.simd import I32, Code, Value, emitter, vector, vector_bits
+from tailbite.trellis.format.codebooks import MUL1_OFFSET, MUL1_SLOPE
+from tailbite.trellis.format.rotation import BLOCK, rotate
+from tailbite.trellis.linear import cpu_decoding as at
+from tailbite.trellis.linear.cpu_fused import WEIGHTS_PER_MICROSECOND, Product
 from tailbite.trellis.linear.cuda import Matrix
 
+MOST_ROWS = sys.maxsize if vector_bits() else 16  # of the integer product
 _SLAB_WEIGHTS = 1 << 20  # 4 MB as fp32, which stays in the last cache. A slab is at least 128 columns wide.
 
-
-def _prepare(job: Any) -> None:
-    """Pad, scale and rotate rows of inputs."""
-    at = ARGUMENTS
-    x, rows, width, row_stride, column_stride = job[at], job[at + 1], job[at + 2], job[at + 3], job[at + 4]
-    scales, blocks, out = job[at + 5], job[at + 6], job[at + 7]
-    for row in pieces(job, rows):
-        for block in range(blocks):
-            address = out + (row * blocks + block) * 4 * BLOCK
-            source = pointer(x + (row * row_stride + block * BLOCK * column_stride) * 4, np.float32)
-            values = pointer(address, np.float32)
-            for i in range(BLOCK):
-                values[i] = 0
-            for i in range(min(BLOCK, width - block * BLOCK)):
-                values[i] = source[i * column_stride]
-            rotate_input(0, (address, scales + block * BLOCK * 2))
+TRELLIS, BLOCKS, COLUMNS, STRIDE, WORDS, MUL1, DECODER, SLAB = range(ARGUMENTS, ARGUMENTS + 8)
+_USUAL_ROWS, _ROWS_AT_4_BITS = (tuple(at.paired_rows(words)) for words in (0, 32))
 
 
-def _finish(job: Any) -> None:
-    """Rotate and scale rows of sums, and cut them to their true width."""
-    at = ARGUMENTS
-    sums, rows, padded, scales, out, width = job[at], job[at + 1], job[at + 2], job[at + 3], job[at + 4], job[at + 5]
-    for row in pieces(job, rows):
-        for first in range(0, width, BLOCK):
-            address = sums + (row * padded + first) * 4
-            rotate_output(0, (address, scales + first * 2))
-            values, target = pointer(address, np.float32), pointer(out + (row * width + first) * 4, np.float32)
-            for i in range(min(BLOCK, width - first)):
-                target[i] = values[i]
+@emitter
+def _store_pair(code: Code, _: int, pairs: Value, mul1: Value, first: Value, second: Value) -> None:
+    """Write the values of two decoded rows of a tile as fp32, before their rounding to fp16."""
+    order = [half + at.LANE_COLUMNS.index(column) for half in (0, 8) for column in range(8)]
+    both = code.load(pairs, vector(I32, 16)).shuffle(order)
+    for row, upper in (first, both << 16), (second, both):
+        whole = upper.shift_signed(16).to_float()
+        code.store(row, mul1.if_below(1, whole * at.HALVES_UNIT, whole.multiply_add(MUL1_SLOPE, MUL1_OFFSET)))
 
 
 @cache
-def _edge_kernels() -> tuple[Kernel, Kernel]:
-    return Kernel(_prepare), Kernel(_finish)
+def _slab_kernel() -> Kernel:
+    def decode_slab(job: Any) -> None:
+        memory = np.zeros(at.DECODER_FIELDS + at.DECODED_BYTES // 8, np.int64)
+        decoding, row_bytes = integer(memory.ctypes.data), 64 * job[COLUMNS]
+        memory[at.STRIDE], memory[at.DECODED] = job[STRIDE], decoding + 8 * at.DECODER_FIELDS
+        rows = _ROWS_AT_4_BITS if job[WORDS] == 32 else _USUAL_ROWS
+        for piece in pieces(job, job[BLOCKS] * job[COLUMNS] // 8):
+            block, panel = divmod(piece, job[COLUMNS] // 8)
+            for column in range(8 * panel, 8 * panel + 8):
+                memory[at.TILES] = memory[at.AHEAD] = job[TRELLIS] + 8 * block * job[STRIDE] + 4 * job[WORDS] * column
+                call(job[DECODER], decoding)
+                for pair in range(BLOCK // 2):
+                    tile = job[SLAB] + (block * BLOCK + pair // 8 * 16) * row_bytes + 64 * column
+                    first, second = tile + rows[2 * pair % 16] * row_bytes, tile + rows[2 * pair % 16 + 1] * row_bytes
+                    _store_pair(0, (memory[at.DECODED] + pair * at.PAIR_BYTES, job[MUL1], first, second))
 
-
-@cache
-def _decode_kernel(codebook: str, words: int) -> Kernel:
-    variant, tile_bytes = variant_of(codebook, words), 4 * words
-
-    def decode(job: Any) -> None:
-        at = ARGUMENTS
-        trellis, strips, columns, stride, out = job[at], job[at + 1], job[at + 2], job[at + 3], job[at + 4]
-        for strip in pieces(job, strips):
-            for column in range(columns):
-                tile = trellis + strip * stride + column * tile_bytes
-                decode_tile(variant, (tile, out + (strip * 16 * columns + column) * 64, columns * 64))
-
-    return Kernel(decode, variant)
+    return Kernel(decode_slab)
 
 
 def _slabs(trellis: torch.Tensor, codebook: str) -> Iterator[tuple[slice, torch.Tensor]]:
@@ -73,8 +64,9 @@ def _slabs(trellis: torch.Tensor, codebook: str) -> Iterator[tuple[slice, torch.
     scratch = trellis.new_empty(strips * step * 256, dtype=torch.float32)
     for first in range(0, columns, step):
         count = min(step, columns - first)
-        _decode_kernel(codebook, halves // 2).run(
-            *(trellis.data_ptr() + first * halves * 2, strips, count, columns * halves * 2, scratch.data_ptr()),
+        _slab_kernel().run(
+            *(trellis.data_ptr() + first * halves * 2, strips // 8, count, columns * halves * 2, halves // 2),
+            *(codebook == "mul1", at.decoder(codebook, halves // 2).address, scratch.data_ptr()),
             microseconds=2 * strips * count * 256 / WEIGHTS_PER_MICROSECOND,
         )
         yield slice(16 * first, 16 * (first + count)), scratch[: strips * count * 256].view(16 * strips, 16 * count)
@@ -91,21 +83,13 @@ def linear(
 ) -> torch.Tensor:
     """x [rows, in_features] times the layer's weights, as [rows, out_features] in x's dtype."""
     trellis, suh, svh = trellis.contiguous(), suh.contiguous(), svh.contiguous()
-    if len(x) <= FEW_ROWS[codebook]:
+    if len(x) <= MOST_ROWS:
         matrix = Matrix(trellis, suh, svh, None if bias is None else bias.contiguous(), out_features)
         return Product([matrix], codebook)(x.contiguous())
-
-    prepare, finish = _edge_kernels()
-    dtype, x = x.dtype, x.float()
-    (rows, in_features), k, n = x.shape, len(suh), len(svh)
-    rotating = rows * max(k, n) / 1000
-    rotated, scratch = x.new_empty((rows, k)), x.new_empty((rows, n))
-    source = x.data_ptr(), rows, in_features, *x.stride()
-    prepare.run(*source, suh.data_ptr(), k // BLOCK, rotated.data_ptr(), microseconds=rotating)
-    for part, slab in _slabs(trellis, codebook):
-        torch.mm(rotated, slab, out=scratch[:, part])  # With `out`, autocast leaves it in fp32.
-    y = scratch if scratch.shape == (rows, out_features) else x.new_empty((rows, out_features))
-    finish.run(scratch.data_ptr(), rows, n, svh.data_ptr(), y.data_ptr(), out_features, microseconds=rotating)
-    if bias is not None:
-        y += bias[:out_features]
-    return y if dtype == torch.float32 else y.to(dtype)
+    with torch.autocast("cpu", enabled=False):
+        rotated = rotate(functional.pad(x.float(), (0, len(suh) - x.shape[1])) * suh)
+        sums = rotated.new_empty(len(x), len(svh))
+        for part, slab in _slabs(trellis, codebook):
+            torch.mm(rotated, slab, out=sums[:, part])
+        y = rotate(sums).mul_(svh)
+    return (y if bias is None else y.add_(bias))[:, :out_features].to(x.dtype).contiguous()

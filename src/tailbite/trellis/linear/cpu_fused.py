@@ -1,216 +1,195 @@
-"""The packed product of few rows on a CPU, with what `linear_cuda.fused` takes in, as one call of one kernel."""
+"""The packed product on a CPU, with what `linear_cuda.fused` takes in, as two kernels."""
 
-import math
 from array import array
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from tailbite.rowwise.reference import ACTIVATIONS, Activation, Norm
-from tailbite.runtime.cpu import ARGUMENTS, PIECES, Kernel, claim, integer, pointer, subroutine
+from tailbite.runtime.cpu import PIECES, Kernel, call, claim, integer, pointer, subroutine
 from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear import cpu_job as at
+from tailbite.trellis.linear.cpu_decoding import (
+    AHEAD,
+    DECODED,
+    DECODED_BYTES,
+    DECODER_FIELDS,
+    SHIFT,
+    STRIDE,
+    TILES,
+    decoder,
+)
+from tailbite.trellis.linear.cpu_inputs import inputs_kernel
+from tailbite.trellis.linear.cpu_job import count_groups, first_input, group_of, matrix_of
 from tailbite.trellis.linear.cpu_tiles import (
+    DROPPED_BITS,
     INPUT_BYTES,
+    ROWS_AT_ONCE,
     add_halves,
-    count_arrival,
-    gate_block,
-    multiply_block,
-    rotate_input,
+    multiply_rows,
     rotate_output,
-    round_input,
-    variant_of,
 )
 from tailbite.trellis.linear.cuda import Matrix
-from tailbite.trellis.linear.plan import ACTIVATED, NORMED, input_kind
+from tailbite.trellis.linear.plan import input_kind
 
-# The packed product decodes the weights once for each row, so beyond this many rows a slab and a matmul are quicker.
-FEW_ROWS = {"3inst": 2, "mcg": 2, "mul1": 4}
-WEIGHTS_PER_MICROSECOND = 10_000  # On one core, roughly.
-_PIECE_TILES = 4  # The width of one thread's piece of a product. It divides the 8 tiles of a panel.
-_PANEL_PIECES = 8 // _PIECE_TILES
-_GELU, _RELU2 = (list(ACTIVATIONS).index(name) for name in ("gelu_tanh", "relu2"))
-
-# The numbers of a job; of the product that it names; and of each matrix, which follow the product's.
-PRODUCT, X, X_STRIDE, ROWS, WIDTH, RESIDUAL, Y = range(ARGUMENTS, ARGUMENTS + 7)
-BLOCKS, ALL_PIECES, Y_WIDTH, INPUT, WEIGHT, CONSTANTS, SUMS, ARRIVALS, MATRICES = range(9)
-TRELLIS, SUH, SVH, BIAS, COLUMNS, OUT_FEATURES, FIRST_OUTPUT, FIRST_PIECE, END_PIECE, MATRIX_FIELDS = range(10)
+# On one core, roughly.
+WEIGHTS_PER_MICROSECOND = 12_000
+_INPUTS_PER_MICROSECOND = 1000
 
 
 @subroutine
-def _activate(settings: Any, source: int, width: int, to: int) -> None:
-    """`settings` are the fields of an Activation. The row's first input lies at `to` already, padded with zeros."""
-    function, gated, late = int(settings[0]), settings[1] != 0, settings[3] != 0
-    limit, sharpness, lift = np.float32(settings[2] or np.inf), np.float32(settings[4]), np.float32(settings[5])
-    before, after = (np.float32(np.inf), limit) if late else (limit, np.float32(np.inf))
-    values, ups = pointer(to, np.float32), pointer(source + 4 * width, np.float32)
-    for i in range(width):  # Comparisons keep a NaN, which min and max might drop.
-        values[i] = (before if values[i] > before else values[i]) * sharpness
-    if function == _RELU2:
-        for i in range(width):
-            values[i] = np.float32(0) if values[i] < 0 else values[i] * values[i]
-    else:
-        for start in range(0, width, BLOCK):
-            gate_block(0, (to + 4 * start, function == _GELU))
-    bluntness = np.float32(1) / sharpness
-    for i in range(width):
-        value = values[i] * bluntness
-        values[i] = after if value > after else value
-    for i in range(width if gated else 0):
-        values[i] *= (limit if ups[i] > limit else -limit if ups[i] < -limit else ups[i]) + lift
+def _find(job: Any, piece: int) -> tuple[Any, int, int, int, int]:
+    """A piece is one panel for one group: its group, matrix, panel in that, first tile, and the bytes of a strip."""
+    product = pointer(job[at.PRODUCT], np.int64)
+    group, panel, number = group_of(job, piece // product[at.PANELS]), piece % product[at.PANELS], product[at.COUNT] - 1
+    while panel < matrix_of(job, number)[at.FIRST_PANEL]:
+        number -= 1
+    matrix = matrix_of(job, number)
+    panel, stride = panel - matrix[at.FIRST_PANEL], 4 * matrix[at.WORDS] * matrix[at.COLUMNS]
+    tiles = matrix[at.TRELLIS] + group[at.EXPERT] * 8 * product[at.BLOCKS] * stride + panel * 32 * matrix[at.WORDS]
+    return group, number, panel, tiles, stride
 
 
 @subroutine
-def take_input(job: Any, product: Any, row: int, to: int) -> None:
-    """One row, normed or activated, and padded with zeros."""
-    width, size, kind = job[WIDTH], product[BLOCKS] * BLOCK, product[INPUT]
-    x, values = pointer(job[X] + 4 * row * job[X_STRIDE], np.float32), pointer(to, np.float32)
-    for i in range(width):
-        values[i] = x[i]
-    for i in range(width, size):
-        values[i] = 0
-    if kind == NORMED:
-        constants, weight, squares = pointer(product[CONSTANTS], np.float64), pointer(product[WEIGHT], np.float32), 0.0
-        for i in range(width):
-            squares += x[i] * x[i]
-        scale, offset = np.float32(1 / math.sqrt(squares / width + constants[0])), np.float32(constants[1])
-        for i in range(width):
-            values[i] *= scale * (weight[i] + offset)
-    elif kind == ACTIVATED:
-        _activate(pointer(product[CONSTANTS], np.float64), job[X] + 4 * row * job[X_STRIDE], width, to)
-
-
-@subroutine
-def _rotate_inputs(job: Any, blocks: int, suh: int, taken: int, to: int, integers: bool) -> None:
-    for block in range(job[ROWS] * blocks):
-        address = to + block * INPUT_BYTES
-        source, values = pointer(taken + 4 * BLOCK * block, np.float32), pointer(address, np.float32)
-        for i in range(BLOCK):
-            values[i] = source[i]
-        rotate_input(0, (address, suh + block % blocks * BLOCK * 2))
-        if integers:
-            round_input(0, (address,))
-
-
-@subroutine
-def _write_panel(job: Any, product: Any, matrix: Any, panel: int) -> None:
-    first = panel * BLOCK - matrix[FIRST_PIECE] * 16 * _PIECE_TILES
-    for row in range(job[ROWS]):
-        address = product[SUMS] + (row * product[ALL_PIECES] // _PANEL_PIECES + panel) * 4 * BLOCK
-        rotate_output(0, (address, matrix[SVH] + first * 2))
-        if matrix[BIAS]:
-            add_halves(0, (address, matrix[BIAS] + first * 2))
-        at, count = (
-            4 * (row * product[Y_WIDTH] + matrix[FIRST_OUTPUT] + first),
-            min(BLOCK, matrix[OUT_FEATURES] - first),
+def _write_panel(job: Any, group: Any, matrix: Any, panel: int, sums: int) -> None:
+    first, y_width = panel * BLOCK, pointer(job[at.PRODUCT], np.int64)[at.Y_WIDTH]
+    halves, count = (
+        2 * (group[at.EXPERT] * 16 * matrix[at.COLUMNS] + first),
+        min(BLOCK, matrix[at.OUT_FEATURES] - first),
+    )
+    for row in range(group[at.FIRST_ROW], group[at.END_ROW]):
+        address, place = (
+            sums + 4 * BLOCK * (row - group[at.FIRST_ROW]),
+            4 * (row * y_width + matrix[at.FIRST_OUTPUT] + first),
         )
-        values, y = pointer(address, np.float32), pointer(job[Y] + at, np.float32)
-        for i in range(count if job[RESIDUAL] else 0):
-            values[i] += pointer(job[RESIDUAL] + at, np.float32)[i]
+        rotate_output(0, (address, matrix[at.SVH] + halves))
+        if matrix[at.BIAS]:
+            add_halves(0, (address, matrix[at.BIAS] + halves))
+        values, y = pointer(address, np.float32), pointer(job[at.Y] + place, np.float32)
+        residual = pointer(job[at.RESIDUAL] + place, np.float32)
+        for i in range(count if job[at.RESIDUAL] else 0):
+            values[i] += residual[i]
         for i in range(count):
             y[i] = values[i]
 
 
-@subroutine
-def _matrix_of(job: Any, piece: int) -> int:
-    address = job[PRODUCT] + 8 * MATRICES
-    while piece >= pointer(address, np.int64)[END_PIECE]:
-        address += 8 * MATRIX_FIELDS
-    return address
-
-
 @cache
-def _kernel(codebook: str, words: int) -> Kernel:
-    variant, tile_bytes, integers = variant_of(codebook, words), 4 * words, codebook == "mul1"
-
-    def product(job: Any) -> None:
-        """Each thread rotates the inputs for itself, and whichever completes a panel writes it: none ever waits."""
-        fields, rows = pointer(job[PRODUCT], np.int64), job[ROWS]
-        blocks, count = fields[BLOCKS], fields[ALL_PIECES]
-        piece, rotated_for = claim(job, PIECES), 0
-        memory = np.empty(rows * blocks * (4 * BLOCK + INPUT_BYTES) + 64, np.uint8)
-        taken = integer(memory.ctypes.data) + 63 & -64
-        inputs = taken + rows * blocks * 4 * BLOCK
-        for row in range(rows if piece < count else 0):
-            take_input(job, fields, row, taken + row * blocks * 4 * BLOCK)
+def _kernel() -> Kernel:
+    def multiply(job: Any) -> None:
+        """Eight tiles at a time are decoded into the first cache, and there meet all rows of the group."""
+        product = pointer(job[at.PRODUCT], np.int64)
+        blocks, count = product[at.BLOCKS], product[at.PANELS] * count_groups(job)
+        memory = np.empty(
+            64 + DECODED_BYTES + 4 * BLOCK * min(job[at.ROWS], at.GROUP_ROWS) + 8 * DECODER_FIELDS, np.uint8
+        )
+        decoding = integer(memory.ctypes.data)
+        decoded = decoding + 8 * DECODER_FIELDS + 63 & -64
+        sums, order = decoded + DECODED_BYTES, pointer(decoding, np.int64)
+        order[DECODED], order[SHIFT] = decoded, DROPPED_BITS
+        piece = claim(job, PIECES)
         while piece < count:
-            address = _matrix_of(job, piece)
-            matrix = pointer(address, np.int64)
-            if address != rotated_for:
-                _rotate_inputs(job, blocks, matrix[SUH], taken, inputs, integers)
-                rotated_for = address
-            stride = matrix[COLUMNS] * tile_bytes
-            first = matrix[TRELLIS] + (piece - matrix[FIRST_PIECE]) * _PIECE_TILES * tile_bytes
-            following, ahead = count, 8 * stride
-            for row in range(rows):
-                totals = pointer(fields[SUMS] + (row * count + piece) * _PIECE_TILES * 64, np.float32)
-                for i in range(16 * _PIECE_TILES):
-                    totals[i] = 0
+            group, number, panel, tiles, stride = _find(job, piece)
+            matrix, rows = matrix_of(job, number), group[at.END_ROW] - group[at.FIRST_ROW]
+            for i in range(rows * BLOCK):
+                pointer(sums, np.float32)[i] = 0
+            order[STRIDE] = ahead_stride = stride
             for block in range(blocks):
+                inputs, ahead = (
+                    job[at.INPUTS] + first_input(job, number, group, block) * INPUT_BYTES,
+                    tiles + 8 * stride,
+                )
                 if block == blocks - 1:  # The next piece is claimed early, so that its first tiles can be fetched.
-                    following = claim(job, PIECES)
-                    ahead = (following - piece) * _PIECE_TILES * tile_bytes - 8 * block * stride
-                for column in range(_PIECE_TILES):
-                    tiles = first + 8 * block * stride + column * tile_bytes
-                    for row in range(rows):
-                        x = inputs + (row * blocks + block) * INPUT_BYTES
-                        sums = fields[SUMS] + ((row * count + piece) * _PIECE_TILES + column) * 64
-                        multiply_block(variant, (tiles, stride, ahead, x, sums))
-            panel = piece // _PANEL_PIECES
-            if count_arrival(0, (fields[ARRIVALS] + 8 * panel,)) % _PANEL_PIECES == 0:
-                _write_panel(job, fields, matrix, panel)
-            piece = following
+                    piece = claim(job, PIECES)
+                    ahead, ahead_stride = _find(job, min(piece, count - 1))[3:]
+                for column in range(8):
+                    order[TILES], order[AHEAD] = tiles + 4 * matrix[at.WORDS] * column, ahead + column * ahead_stride
+                    call(matrix[at.DECODER], decoding)
+                    row = integer(0)
+                    while row < rows:
+                        operands = decoded, inputs + row * INPUT_BYTES, sums + 4 * (row * BLOCK + 16 * column)
+                        if rows - row >= ROWS_AT_ONCE:
+                            multiply_rows(ROWS_AT_ONCE, operands)
+                            row += ROWS_AT_ONCE
+                        elif rows - row >= 2:
+                            multiply_rows(2, operands)
+                            row += 2
+                        else:
+                            multiply_rows(1, operands)
+                            row += 1
+                tiles = ahead
+            _write_panel(job, group, matrix, panel, sums)
         memory[0] = 0  # Its last use: numba would free it while its addresses were held.
 
-    return Kernel(product, variant)
+    return Kernel(multiply)
+
+
+@lru_cache(maxsize=256)
+def _even_groups(rows: int) -> "array[int]":
+    count = -(-rows // at.GROUP_ROWS)
+    ends = [-(-number * rows // count // ROWS_AT_ONCE) * ROWS_AT_ONCE for number in range(count)]
+    return array("q", (count, *(field for first, end in pairwise([*ends, rows]) for field in (0, first, end))))
 
 
 class Product:
-    """Contiguous matrices of one format, ready to multiply up to FEW_ROWS rows. It serves one caller at a time."""
+    """Contiguous matrices on one input, in one codebook or each in its own. Each may be a stack of experts."""
 
     def __init__(
         self,
         matrices: Sequence[Matrix],
-        codebook: str,
+        codebook: str | Sequence[str],
         *,
         norm: Norm | None = None,
         gate: str | Activation | None = None,
     ) -> None:
-        strips, _, halves = matrices[0].trellis.shape
-        fields: list[int] = []
-        pieces = width = 0
-        for trellis, suh, svh, bias, out_features in matrices:
-            fields += trellis.data_ptr(), suh.data_ptr(), svh.data_ptr(), 0 if bias is None else bias.data_ptr()
-            end = pieces + trellis.shape[1] // _PIECE_TILES
-            fields += trellis.shape[1], out_features, width, pieces, end
-            pieces, width = end, width + out_features
+        codebooks = [codebook] * len(matrices) if isinstance(codebook, str) else codebook
+        blocks, fields, panels, width = matrices[0].trellis.shape[-3] // 8, array("q"), 0, 0
+        for (trellis, suh, svh, bias, out_features), own in zip(matrices, codebooks, strict=True):
+            columns, words = trellis.shape[-2], trellis.shape[-1] // 2
+            fields.extend((trellis.data_ptr(), suh.data_ptr(), svh.data_ptr(), 0 if bias is None else bias.data_ptr()))
+            fields.extend((columns, out_features, width, panels, words, own != "mul1", decoder(own, words).address))
+            panels, width = panels + columns // 8, width + out_features
         weight, constants = (norm.weight.float(), array("d", norm[1:])) if norm else (None, array("d"))
         if activation := Activation.of(gate) if gate else None:
             constants = array("d", (list(ACTIVATIONS).index(activation.name), *activation[1:]))
-        sums = np.empty((FEW_ROWS[codebook], pieces * 16 * _PIECE_TILES), np.float32)
-        arrivals = array("q", bytes(8 * pieces // _PANEL_PIECES))  # They count on from call to call.
         numbers = array("q", (
-            strips // 8, pieces, width, input_kind(gate or ("norm" if norm else "bare")),
-            0 if weight is None else weight.data_ptr(), constants.buffer_info()[0], sums.ctypes.data,
-            arrivals.buffer_info()[0], *fields,
+            blocks, panels, width, input_kind(gate or ("norm" if norm else "bare")),
+            0 if weight is None else weight.data_ptr(), constants.buffer_info()[0], len(matrices), *fields,
         ))  # fmt: skip
-        self._held = matrices, weight, constants, sums, arrivals, numbers
+        self._held = matrices, weight, constants, numbers
         self._address, self._width = numbers.buffer_info()[0], width
-        self._inputs = activation.inputs if activation else 1
-        self._row_microseconds = strips * pieces * _PIECE_TILES * 256 / WEIGHTS_PER_MICROSECOND
-        self._kernel = _kernel(codebook, halves // 2)
+        self._inputs, self._row_blocks = activation.inputs if activation else 1, len(matrices) * blocks
+        self._row_microseconds = blocks * panels * BLOCK * BLOCK / WEIGHTS_PER_MICROSECOND
+        self._prepare, self._multiply = inputs_kernel(), _kernel()
 
     def __call__(self, x: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-        """x is [rows, in_features], or twice as wide for a gate, with a dense last axis. `residual` is contiguous."""
+        """x is [rows, in_features], or twice as wide for a gate, with a dense last axis."""
         if x.dtype != torch.float32:
             return self(x.float(), None if residual is None else residual.float()).to(x.dtype)
-        y = x.new_empty((x.shape[0], self._width))
-        self._kernel.run(*self.job(x, residual, y), microseconds=x.shape[0] * self._row_microseconds)
-        return y
+        groups = _even_groups(x.shape[0])
+        return self._run(
+            x, None if residual is None else residual.contiguous(), x.shape[0], groups.buffer_info()[0], 0, groups
+        )
+
+    def grouped(self, x: torch.Tensor, groups: torch.Tensor, sources: torch.Tensor | None = None) -> torch.Tensor:
+        """For fp32 rows x, or x[sources], that meet the experts of their groups. Rows in no group are left unset."""
+        rows, address = (x.shape[0], 0) if sources is None else (sources.shape[0], sources.data_ptr())
+        return self._run(x, None, rows, groups.data_ptr(), address, None)
 
     def job(self, x: torch.Tensor, residual: torch.Tensor | None, y: torch.Tensor) -> tuple[int, ...]:
         """The numbers from PRODUCT to Y."""
-        (rows, width), added = x.shape, 0 if residual is None else residual.data_ptr()
-        return self._address, x.data_ptr(), x.stride(0), rows, width // self._inputs, added, y.data_ptr()
+        width, added = x.shape[1] // self._inputs, 0 if residual is None else residual.data_ptr()
+        return self._address, x.data_ptr(), x.stride(0), y.shape[0], width, added, y.data_ptr()
+
+    def _run(
+        self, x: torch.Tensor, residual: torch.Tensor | None, rows: int, groups: int, sources: int, hold: object
+    ) -> torch.Tensor:
+        y, inputs = x.new_empty((rows, self._width)), x.new_empty(rows * self._row_blocks * INPUT_BYTES // 4)
+        job = *self.job(x, residual, y), inputs.data_ptr(), groups, sources
+        shared = (rows - 1) * self._row_blocks * BLOCK / _INPUTS_PER_MICROSECOND  # A row is one thread's work.
+        self._prepare.run(*job, microseconds=shared, hold=(self, hold))
+        self._multiply.run(*job, microseconds=rows * self._row_microseconds)
+        return y

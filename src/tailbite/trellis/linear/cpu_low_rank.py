@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
-from tailbite.runtime.cpu import Kernel, integer, pieces, pointer
+from tailbite.runtime.cpu import Kernel, integer, pieces, pointer, vectorised
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.cpu_fused import BLOCKS, PRODUCT, ROWS, WIDTH, Y_WIDTH, Product, Y, take_input
+from tailbite.trellis.linear.cpu_fused import Product
+from tailbite.trellis.linear.cpu_inputs import take_input
+from tailbite.trellis.linear.cpu_job import BLOCKS, PRODUCT, ROWS, WIDTH, Y_WIDTH, Y
 from tailbite.trellis.linear.low_rank import RANK_MULTIPLE, Update
 
+MOST_ROWS = 16  # Beyond this, torch multiplies by the updates more quickly.
 _WEIGHTS_PER_MICROSECOND = 2500  # On one core, roughly.
 _PIECE_COLUMNS = 512
 
@@ -22,13 +24,8 @@ INNER, ALL_RANKS, DOWNS, COUNT, TABLE = range(Y + 1, Y + 6)
 # The numbers in TABLE for each piece of the outputs.
 UP, UP_STRIDE, FIRST_RANK, RANKS, FIRST_COLUMN, COLUMNS, PIECE_FIELDS = range(7)
 
-# Sums are taken in whichever order suits the processor's vectors, which is the same on every run.
-_vectorised = numba.njit(
-    error_model="numpy", fastmath={"reassoc", "contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True
-)
 
-
-@_vectorised
+@vectorised
 def _four_dots(row: int, weights: int, width: int, to: int) -> None:
     x, down, sums = pointer(row, np.float32), pointer(weights, np.float32), pointer(to, np.float32)
     a = b = c = d = np.float32(0)
@@ -40,7 +37,7 @@ def _four_dots(row: int, weights: int, width: int, to: int) -> None:
     sums[0], sums[1], sums[2], sums[3] = a, b, c, d
 
 
-@_vectorised
+@vectorised
 def _add_four_rows(factors: int, weights: int, stride: int, width: int, to: int) -> None:
     four, up, y = pointer(factors, np.float32), pointer(weights, np.float32), pointer(to, np.float32)
     a, b, c, d = four[0], four[1], four[2], four[3]

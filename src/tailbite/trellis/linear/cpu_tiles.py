@@ -1,136 +1,47 @@
-"""Vector code for the linear operator on a CPU: reading tiles, and the rotation.
+"""Vector code for the linear operator on a CPU: the rotation, the rounding of inputs, and their product with tiles.
 
-Positions 32c to 32c + 31 of a ring fill columns c and c + 8 of its tile. So with one lane for each c, all eight lanes
-find their states at the same shifts and meet the same input row.
+Weights and inputs are 16-bit integers, and each block of 128 inputs has a scale of its own. A block's sums are exact,
+so a row's result has the same bits whichever rows come with it.
 """
 
 import math
-from collections.abc import Iterator
+from typing import Any
 
-from tailbite.runtime.simd import F32, I32, I64, Code, Value, Variable, concatenate, emitter, vector
-from tailbite.trellis.format.codebooks import CODEBOOKS, INCREMENT, MUL1_OFFSET, MUL1_SLOPE, MULTIPLIER
+from tailbite.runtime.simd import F32, I16, I32, Code, Value, Variable, emitter, vector, vector_bits
+from tailbite.trellis.format.codebooks import MUL1_OFFSET, MUL1_SLOPE
 from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear.cpu_decoding import HALVES_UNIT, LANE_COLUMNS, PAIR_BYTES, PAIRS, paired_rows
 
 _WORDS, _FLOATS = vector(I32, 8), vector(F32, 8)
 
-# A mul1 value is (byte sum - _MIDDLE) * MUL1_SLOPE + _OFFSET, before it is rounded to fp16.
-_MIDDLE = 510
-_OFFSET = _MIDDLE * MUL1_SLOPE + MUL1_OFFSET
+# A block of inputs as `multiply_rows` reads it: 128 integers, the factor of their sums, and what those start from.
+INPUT_BYTES = 2 * BLOCK + 16
+_FACTOR, _START = 2 * BLOCK, 2 * BLOCK + 4
 
-# A rotated block of inputs, as `multiply_block` reads it: 128 values of 32 bits, then for mul1, whose values are
-# integers, three numbers that undo the change: a factor, an integer to add before it and a float to add after it.
-INPUT_BYTES = 4 * BLOCK + 32
-_FACTOR, _BEFORE, _AFTER = (4 * BLOCK + 4 * i for i in range(3))
+# mul1 needs no care, since 128 * 511 * 32767 < 2^31. The other codebooks' integers lose their last bits, and the
+# magnitudes of a block of inputs may add up to only so much. Each costs half of what a rounding to fp16 does.
+DROPPED_BITS = 2
+_MOST_MEAN = 2 ** (16 + DROPPED_BITS) / BLOCK
+_MEAN_DROPPED = 0.25
 
-
-def variant_of(codebook: str, words: int) -> int:
-    """The compile-time number for a codebook and a tile of `words` 32-bit words (8 for each bit of the rate)."""
-    return words * len(CODEBOOKS) + CODEBOOKS.index(codebook)
-
-
-def _describe(variant: int) -> tuple[str, int]:
-    words, index = divmod(variant, len(CODEBOOKS))
-    return CODEBOOKS[index], words
-
-
-def _interleaved(a: Value, b: Value, run: int) -> tuple[Value, Value]:
-    """Runs from each in turn, with no lane leaving its half of the vector: one cheap instruction for each result."""
-    order = [
-        half + source + start + i
-        for half in (0, 4)
-        for start in range(0, 2, run)
-        for source in (0, 8)
-        for i in range(run)
-    ]
-    return a.shuffle(order, b), a.shuffle([lane + 2 for lane in order], b)
-
-
-def _transposed(code: Code, first: Value, stride: int) -> list[Value]:
-    """Vector i holds word i of eight runs of four words, which lie `stride` bytes apart."""
-    runs = [code.load(first + stride * lane, vector(I32, 4)) for lane in range(8)]
-    a, b, c, d = (concatenate([runs[lane], runs[lane + 4]]) for lane in range(4))
-    pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
-    return [each for low, high in pairs for each in _interleaved(low, high, 2)]
-
-
-def _products(code: Code, variant: int, tile: Value) -> Iterator[tuple[int, int, Value]]:
-    """Yield (row, half, states times the codebook's multiplier), for columns 8 * half to 8 * half + 7."""
-    codebook, words = _describe(variant)
-    ring = code.load(tile, vector(I32, words))
-    starts = [4 * words * lane for lane in range(8)]  # In bits. At a half rate, every second lane starts mid-word.
-    # A long ring is transposed by hand: LLVM's shuffles across whole vectors would be a quarter of the work.
-    own: dict[int, Value] = {}
-    if words >= 32 and words % 8 == 0:
-        for first in words // 8 - 4, 0:
-            own |= enumerate(_transposed(code, tile + 4 * first, words // 2), first)
-        own[-1] = own[words // 8 - 1].shuffle([7, *range(7)])
-
-    def whole_words(index: int) -> Value:
-        return own.get(index) or ring.shuffle([(start // 32 + index) % words for start in starts])
-
-    def lane_words(index: int) -> Value:
-        if words % 8 == 0:
-            return whole_words(index)
-        return whole_words(index).funnel(whole_words(index + 1), [start % 32 for start in starts])
-
-    for position in range(32):
-        end = (position + 1) * words // 8
-        index, used = divmod(end - 1, 32)
-        if used >= 15:
-            state = lane_words(index) >> 31 - used
-        else:
-            state = lane_words(index - 1).funnel(lane_words(index), 16) >> 15 - used
-        row = (position & 1) + 8 * (position >> 1 & 1) + 2 * (position >> 3)
-        yield row, position >> 2 & 1, (state & 0xFFFF) * MULTIPLIER[codebook] + INCREMENT[codebook]
-
-
-def _values(code: Code, codebook: str, product: Value) -> Value:
-    """The codebook's values before their rounding to fp16. This much is exact in fp32."""
-    if codebook == "mul1":
-        sums = code.weighted_byte_sums(product, code.constant(I32, 0x10001))
-        return sums.to_float().multiply_add(MUL1_SLOPE, MUL1_OFFSET)
-    # The format's mask 0x8FFF and pattern 0x3B60, moved to where fp32 keeps those bits, with the exponent rebiased.
-    upper, lower = ((half.shift_signed(3) & 0x81FFE000 ^ 0x3F6C0000).view(F32) for half in (product, product << 16))
-    return upper + lower
+ROWS_AT_ONCE = 8 if vector_bits() == 512 else 4  # Their sums take a quarter or a half of the registers.
 
 
 @emitter
-def decode_tile(code: Code, variant: int, tile: Value, out: Value, row_bytes: Value) -> None:
-    """Write a tile's 16 x 16 fp16 values as fp32."""
-    for row, half, product in _products(code, variant, tile):
-        exact = _values(code, _describe(variant)[0], product).view(I32)
-        # To nearest, ties to even. The few values that are subnormal in fp16 have no bits to lose.
-        code.store(out + row_bytes * row + 32 * half, exact + 0xFFF + (exact >> 13 & 1) & 0xFFFFE000)
-
-
-@emitter
-def multiply_block(
-    code: Code, variant: int, tiles: Value, stride: Value, ahead: Value, inputs: Value, sums: Value
-) -> None:
-    """Add to 16 `sums` the product of a block of inputs and 8 tiles, `stride` bytes apart.
-
-    The tiles `ahead` bytes further on are fetched meanwhile.
-    """
-    codebook, words = _describe(variant)
-    integers = codebook == "mul1"
-    totals = [Variable(code.constant(_WORDS if integers else _FLOATS, 0)) for _ in range(2)]
-    with code.loop(BLOCK // 16) as index:
-        tile = tiles + index * stride
-        for line in range(0, 4 * words, 64):
-            code.prefetch(tile + ahead + line)
-        for row, half, product in _products(code, variant, tile):
-            x, total = inputs + index * 64 + 4 * row, totals[half]
-            if integers:
-                total.value = total.value + code.weighted_byte_sums(product, code.load(x, I32))
-            else:
-                total.value = _values(code, codebook, product).multiply_add(code.load(x, F32).splat(8), total.value)
-    for half, total in enumerate(totals):
-        result = total.value
-        if integers:
-            # The total may have wrapped, but once centred it fits: 128 * 510 * 32767 < 2^31.
-            centred = (result + code.load(inputs + _BEFORE, I32).splat(8)).to_float()
-            result = centred.multiply_add(*(code.load(inputs + at, F32).splat(8) for at in (_FACTOR, _AFTER)))
-        code.store(sums + 32 * half, code.load(sums + 32 * half, _FLOATS) + result)
+def multiply_rows(code: Code, rows: int, weights: Value, inputs: Value, sums: Value) -> None:
+    """Add the products of blocks of inputs and 128 x 16 decoded weights to 16 `sums` in each row of 128."""
+    blocks = [inputs + row * INPUT_BYTES for row in range(rows)]
+    totals = [Variable(code.load(block + _START, I32).splat(16)) for block in blocks]
+    steps = 2 if rows > 2 else 8
+    with code.loop(2 * BLOCK, 4 * steps) as at:
+        for step in range(steps):
+            pairs = code.load(weights + at * (PAIR_BYTES // 4) + step * PAIR_BYTES, PAIRS)
+            for block, total in zip(blocks, totals, strict=True):
+                x = code.load(block + at + 4 * step, I32).splat(16).reshape(PAIRS)
+                total.value = total.value + code.pair_products(pairs, x)
+    for row, (block, total) in enumerate(zip(blocks, totals, strict=True)):
+        at, factor = sums + 4 * BLOCK * row, code.load(block + _FACTOR, F32).splat(16)
+        code.store(at, total.value.to_float().multiply_add(factor, code.load(at, factor.kind)))
 
 
 def _rotate(parts: list[Value]) -> list[Value]:
@@ -144,39 +55,54 @@ def _rotate(parts: list[Value]) -> list[Value]:
 
 
 @emitter
-def rotate_input(code: Code, _: int, block: Value, scales: Value) -> None:
-    """Multiply 128 floats by their fp16 scales and rotate them, in place."""
+def rotate_input(code: Code, _: int, block: Value, scales: Value, to: Value) -> None:
+    """Multiply 128 floats by their fp16 scales and rotate them."""
     parts = [code.load(block + 32 * i, _FLOATS) * code.load_halves(scales + 16 * i, 8) for i in range(16)]
     for i, part in enumerate(_rotate(parts)):
-        code.store(block + 32 * i, part)
+        code.store(to + 32 * i, part)
 
 
 @emitter
 def rotate_output(code: Code, _: int, block: Value, scales: Value) -> None:
-    """Rotate 128 floats and multiply them by their fp16 scales, in place."""
-    for i, part in enumerate(_rotate([code.load(block + 32 * i, _FLOATS) for i in range(16)])):
+    """Put 128 sums in the order of their columns, rotate them and multiply them by their fp16 scales, in place."""
+    order = [LANE_COLUMNS.index(column) for column in range(8)]
+    for i, part in enumerate(_rotate([code.load(block + 32 * i, _FLOATS).shuffle(order) for i in range(16)])):
         code.store(block + 32 * i, part * code.load_halves(scales + 16 * i, 8))
 
 
+def _nearest(x: Value, factor: Value) -> Value:
+    """Of x * factor, below 2^22. Adding 1.5 * 2^23 leaves the nearest integer in the low bits."""
+    return x.multiply_add(factor, 1.5 * 2**23).view(I32) - 0x4B400000
+
+
 @emitter
-def round_input(code: Code, _: int, block: Value) -> None:
-    """Turn a rotated block into 16-bit integers for the mul1 product, in place."""
-    peaks = Variable(code.constant(_WORDS, 0x08000000))  # 2^-111, so that 32767 / peak is finite.
+def round_input(code: Code, _: int, block: Value, halves: Value, words: Value, to: Value) -> None:
+    """Turn a rotated block into integers, for tiles of so many `words` in mul1, or in a codebook of `halves`."""
+
+    def by_codebook(kind: Any, mul1: float, other: float) -> Value:
+        return halves.if_below(1, code.constant(kind, mul1), code.constant(kind, other))
+
+    peaks = Variable(code.constant(_WORDS, 0x0D000000))  # 2^-101, so that the factor is a normal number.
+    means = Variable(code.constant(_FLOATS, 0))
     with code.loop(4 * BLOCK, 32) as at:
-        peaks.value = peaks.value.max(code.load(block + at, _WORDS) & 0x7FFFFFFF)
+        sizes = code.load(block + at, _WORDS) & 0x7FFFFFFF
+        peaks.value, means.value = peaks.value.max(sizes), sizes.view(F32).multiply_add(1 / BLOCK, means.value)
     # As integers, infinity and NaN are the largest of all, so they reach the output through `unit`.
-    peak = peaks.value.reduce("umax").view(F32)
-    unit, gain = peak / 32767.0, (code.constant(F32, 32767.0) / peak).splat(8)
-    totals = Variable(code.constant(_WORDS, 0))
-    with code.loop(4 * BLOCK, 32) as at:
-        # Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-        whole = code.load(block + at, _FLOATS).multiply_add(gain, 1.5 * 2**23).view(I32) - 0x4B400000
+    least = (means.value.sum() * by_codebook(F32, 0, 1 / _MOST_MEAN)).view(I32) & 0x7FFFFFFF
+    unit = (peaks.value.reduce("umax").view(F32) / 32767.0).view(I32).max(least).view(F32)
+    gain, totals = (code.constant(F32, 1) / unit).splat(16), Variable(code.constant(vector(I32, 16), 0))
+    with code.loop(2 * BLOCK, 32) as at:
+        whole = _nearest(code.load(block + at * 2, gain.kind), gain)
         totals.value = totals.value + whole
-        code.store(block + at, whole << 16 | whole & 0xFFFF)
-    total = totals.value.reduce("add")
-    code.store(block + _FACTOR, unit * MUL1_SLOPE)
-    code.store(block + _BEFORE, total * -_MIDDLE)
-    code.store(block + _AFTER, total.to_float() * _OFFSET * unit)
+        usual, at_4_bits = (whole.narrow(I16).shuffle(paired_rows(each)) for each in (0, 32))
+        code.store(to + at, (words ^ 32).if_below(1, at_4_bits, usual))
+    # A weight is its integer plus an offset, times a slope. A sum that starts at the offset's share fits 32 bits.
+    total, (whole_offset, rest) = totals.value.reduce("add"), divmod(MUL1_OFFSET / MUL1_SLOPE, 1)
+    start = total * by_codebook(I32, int(whole_offset), 0) + _nearest(
+        total.to_float(), by_codebook(F32, rest, _MEAN_DROPPED)
+    )
+    code.store(to + _START, start)
+    code.store(to + _FACTOR, unit * by_codebook(F32, MUL1_SLOPE, HALVES_UNIT * 2**DROPPED_BITS))
 
 
 @emitter
@@ -208,9 +134,3 @@ def gate_block(code: Code, _: int, block: Value, gelu: Value) -> None:
     with code.loop(4 * BLOCK, 32) as at:
         x = code.load(block + at, _FLOATS)
         code.store(block + at, x / (_exp((x * b).multiply_add(x, a) * x) + 1.0))
-
-
-@emitter
-def count_arrival(code: Code, _: int, counter: Value) -> Value:
-    """Add one to a counter and give the new count. What earlier arrivals wrote can then be read."""
-    return Value(code, code.builder.atomic_rmw("add", code.pointer(counter, I64), I64(1), "acq_rel")) + 1

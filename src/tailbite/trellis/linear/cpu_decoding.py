@@ -1,0 +1,151 @@
+"""Decoding tiles to 16-bit integers on a CPU. This is all of the linear operator that is compiled for each format.
+
+Positions 32c to 32c + 31 of a ring fill columns c and c + 8 of its tile. So with a 32-bit lane for each c, all eight
+lanes find their states at the same shifts. Each lane takes two states of one column, as a multiply-add of pairs wants.
+"""
+
+from functools import cache
+from typing import Any
+
+from tailbite.runtime.cpu import Kernel
+from tailbite.runtime.simd import I8, I16, I32, Code, Value, concatenate, emitter, vector, vector_bits
+from tailbite.trellis.format.codebooks import CODEBOOKS, HALVES_FLIP, INCREMENT, MULTIPLIER
+
+# A decoded tile is 8 vectors, each of two rows: 16 lanes of two weights. Lane 8h + i holds column 8h + LANE_COLUMNS[i].
+PAIRS, PAIR_BYTES = vector(I16, 32), 64
+LANE_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
+DECODED_BYTES = 8 * 8 * PAIR_BYTES
+
+# A mul1 weight is decoded to its sum of bytes. The others are sums of two fp16 numbers, and multiples of this.
+HALVES_UNIT = 2.0**-13
+
+# A decoder's job: 8 tiles, STRIDE bytes apart, go to DECODED. A sum of halves loses its last SHIFT bits. Meanwhile 8
+# neighbouring tiles at AHEAD are fetched.
+TILES, STRIDE, DECODED, SHIFT, AHEAD, DECODER_FIELDS = range(6)
+
+
+def _paired_positions(words: int) -> list[tuple[int, int]]:
+    """Those of a lane's 32 that lie in its first column. Each is followed, 4 later, by the same row of the second."""
+    if words == 32:  # At 4 bits these lie a byte apart, so that one shuffle of bytes takes both.
+        return [(first, first + 2) for first in range(32) if not first & 6]
+    return [(first, first + 16) for first in range(16) if not first & 4]
+
+
+def paired_rows(words: int) -> list[int]:
+    """The rows of a tile of so many 32-bit words, in the order in which they are decoded."""
+    return [(at & 1) + 8 * (at >> 1 & 1) + 2 * (at >> 3) for pair in _paired_positions(words) for at in pair]
+
+
+def _interleaved(a: Value, b: Value, run: int) -> tuple[Value, Value]:
+    """Runs from each in turn, with no lane leaving its half of the vector: one cheap instruction for each result."""
+    order = [
+        half + source + start + i
+        for half in (0, 4)
+        for start in range(0, 2, run)
+        for source in (0, 8)
+        for i in range(run)
+    ]
+    return a.shuffle(order, b), a.shuffle([lane + 2 for lane in order], b)
+
+
+def _transposed(code: Code, first: Value, stride: int) -> list[Value]:
+    """Vector i holds word i of eight runs of four words, which lie `stride` bytes apart."""
+    if stride == 16:
+        a, b, c, d = (code.load(first + 32 * i, vector(I32, 8)) for i in range(4))
+    else:
+        runs = [code.load(first + stride * column, vector(I32, 4)) for column in range(8)]
+        a, b, c, d = (concatenate(runs[i : i + 2]) for i in range(0, 8, 2))
+    pairs = zip(_interleaved(a, b, 1), _interleaved(c, d, 1), strict=True)
+    return [each for low, high in pairs for each in _interleaved(low, high, 2)]
+
+
+class _Lanes:
+    """A tile's ring, cut into a run of 32 positions for each lane."""
+
+    def __init__(self, code: Code, tile: Value, words: int) -> None:
+        self._ring, self._words = code.load(tile, vector(I32, words)), words
+        self._starts = [4 * words * column for column in LANE_COLUMNS]  # In bits. At a half rate some are mid-word.
+        # A long ring is transposed by hand: LLVM's shuffles across whole vectors would be a quarter of the work.
+        self._own: dict[int, Value] = {}
+        if words >= 32:
+            for first in words // 8 - 4, 0:
+                self._own |= enumerate(_transposed(code, tile + 4 * first, words // 2), first)
+            before = [LANE_COLUMNS.index((column - 1) % 8) for column in LANE_COLUMNS]
+            self._own[-1] = self._own[words // 8 - 1].shuffle(before)
+
+    def _whole_word(self, index: int) -> Value:
+        return self._own.get(index) or self._ring.shuffle([(at // 32 + index) % self._words for at in self._starts])
+
+    def _word(self, index: int) -> Value:
+        if self._words % 8 == 0:
+            return self._whole_word(index)
+        return self._whole_word(index).funnel(self._whole_word(index + 1), [start % 32 for start in self._starts])
+
+    def _ending_at(self, end: int) -> Value:
+        """32 bits of each run."""
+        index, used = divmod(end, 32)
+        return self._word(index - 1).funnel(self._word(index), used) if used else self._word(index - 1)
+
+    def _halves(self, end: int) -> Value:
+        """The 16 bits that end there, paired with those that end 16 positions later."""
+        parts, order = [], []
+        for source, at in enumerate((end, end + 2 * self._words)):
+            upper = at % 32 == 16
+            parts.append(self._ending_at(at + 16 * upper).reshape(vector(I16, 16)))
+            order.append(16 * source + upper)
+        return parts[0].shuffle([2 * lane + each for lane in range(8) for each in order], parts[1])
+
+    def states(self, position: int) -> Value:
+        """Of a position and the one that it is paired with."""
+        end = (position + 1) * self._words // 8
+        if self._words == 32:
+            window = self._ending_at(end + -end % 16) >> -(end + 8) % 16
+            order = [4 * lane + byte for lane in range(8) for byte in (1, 2, 0, 1)]
+            return window.reshape(vector(I8, 32)).shuffle(order).reshape(vector(I16, 16))
+        used = end % 16
+        return self._halves(end - used).funnel(self._halves(end - used + 16), used) if used else self._halves(end)
+
+
+def _half(code: Code, bits: Value) -> Value:
+    """The fp16 number that the format makes of these bits, in HALVES_UNIT. Two bits of its exponent can vary."""
+    mantissa, flip = bits & 0x3FF ^ (HALVES_FLIP & 0x3FF | 0x400), HALVES_FLIP >> 10 & 3
+    if vector_bits() != 256:
+        size, sign = mantissa << (bits >> 10 & 3 ^ flip), bits.shift_signed(15)
+        return (size ^ sign) - sign
+    # AVX2 cannot shift such lanes each by its own count. The product gathers the sign and the exponent in three bits.
+    factors = [sign << (exponent ^ flip) for sign in (1, -1) for exponent in range(4)]
+    indices = (bits & 0x8C00).multiply_high(64 + 8) * 0x0101 + 0x0800
+    table = [factor >> shift & 0xFF for shift in (0, 8) for factor in factors]
+    return mantissa * code.look_up(table, indices.reshape(vector(I8, 64))).reshape(PAIRS)
+
+
+def _weights(code: Code, codebook: str, states: Value, shift: Value) -> Value:
+    (factor_high, factor_low), (carried, added) = (divmod(each[codebook], 1 << 16) for each in (MULTIPLIER, INCREMENT))
+    low, high = states * factor_low + added, states.multiply_high(factor_low) + states * factor_high + carried
+    if codebook == "mul1":
+        return code.byte_sums(low) + code.byte_sums(high)
+    high = low.if_below(added, high + 1, high)
+    return (_half(code, low) + _half(code, high)).shift_signed(shift.narrow(I16).splat(32))
+
+
+@emitter
+def _decode(code: Code, variant: int, tiles: Value, stride: Value, to: Value, shift: Value, ahead: Value) -> None:
+    words, codebook = divmod(variant, len(CODEBOOKS))
+    with code.loop(8) as index:
+        for line in range(0, 4 * words, 64):
+            code.prefetch(ahead + index * 4 * words + line)
+        lanes = _Lanes(code, tiles + index * stride, words)
+        for pair, (position, _) in enumerate(_paired_positions(words)):
+            states = concatenate([lanes.states(position), lanes.states(position + 4)])
+            code.store(to + (index * 8 + pair) * PAIR_BYTES, _weights(code, CODEBOOKS[codebook], states, shift & 15))
+
+
+@cache
+def decoder(codebook: str, words: int) -> Kernel:
+    """For other kernels to `call`. A tile has 8 `words` for each bit of the rate."""
+    variant = words * len(CODEBOOKS) + CODEBOOKS.index(codebook)
+
+    def decode(job: Any) -> None:
+        _decode(variant, (job[TILES], job[STRIDE], job[DECODED], job[SHIFT], job[AHEAD]))
+
+    return Kernel(decode, variant)
