@@ -3,9 +3,10 @@
 import pytest
 import torch
 from fused_models import TOKENS, assert_agrees, packed, placed
-from tiny_models import VOCABULARY, tiny_model
+from tiny_models import VOCABULARY, tiny_model, tiny_tokenizer
+from transformers import AutoModelForCausalLM, Gemma4UnifiedConfig
 
-from tailbite import KVCache
+from tailbite import KVCache, generate, load, quantize
 
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
 GEMMA4 = {**WINDOWS, "global_head_dim": 64, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
@@ -20,6 +21,7 @@ SHARPENING = {"rope_type": "default", "rope_theta": 1e4, "llama_4_scaling_beta":
 CASES = {
     "gemma4": ("gemma4_text", {**GEMMA4, "attention_k_eq_v": True, "final_logit_softcapping": 3.0}),
     "gemma4 with values": ("gemma4_text", {**GEMMA4, "attention_k_eq_v": False}),
+    "gemma4 12b": ("gemma4_unified_text", {**GEMMA4, "attention_k_eq_v": True, "final_logit_softcapping": 3.0}),
     "small gemma4": ("gemma4_text", {**GEMMA4, **SMALL, "use_double_wide_mlp": True}),
     "laguna": ("laguna", {**LAGUNA, "gating": "per-head"}),
     "laguna by channel": ("laguna", {**LAGUNA, "gating": "per-element"}),
@@ -67,3 +69,21 @@ def test_blocks_read_anothers_pages_in_the_models_own_code(device, bits):
         found, expected = torch.cat(passes, 1)[row, start:], model(tokens[row : row + 1, start:]).logits[0]
         limit = 1e-4 if bits == 16 and device.type == "cpu" else 0.02
         assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < limit
+
+
+@pytest.mark.filterwarnings("ignore:tailbite will run")
+def test_gemma_4_12b_converts_and_runs_in_its_wrapper(tmp_path, device):
+    text, vision = (
+        tiny("gemma4 12b"),
+        {"mm_embed_dim": 64, "output_proj_dims": 64, "mm_posemb_size": 8, "patch_size": 2},
+    )
+    whole = AutoModelForCausalLM.from_config(Gemma4UnifiedConfig(text_config=text.config, vision_config=vision))
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    for each in whole, tiny_tokenizer():
+        each.save_pretrained(tmp_path / "source")
+    folder = quantize(tmp_path / "source", tmp_path / "out", bits=8, head_bits=8, effort="fast", device=device).folder
+    model, tokens, expected = load(folder, device=device), TOKENS[:2, :50].to(device), text(TOKENS[:2, :50]).logits
+    assert_agrees(model, (3, 41), chunk=17, limit=3e-3 if device.type == "cpu" else 0.05)
+    next(generate(model, tokens[:, :40], cache=(cache := KVCache(model, bits=16)), max_new_tokens=1))
+    found = model(tokens[:, 40:], past_key_values=cache).logits.float().cpu()
+    assert (found - expected[:, 40:]).norm() < 0.1 * expected[:, 40:].norm()

@@ -15,7 +15,7 @@ from tailbite.layers.decoder import Decoder
 from tailbite.layers.scaled_block import BlockEmbeddings, Feed, ScaledBlock
 from tailbite.layers.shared_keys import BorrowingAttention, LendingAttention
 
-MODEL_TYPES = ("gemma4", "gemma4_text")
+MODEL_TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")  # the last two are 12B
 
 
 def build(parts: Parts) -> Decoder:
@@ -24,12 +24,13 @@ def build(parts: Parts) -> Decoder:
 
 
 def _block(parts: Parts, layer: Any, mixer: Mixer, feed: Feed | None) -> Block:
+    has_experts = getattr(layer, "enable_moe_block", False)
     return ScaledBlock(
         mixer,
-        gemma4_mixture(parts, layer) if layer.enable_moe_block else parts.mlp(layer.mlp),
+        gemma4_mixture(parts, layer) if has_experts else parts.mlp(layer.mlp),
         before_mixer=parts.norm(layer.input_layernorm),
         after_mixer=parts.norm(layer.post_attention_layernorm),
-        before_mlp=None if layer.enable_moe_block else parts.norm(layer.pre_feedforward_layernorm),
+        before_mlp=None if has_experts else parts.norm(layer.pre_feedforward_layernorm),
         after_mlp=parts.norm(layer.post_feedforward_layernorm),
         scale=layer.layer_scalar,
         feed=feed,
@@ -70,7 +71,7 @@ def _borrower(parts: Parts, module: Any, lender: LendingAttention | None, is_las
 
 def _feeds(parts: Parts) -> list[Feed | None]:
     body, layers = parts.body, parts.layers
-    if not parts.config.hidden_size_per_layer_input:
+    if not hasattr(body, "embed_tokens_per_layer"):
         return [None] * len(layers)
     if (activation := activation_of(layers[0].act_fn)) is None:
         raise NotFused(f"its blocks' embeddings are gated by {parts.config.hidden_activation}")
