@@ -231,3 +231,14 @@ def test_a_large_batch_on_a_cpu_is_cut_into_no_more_pieces_than_its_share(monkey
         counts.append(sum(pieces))
         pieces.clear()
     assert counts[1] <= 12 * counts[0]
+
+
+def test_the_tokens_that_a_model_suppresses_are_not_chosen():
+    model, prompt = tiny_model(), TEXT[:1, :20]
+    model.generation_config.suppress_tokens = usual = uncached(model, prompt, 1)[0].tolist()
+    expected = model.generate(prompt, do_sample=False, max_new_tokens=4, eos_token_id=None)[:, 20:]
+    assert torch.equal(generated(model, prompt, 4), expected) and expected[0, 0] != usual[0]
+    with tailbite.Engine(model) as engine:
+        options = {"max_new_tokens": 4, "temperature": 0, "stop_tokens": ()}
+        assert engine.generate([prompt[0]], **options)[0].tokens == expected[0].tolist()
+        assert engine.generate([prompt[0]], logit_bias={usual[0]: 0}, **options)[0].tokens[:1] == usual

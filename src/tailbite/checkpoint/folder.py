@@ -206,12 +206,15 @@ class Checkpoint:
 
 def _read_tokenizer(file: Path, config: "PreTrainedConfig") -> "PreTrainedTokenizerBase":
     """As its model was trained with it, which some published files do not say."""
-    from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
+    from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer, TokenizersBackend
 
     # Mistral Small 3 comes with another rule for cutting a text into words than its own.
     is_tekken = config.model_type in _MISTRALS and config.get_text_config().vocab_size == _TEKKEN_TOKENS
     options = {"fix_mistral_regex": True} if is_tekken else {}
     tokenizer = AutoTokenizer.from_pretrained(file.parent, config=config, trust_remote_code=False, **options)
+    # Qwen3.5 names Qwen2's class, which cuts the words of Hindi and Thai at each vowel sign.
+    if type(tokenizer) is Qwen2Tokenizer and config.model_type.startswith("qwen3_5"):
+        return Qwen3_5Tokenizer.from_pretrained(file.parent)
     # transformers 5.17 reads a vocabulary of bytes that names Llama 2's class as SentencePiece's, and drops all spaces.
     if type(tokenizer) is LlamaTokenizer and file.name == "tokenizer.json":
         decoder = read_json(file, MAX_INDEX_BYTES).get("decoder") or {}

@@ -3,9 +3,10 @@
 import operator
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
-from tailbite.engine.sampling import Sampling, whole_number
+from tailbite.engine.sampling import LARGEST_BIAS, Sampling, whole_number
 from tailbite.errors import CapacityError, InputError, TooLongError
 from tailbite.families.lengths import context_length
 
@@ -29,6 +30,14 @@ def model_stop_tokens(model: Configured) -> set[int]:
     places = model.generation_config, model.config, model.config.get_text_config()
     stop = next((stop for place in places if (stop := getattr(place, "eos_token_id", None)) is not None), ())
     return {stop} if isinstance(stop, int) else set(stop)
+
+
+def suppressing(model: Configured, sampling: Sampling) -> Sampling:
+    """Rules out the model's `suppress_tokens`, as Gemma 4 12B needs, but for those that have a bias already."""
+    if not (listed := getattr(model.generation_config, "suppress_tokens", None)):
+        return sampling
+    tokens = token_ids("suppress_tokens in generation_config.json", listed, model.config.get_text_config().vocab_size)
+    return replace(sampling, logit_bias=dict.fromkeys(tokens, -LARGEST_BIAS) | dict(sampling.logit_bias or {}))
 
 
 def sampling_defaults(model: Configured) -> dict[str, Any]:

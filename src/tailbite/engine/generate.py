@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache, PreTrainedModel
 
-from tailbite.engine.checks import check_model, count_steps, model_stop_tokens, token_ids
+from tailbite.engine.checks import check_model, count_steps, model_stop_tokens, suppressing, token_ids
 from tailbite.engine.drafts.choice import Draft, Drafts, Room, drafts_for
 from tailbite.engine.request import Request
 from tailbite.engine.runner import FusedRunner
@@ -63,7 +63,9 @@ def generate(
     stop = model_stop_tokens(model) if stop_tokens is None else token_ids("stop_tokens", stop_tokens)
     decoder = decoder if isinstance(cache, KVCache) else None
     drafts = drafts_for(model, decoder, draft)
-    loop = _Loop(model, drafts.decoder if drafts else decoder, cache, input_ids, mask, sampling, stop)
+    loop = _Loop(
+        model, drafts.decoder if drafts else decoder, cache, input_ids, mask, suppressing(model, sampling), stop
+    )
     loop.keeps_cache, loop.drafts = is_callers, drafts
     return loop.run(longest, steps)
 

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 from typing import Any, TypeAlias
 
@@ -15,7 +15,7 @@ from tailbite.engine.chat.forcing import write_grammar
 from tailbite.engine.chat.options import ChatOptions
 from tailbite.engine.chat.reader import Expected, Reader
 from tailbite.engine.chat.template import Template
-from tailbite.engine.checks import Configured, count_steps, model_stop_tokens, token_ids
+from tailbite.engine.checks import Configured, count_steps, model_stop_tokens, suppressing, token_ids
 from tailbite.engine.grammar import Composition, Constraint, Grammars, only_form
 from tailbite.engine.images.placed import PlacedImage
 from tailbite.engine.images.prompt import Images
@@ -89,6 +89,7 @@ class Intake:
         self._stop = () if tokenizer is None else getattr(model.generation_config, "stop_strings", None) or ()
         self._ends = frozenset(token for token in ends if 0 <= token < self._vocabulary)
         self._room = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
+        self._suppressing = partial(suppressing, model)
         self._breakers: dict[tuple[str, ...], frozenset[int]] = {}
 
     def tokenize(self, prompt: Prompt, given: dict[str, Any]) -> list[int]:
@@ -181,7 +182,7 @@ class Intake:
         sampling = Sampling(**given)
         with blaming("logit_bias"):
             token_ids("logit_bias", sampling.logit_bias or (), self._vocabulary)
-        return sampling
+        return self._suppressing(sampling)
 
     @cached_property
     def _token_texts(self) -> list[str]:

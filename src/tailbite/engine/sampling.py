@@ -11,7 +11,7 @@ from tailbite.rowwise.choice.rules import LONGEST_MATCH, MOST_LOGPROBS, Logprobs
 __all__ = ["MOST_LOGPROBS", "Logprobs", "Sampling"]
 
 _LARGEST_ID = 2**31 - 1
-_LARGEST_BIAS = 10_000  # fp32 still tells logits 0.001 apart there
+LARGEST_BIAS = 10_000  # fp32 still tells logits 0.001 apart there
 
 # Each option's least and largest value, and how a message says so.
 _NUMBERS = {
@@ -96,7 +96,7 @@ def _bias(given: object) -> dict[int, float] | None:
         return None
     if not isinstance(given, Mapping):
         raise InputError(f"logit_bias must map token ids to numbers, not {_shown(given)}", field="logit_bias")
-    limits = -_LARGEST_BIAS, _LARGEST_BIAS, f"between -{_LARGEST_BIAS} and {_LARGEST_BIAS}"
+    limits = -LARGEST_BIAS, LARGEST_BIAS, f"between -{LARGEST_BIAS} and {LARGEST_BIAS}"
     return {
         _token("logit_bias", token): float(_within("each value of logit_bias", bias, Real, *limits))
         for token, bias in given.items()
