@@ -190,6 +190,47 @@ def test_options_reach_the_template():
     assert text_of("qwen3", hello, tools=TOOLS, tool_choice="none") == text_of("qwen3", hello)
 
 
+@pytest.mark.parametrize(
+    "roles, shown",
+    [
+        (["assistant", "user"], "[user]</s>[assistant]0</s>[user]1</s>"),
+        (["system", "assistant", "user"], "[user]0</s>[assistant]1</s>[user]2</s>"),
+    ],
+)
+def test_the_assistant_may_speak_first(roles, shown):
+    assert text_of(STRICT, [says(role, str(n)) for n, role in enumerate(roles)]) == shown + "[assistant]"
+
+
+def test_a_system_message_between_two_of_the_users_where_those_must_alternate():
+    source = PLAIN + STRICT.replace("messages", "messages if m.role != 'system'").partition("[{{")[0] + "{% endfor %}"
+    messages = [says("user", "a"), says("system", "b"), says("user", "c")]
+    assert text_of(source, messages) == "[user]a\n\nb\n\nc</s>[assistant]"
+    assert text_of(source, messages[:2]) == "[user]a</s>[system]b</s>[assistant]"
+
+
+def test_a_template_that_needs_a_user_gets_an_empty_message():
+    needy = "{% if 'user' not in messages | map(attribute='role') | list %}{{ raise_exception('no') }}{% endif %}"
+    assert text_of(needy + PLAIN, [says("system", "a")]) == "[system]a</s>[user]</s>[assistant]"
+    assert text_of(PLAIN, [says("system", "a")]) == "[system]a</s>[assistant]"
+    assert text_of(PLAIN, [says("assistant", "a")], continue_final_message=True) == "[user]</s>[assistant]a"
+
+
+@pytest.mark.parametrize("asked, given", [("minimal", "low"), ("low", "low"), ("high", "xhigh"), ("max", "xhigh")])
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(asked, given):
+    source = "{% set e = reasoning_effort or 'low' %}{{ e if e in ('low', 'medium', 'xhigh') else raise_exception(e) }}"
+    text = text_of(source + PLAIN, [says("user", "a")], template_options={"reasoning_effort": asked})
+    assert text == f"{given}[user]a</s>[assistant]"
+
+
+def test_many_control_strings_take_few_calls_of_the_tokenizer(monkeypatch):
+    tokenizer, text, calls = template_of(PLAIN)[0], "".join(f"</s>{n}" for n in range(5000)), []
+    real = type(tokenizer).__call__
+    monkeypatch.setattr(type(tokenizer), "__call__", lambda *given, **more: calls.append(1) or real(*given, **more))
+    tokens = tokens_of(PLAIN, [says("user", text)])
+    assert tokenizer.decode(tokens) == f"[user]{text}</s>[assistant]" and tokens.count(tokenizer.eos_token_id) == 1
+    assert len(calls) < 10
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else 1
 

@@ -153,7 +153,7 @@ class Intake:
 
     def _constraint(self, forms: dict[str, Any], chat: ChatOptions, expected: Expected) -> Constraint:
         if chat.continue_final_message and expected.start != "reasoning":
-            message = "continue_final_message cannot go with a constraint or a forced tool, which would begin anew"
+            message = "a message that is continued cannot go with a constraint or a forced tool, which would begin anew"
             raise InputError(message, field="continue_final_message")
         if not expected.thinking and not expected.tools:
             return self._grammars.compile(**forms)

@@ -18,12 +18,17 @@ _CONTEXT = 16  # tokens before an answer, on which its first space or character 
 
 
 def encode(tokenizer: Any, text: str, *, special: bool = False) -> list[int]:
+    return encode_all(tokenizer, [text], special=special)[0]
+
+
+def encode_all(tokenizer: Any, texts: list[str], *, special: bool = False) -> list[list[int]]:
     try:
-        text.encode()
+        for text in texts:
+            text.encode()
     except UnicodeEncodeError as error:
         raise InputError("the prompt is not valid text; set the terminal's encoding to UTF-8") from error
     try:
-        return tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        return tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)["input_ids"]
     except Exception as error:  # the tokenizers library raises plain Exception
         raise InputError(f"the model's tokenizer fails on this text ({first_line(error)}); check its files") from error
 
@@ -45,7 +50,8 @@ def render(
     variables: Mapping[str, Any] | None = None,
 ) -> str:  # fmt: skip
     if not tokenizer.chat_template:
-        raise InputError("the model has no chat template; continue plain text with `tailbite generate --raw`")
+        mend = "continue plain text with `tailbite generate --raw`, or on a server with /v1/completions"
+        raise InputError(f"the model has no chat template; {mend}")
     try:
         return tokenizer.apply_chat_template(
             list(messages), tools=tools, add_generation_prompt=prompting, tokenize=False, **(variables or {})

@@ -6,6 +6,7 @@ from typing import Any
 
 from tailbite.engine.chat.formats import CHANNELS, FORMATS, HARMONY, HERMES, PROBE, THINKINGS, Format, Thinking, words
 from tailbite.engine.chat.history import REASONING, Turn
+from tailbite.engine.chat.options import EFFORTS
 from tailbite.engine.text import render, render_chat
 from tailbite.errors import InputError
 
@@ -134,8 +135,19 @@ class Habits:
         """Whether its prompts can, so that an earlier answer may end a reasoning that it did not begin."""
         return self.thinking is not None and self._thoughtful(_says("user")).rstrip().endswith(self.thinking.opening)
 
-    def _thoughtful(self, turns: list[Turn], *, prompting: bool = True) -> str:
-        variables = {"enable_thinking": True, "thinking": True}
+    def with_known_effort(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """An effort that the template refuses becomes the nearest that it takes, or the higher of two."""
+        if (effort := variables.get("reasoning_effort")) not in EFFORTS or not self._efforts:
+            return variables
+        nearest = min(reversed(self._efforts), key=lambda place: abs(place - EFFORTS.index(effort)))
+        return variables | {"reasoning_effort": EFFORTS[nearest]}
+
+    @cached_property
+    def _efforts(self) -> list[int]:
+        return [place for place, each in enumerate(EFFORTS) if self._thoughtful(_says("user"), reasoning_effort=each)]
+
+    def _thoughtful(self, turns: list[Turn], *, prompting: bool = True, **more: str) -> str:
+        variables = {"enable_thinking": True, "thinking": True, **more}
         try:
             return render(self._tokenizer, turns, prompting=prompting, variables=variables)
         except InputError:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import count, groupby
+from itertools import count, groupby, pairwise
 from typing import Any, TypeAlias
 
 from tailbite.engine.chat.formats import Format
@@ -175,8 +175,24 @@ def with_calls_as_text(turns: list[Turn], form: Format) -> list[Turn]:
     return written
 
 
+def first_spoken(turns: list[Turn]) -> int:
+    """The place of the first message that is not the system's."""
+    return next((number for number, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+
+
+def openings(turns: list[Turn]) -> Iterator[list[Turn]]:
+    """As they are, and then with an empty message of the user's, if another speaks first or nobody does."""
+    yield turns
+    if (place := first_spoken(turns)) == len(turns) or turns[place]["role"] != "user":
+        yield [*turns[:place], {"role": "user", "content": ""}, *turns[place:]]
+
+
 def with_system_as_user(turns: list[Turn], *, start: int) -> list[Turn]:
     return [{**t, "role": "user"} if t["role"] == "system" and n >= start else t for n, t in enumerate(turns)]
+
+
+def has_neighbours(turns: list[Turn]) -> bool:
+    return any(one["role"] == other["role"] != "tool" for one, other in pairwise(turns))
 
 
 def merged(turns: list[Turn]) -> list[Turn]:

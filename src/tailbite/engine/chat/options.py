@@ -13,6 +13,7 @@ from tailbite.errors import InputError, blaming
 MOST_TOOLS = 1024
 LONGEST_JSON = 1 << 22  # characters, of all tools together and of the template's options
 DEEPEST = 64  # objects and arrays within each other
+EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
 
 # The parameters of transformers' rendering, and the names that it gives a template.
 _RESERVED = {

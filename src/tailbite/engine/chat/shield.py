@@ -12,10 +12,11 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
-from tailbite.engine.text import encode
+from tailbite.engine.text import encode, encode_all
 from tailbite.errors import InputError
 
 _WIDE_BAR = "\uff5c"  # DeepSeek's
+_AT_ONCE = 4096  # texts for one call of the tokenizer, which costs more than a short text does
 
 
 def new_mark() -> str:
@@ -92,11 +93,19 @@ class Shield:
         text = "".join(parts)
         cuts = sorted({place for place in accumulate(map(len, parts[:-1])) if self._is_within_token(text, place)})
         first, *others = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
-        tokens, lead = encode(self._tokenizer, first), self._lead if others else []
-        for other in others:  # some tokenizers put a space before a text, so each goes on from a line's end
-            led = encode(self._tokenizer, "\n" + other)
-            tokens += led[len(lead) :] if led[: len(lead)] == lead else encode(self._tokenizer, other)
+        tokens = encode(self._tokenizer, first)
+        for start in range(0, len(others), _AT_ONCE):
+            tokens += self._going_on(others[start : start + _AT_ONCE])
         return tokens
+
+    def _going_on(self, texts: list[str]) -> list[int]:
+        """Some tokenizers put a space before a text, so each goes on from a line's end."""
+        lead, distinct = self._lead, list(set(texts))
+        tokens = {
+            text: led[len(lead) :] if led[: len(lead)] == lead else encode(self._tokenizer, text)
+            for text, led in zip(distinct, encode_all(self._tokenizer, ["\n" + t for t in distinct]), strict=True)
+        }
+        return [token for text in texts for token in tokens[text]]
 
     @cached_property
     def _lead(self) -> list[int]:

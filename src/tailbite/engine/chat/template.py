@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import product
 from typing import Any, NamedTuple
 
 from tailbite.engine.chat import history
@@ -73,12 +73,12 @@ class Template:
         habits, hide = self._habits, self._shield.hide
         tools = [] if options.tool_choice == "none" else list(options.functions.values())
         tools = hide([{"type": "function", "function": function} for function in tools], mark)
-        variables, failures = hide(options.variables, mark), []
-        for is_native, is_listed in self._ways(turns, bool(tools)):
-            own = self._hidden(turns, mark, as_text=is_native and habits.wants_json_text)
-            thought, end = self._unfinished(own) if options.continue_final_message else (None, None)
-            own = self._adapted(own, [] if is_listed else tools, is_native)
+        variables, failures = hide(habits.with_known_effort(options.variables), mark), []
+        for (is_native, is_listed), opened in product(self._ways(turns, bool(tools)), history.openings(turns)):
+            own = self._hidden(opened, mark, as_text=is_native and habits.wants_json_text)
             try:
+                thought, end = self._unfinished(own) if options.continue_final_message else (None, None)
+                own = self._adapted(own, [] if is_listed else tools, is_native)
                 listed = self._listed(tools) if is_listed else None
                 text = render_chat(self._tokenizer, own, prompting=not end, tools=listed, variables=variables)
             except InputError as error:
@@ -148,7 +148,7 @@ class Template:
         last, thinking = turns[-1], self._habits.thinking
         text = history.flattened(last["content"])
         if last["role"] != "assistant" or "tool_calls" in last or not isinstance(text, str) or len(turns) < 2:
-            raise InputError("continue_final_message needs a text of the assistant after another message; add one")
+            raise InputError("only a text of the assistant can be continued, and the last message is not one; add one")
         if thinking and not text and last.get(REASONING[0]):
             text = thinking.opening + "\n" * (thinking is not CHANNELS) + last[REASONING[0]]
         elif text and not (thinking and text.lstrip().startswith(thinking.opening) and thinking.closing not in text):
@@ -170,17 +170,21 @@ class Template:
             turns = turns if habits.keeps_text_before_calls else history.with_text_apart(turns)
             turns = turns if habits.keeps_several_calls else history.with_single_calls(turns)
             turns = turns if habits.takes_any_id else history.with_short_ids(turns)
-        opening = next((number for number, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
+        opening = history.first_spoken(turns)
         if unlisted:
             described = {"role": "system", "content": self._description(unlisted)}
             turns, opening = [history.merge([*turns[:opening], described]), *turns[opening:]], 1
-        if any(turn["role"] == "system" for turn in turns[1:]) and not habits.keeps_later_systems:
+        if any(turn["role"] == "system" for turn in turns[1:]) and not self._keeps_systems_of(turns):
             turns = [history.merge(turns[:opening]), *turns[opening:]] if opening else turns
             turns = history.with_system_as_user(turns, start=1)
         if opening and (habits.refuses_system or (unlisted and not habits.keeps_system)):
             turns = history.with_system_as_user(turns, start=0)
-        has_neighbours = any(one["role"] == other["role"] != "tool" for one, other in pairwise(turns))
-        return history.merged(turns) if has_neighbours and not habits.keeps_neighbours else turns
+        return history.merged(turns) if history.has_neighbours(turns) and not habits.keeps_neighbours else turns
+
+    def _keeps_systems_of(self, turns: list[Turn]) -> bool:
+        """A template that demands alternation does not count the system's messages."""
+        habits, spoken = self._habits, [turn for turn in turns if turn["role"] != "system"]
+        return habits.keeps_later_systems and (not history.has_neighbours(spoken) or habits.keeps_neighbours)
 
     def _description(self, tools: list[dict[str, Any]]) -> str:
         listing = "\n".join(to_json(tool["function"]) for tool in tools)
