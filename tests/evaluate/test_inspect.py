@@ -13,9 +13,11 @@ import tailbite
 from tailbite.checkpoint import hub as hub_module
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import weight_bytes
+from tailbite.evaluate import fit as fit_module
 from tailbite.evaluate.fit import SPARE_BYTES, Hollow
 from tailbite.evaluate.survey import survey
 from tailbite.memory.page_table import PAGE_SIZE
+from tailbite.memory.step import CHUNK_ROWS
 
 
 @pytest.fixture
@@ -95,9 +97,21 @@ def test_the_verdict_and_the_caches_bytes_are_an_engines(tmp_path, family):
     with tailbite.Engine(model) as engine:
         assert engine.is_fused == (hollow.not_fused is None)
     for bits, tokens in ((16, 300), (4, 3000)) if engine.is_fused else ():
-        with tailbite.Engine(model, cache_bits=bits, cache_tokens=tokens, max_batch=1) as engine:
+        with tailbite.Engine(model, cache_bits=bits, cache_tokens=tokens, max_batch=1, draft="auto") as engine:
             real = engine.statistics().cache_bytes
         assert real <= hollow.cache_bytes(bits, tokens) <= 1.01 * real
+
+
+def test_on_a_gpu_a_draft_layer_and_a_tower_are_counted(tmp_path, monkeypatch):
+    monkeypatch.setitem(CHUNK_ROWS, "cuda", CHUNK_ROWS["cpu"])
+    monkeypatch.setitem(fit_module._DTYPES, "cuda", torch.float32)
+    folder = published_models.write("qwen3_5", tmp_path, plain=True)
+    checkpoint, model = Checkpoint(folder), tailbite.load(folder, device="cpu")
+    with tailbite.Engine(model, cache_tokens=3000, max_batch=1, draft="mtp") as engine:
+        real = engine.statistics().cache_bytes
+    assert real <= Hollow(checkpoint, "cuda").cache_bytes(16, 3000) <= 1.01 * real
+    stored = sum(meta.numel() for meta in checkpoint.tensors.meta.values())
+    assert survey(str(folder), SPARE_BYTES, "cuda").weights["as it is"] >= 4 * stored
 
 
 @pytest.mark.filterwarnings("ignore:the calibration text")

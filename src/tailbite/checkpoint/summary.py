@@ -121,6 +121,10 @@ def hollow_model(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
         matching = Matching(model, checkpoint.tensors)
         for path in matching.replaced:
             model.set_submodule(path, empty_module(matching, path, dtype))
+    return with_ones(model)
+
+
+def with_ones(model: PreTrainedModel) -> PreTrainedModel:
     for module in model.modules():
         for tensors in () if isinstance(module, PackedModule) else (module._parameters, module._buffers):
             for name, meta in tensors.items():

@@ -6,19 +6,24 @@ The answers come from the code that runs models, given one whose tensors take no
 import copy
 from bisect import bisect_right
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
 from tailbite.attention.checks import MAX_LENGTH
+from tailbite.checkpoint.draft_layer import draft_layer_names, empty_draft_layer
 from tailbite.checkpoint.files import TensorFiles
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import weight_bytes
-from tailbite.checkpoint.summary import hollow_model
+from tailbite.checkpoint.summary import hollow_model, with_ones
 from tailbite.convert.effort import EFFORTS
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.source.model import Source
+from tailbite.engine.drafts.choice import drafts_for
+from tailbite.errors import TailbiteError
 from tailbite.families.choice import fused
+from tailbite.families.draft_layer import draft_layers
 from tailbite.families.lengths import context_length
 from tailbite.families.needs import needs_of, replaced_in
 from tailbite.families.parts import NotFused
@@ -43,7 +48,7 @@ class Fit:
 
 
 class Hollow:
-    """A checkpoint as it would run on a device of this `kind`, "cuda" or "cpu"."""
+    """A checkpoint as it would run on a device of this `kind`, "cuda" or "cpu", with the drafts of the commands."""
 
     def __init__(self, checkpoint: Checkpoint, kind: str) -> None:
         self.dtype, self._chunk = _DTYPES[kind], CHUNK_ROWS[kind]
@@ -56,6 +61,13 @@ class Hollow:
             self._decoder = fused(self._model)
         except NotFused as reason:
             self.not_fused = str(reason)
+        drafts = drafts_for(self._model, self._decoder, "auto")
+        if drafts and kind == "cuda":
+            with suppress(TailbiteError):
+                draft_layer_names(checkpoint)
+                draft_layers[self._model] = with_ones(empty_draft_layer(checkpoint.config, self.dtype))
+                drafts = drafts_for(self._model, self._decoder, "mtp")
+        self._decoder, self._undo = (drafts.decoder, drafts.most) if drafts else (None, 0)
 
     @torch.no_grad()
     def cache_bytes(self, bits: int, tokens: int) -> int:
@@ -67,7 +79,9 @@ class Hollow:
             model, decoder = self._model, self._decoder
             needs = decoder.needs(packed=False) if decoder else needs_of(model, replaced_in(model), packed=False)
             needs = [replace(each, device=torch.device("meta")) for each in needs]
-            self._memories[bits] = SharedMemory(needs, bits=bits, tokens=None, batch=1, chunk=self._chunk)
+            self._memories[bits] = SharedMemory(
+                needs, bits=bits, tokens=None, batch=1, chunk=self._chunk, undo=self._undo
+            )
         return self._memories[bits].bytes_if_fixed(tokens, 1, self._chunk)
 
     def fits(self, weights: Mapping[str, int], memory: int, bits: int) -> list[Fit]:
