@@ -47,6 +47,11 @@ def image(url):
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template_kwargs"),
         (CHAT, {"response_format": {"type": "json_schema", "schema": {"type": "cat"}}}, "response_format.schema"),
         (CHAT, {"regex": "("}, "regex"),
+        (CHAT, {"guided_regex": "("}, "guided_regex"),
+        (CHAT, {"guided_choice": ["a"]}, "guided_choice"),
+        (CHAT, {"add_generation_prompt": False}, "add_generation_prompt"),
+        (CHAT, {"messages": [{"role": "assistant", "function_call": {"name": "a"}}]}, "messages[0].function_call"),
+        (CHAT, {"dry_multiplier": 1, "dry_sequence_breakers": "[1]"}, "dry_sequence_breakers"),
         (TEXT, {"prompt": ""}, "prompt"),
         (TEXT, {"prompt": [[3], [259]]}, "prompt"),
         (TEXT, {"prompt": [-1]}, "prompt"),
@@ -106,6 +111,19 @@ def test_too_many_tokens_in_one_request(server, monkeypatch):
     status, answer = server.ask(TEXT, body_for(TEXT, text=["a" * 100] * 2, n=6))
     assert status == 400 and "1200 tokens" in answer["error"]["message"]
     until(server.is_idle)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_tool_must_be_enforced_whole(server, strict):
+    schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
+    tool = {"name": "f", "strict": strict}
+    for path, shaped, choice in [
+        (CHAT, {"function": {**tool, "parameters": schema}}, "required"),
+        (MESSAGES, {**tool, "input_schema": schema}, {"type": "any"}),
+        (RESPONSES, {**tool, "type": "function", "parameters": schema}, "required"),
+    ]:
+        status, answer = server.ask(path, body_for(path, 1, tools=[shaped], tool_choice=choice))
+        assert (status, "uniqueItems" in str(answer.get("error"))) == ((400, True) if strict else (200, False))
 
 
 def test_a_wrong_path_or_method(server):

@@ -248,3 +248,21 @@ def test_the_samplers_of_other_servers_pass_when_they_are_off(server, expected):
     off |= {"stop": [""], "tools": [], "tool_choice": None, "logprobs": False, "user": "me", "temperature": 0}
     body = b"\xef\xbb\xbf" + json.dumps(body_for(CHAT, 12, **off)).encode()
     assert server.ask(CHAT, body)[1]["choices"][0]["message"]["content"] == expected
+
+
+@pytest.mark.parametrize("breakers", [["x", ":"], '["x", ":"]', "x,:"])
+@pytest.mark.parametrize("reach", ["repeat_last_n", "repetition_penalty_range"])
+def test_sillytaverns_spellings_reach_the_engine(server, engine, monkeypatch, breakers, reach):
+    seen, streams = {}, engine.streams
+    monkeypatch.setattr(engine, "streams", lambda *given, **options: seen.update(options) or streams(*given, **options))
+    assert server.ask(TEXT, body_for(TEXT, 1, dry_multiplier=1, dry_sequence_breakers=breakers, **{reach: 9}))[0] == 200
+    assert (seen["dry_sequence_breakers"], seen["repetition_range"]) == (["x", ":"], 9)
+
+
+def test_the_count_of_cached_tokens_does_not_give_away_anothers_prompt(server):
+    def cached(text):
+        return server.ask(TEXT, body_for(TEXT, 1, text))[1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    known = "All clients know this." * 3
+    cached(known + "My PIN is 4711. " * 9)
+    assert {cached(f"{known}My PIN is {guess}?") for guess in ("0", "4", "47")} == {64}

@@ -19,7 +19,7 @@ SCRIPT = [
 ]  # fmt: skip
 SYMBOLS = [f"<0x{0x10 + place:02X}>" for place in range(len(SCRIPT))]
 TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<s>{{ m.role }}:"
+    "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}<s>{{ m.role }}{{ m.name }}:"
     "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
     "{% for call in m.tool_calls or [] %}<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}</s>"
     "{% endfor %}{% if add_generation_prompt %}<s>"
@@ -132,6 +132,20 @@ def test_a_call_that_is_cut_off_is_marked(server):
     assert (message.stop_reason, message.content[-1].input) == ("max_tokens", {})
     response = server.openai.responses.create(model="any", input="Hello", tools=RESPONSE_TOOLS, max_output_tokens=8)
     assert [item.status for item in response.output] == ["completed", "completed", "incomplete"]
+
+
+def test_arguments_that_are_no_json_do_not_become_a_call_without_any(server):
+    message = server.anthropic.messages.create(**ASK, tools=MESSAGE_TOOLS, stop_sequences=['lo"}'])
+    assert message.content[-1].input == {"arguments": '{"city": "Os'}
+
+
+def test_nothing_of_an_agents_history_is_dropped(server, prompts):
+    thoughts = [{"type": "reasoning", "summary": [{"type": "summary_text", "text": text}]} for text in "ab"]
+    server.ask(RESPONSES, {"input": [*HELLO, *thoughts, *HELLO], "max_output_tokens": 1})
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "Read"}]}
+    server.ask(MESSAGES, {"messages": [*HELLO, {"role": "user", "content": [found]}], "max_tokens": 1})
+    server.ask(CHAT, {"messages": [{**HELLO[0], "name": "Ann"}], "max_tokens": 1})
+    assert "<think>a\nb</think>" in prompts[0] and "<s>tool:Read" in prompts[1] and "<s>userAnn:Hello" in prompts[2]
 
 
 def test_one_call_at_a_time(server):

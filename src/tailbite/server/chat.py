@@ -28,16 +28,16 @@ _PARTS: PartReaders = {"text": text_in("text"), "image_url": _image, "refusal": 
 def _message(given: Fields) -> Message:
     role = given.one_of("role", ("system", "developer", "user", "assistant", "tool"))
     message: Message = {"role": role, "content": content_of(given, "content", _PARTS)}
-    if role == "tool":
-        message |= {key: given.get(key, str) for key in ("tool_call_id", "name") if key in given}
-    elif role == "assistant":
+    message |= {key: given.get(key, str) for key in ("name", "tool_call_id") if key in given}
+    if role == "assistant":
+        given.forbid("function_call", "send it in tool_calls")
         if reasoning := given.get("reasoning_content", str) or given.get("reasoning", str):
             message["reasoning_content"] = reasoning
         for each in given.objects("tool_calls"):
             function = each.object("function")
             made = call(each.get("id", str), function.need("name", str), function.get("arguments", str, dict) or {})
             message.setdefault("tool_calls", []).append(made)
-    elif "content" not in given:
+    elif role != "tool":
         given.need("content", str, list)
     return message
 
@@ -45,9 +45,7 @@ def _message(given: Fields) -> Message:
 def _tool(given: Fields) -> dict[str, Any]:
     given.one_of("type", ("function",), "function")
     function = given.object("function")
-    return conversation.tool(
-        function.need("name", str), function.get("description", str), function.get("parameters", dict)
-    )
+    return conversation.tool(function, function.get("parameters", dict))
 
 
 class Chat(Choices):
@@ -64,6 +62,8 @@ class Chat(Choices):
         options.copy("tool_choice", body, "tool_choice", str, dict)
         for name in "parallel_tool_calls", "continue_final_message":
             options.copy(name, body, name, bool)
+        if body.get("add_generation_prompt", bool) is False and not options.values.get("continue_final_message"):
+            raise body.refusal("add_generation_prompt", "can be false only with continue_final_message")
         options.read_effort(body, "reasoning_effort")
         options.tell_template(body.get("chat_template_kwargs", dict) or {})
         options.fields["template_options"] = "chat_template_kwargs"

@@ -51,8 +51,11 @@ def call(identifier: str | None, name: str, arguments: str | dict[str, Any]) -> 
     return {"id": identifier, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def tool(name: str, description: str | None, parameters: dict[str, Any] | None) -> dict[str, Any]:
-    function = {"name": name, "description": description, "parameters": parameters}
+def tool(given: Fields, parameters: dict[str, Any] | None, **changed: str) -> dict[str, Any]:
+    function = {
+        "name": given.need("name", str), "description": given.get("description", str), "parameters": parameters,
+        "strict": given.get("strict", bool) or None, **changed,
+    }  # fmt: skip
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 

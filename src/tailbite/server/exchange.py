@@ -18,6 +18,8 @@ from tailbite.server.logprobs import Spelling
 from tailbite.server.options import Options
 from tailbite.server.refusal import Refusal
 
+_CACHED_STEP = 16  # tokens
+
 
 @dataclass
 class Served:
@@ -87,9 +89,13 @@ class Exchange(ABC):
         return Refusal.of(error, self.options.fields)
 
     def usage(self) -> tuple[int, int, int]:
-        """The tokens of the prompts, each counted once; those of them that were cached; and those of the answers."""
+        """The tokens of the prompts, each counted once; those of them that were cached; and those of the answers.
+
+        The exact count of cached tokens would let a client find out another's prompt, by guessing a token at a time.
+        """
         firsts, written = self.answers[:: self.n], sum(len(answer.tokens) for answer in self.answers)
-        return sum(each.prompt_tokens for each in firsts), sum(each.cached_tokens for each in firsts), written
+        cached = sum(each.cached_tokens // _CACHED_STEP * _CACHED_STEP for each in firsts)
+        return sum(each.prompt_tokens for each in firsts), cached, written
 
     @abstractmethod
     def whole(self) -> dict[str, Any]: ...
@@ -135,12 +141,12 @@ class Block:
         return "".join(self.texts)
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        """A call that was cut off has none."""
+    def arguments(self) -> dict[str, Any] | None:
+        """None for a call that was cut off, or whose arguments are no JSON object."""
         try:
             return parse(self.text.encode()).content
         except Refusal:
-            return {}
+            return None
 
 
 class InBlocks(Exchange):

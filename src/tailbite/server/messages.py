@@ -35,6 +35,7 @@ def _document(block: Fields) -> Part:
 
 _TEXT: PartReaders = {"text": text_in("text")}
 _PARTS: PartReaders = {**_TEXT, "image": _image, "document": _document}
+_RESULTS: PartReaders = {**_PARTS, "tool_reference": text_in("tool_name")}  # of Claude Code's search for tools
 _BLOCKS = {
     "system": [*_TEXT],
     "user": [*_PARTS, "tool_result"],
@@ -57,7 +58,7 @@ def _messages(given: Fields) -> Iterator[Message]:
             made = conversation.call(block.need("id", str), block.need("name", str), block.need("input", dict))
             message.setdefault("tool_calls", []).append(made)
         elif kind == "tool_result":
-            result = [text_part("Error:")] * bool(block.get("is_error", bool)) + content_of(block, "content", _PARTS)
+            result = [text_part("Error:")] * bool(block.get("is_error", bool)) + content_of(block, "content", _RESULTS)
             yield {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": result}
             has_results = True
     if message["content"] or not has_results:
@@ -66,7 +67,7 @@ def _messages(given: Fields) -> Iterator[Message]:
 
 def _tool(given: Fields) -> dict[str, Any]:
     given.one_of("type", ("custom",), "custom")
-    return conversation.tool(given.need("name", str), given.get("description", str), given.need("input_schema", dict))
+    return conversation.tool(given, given.need("input_schema", dict))
 
 
 def _is_billing(text: str) -> bool:
@@ -116,8 +117,12 @@ class Messages(InBlocks):
         return event("content_block_delta", index=len(self.blocks) - 1, delta={"type": kind, key: text})
 
     def closed(self, block: Block, *, is_whole: bool) -> str:
-        filled = {"input": block.arguments} if block.kind == "call" else {_DELTAS[block.kind][1]: block.text}
-        self._content[-1] |= filled
+        if block.kind != "call":
+            self._content[-1][_DELTAS[block.kind][1]] = block.text
+        elif (arguments := block.arguments) is not None:
+            self._content[-1]["input"] = arguments
+        elif is_whole:  # with no arguments, the client would run another call than the model meant
+            self._content[-1]["input"] = {"arguments": block.text}
         return event("content_block_stop", index=len(self.blocks) - 1)
 
     def closing(self) -> str:

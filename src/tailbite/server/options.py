@@ -1,14 +1,28 @@
 """From a request's fields to the engine's options, for all protocols."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from tailbite.engine.chat.options import EFFORTS
 from tailbite.server.fields import Fields
 
 _NUMBERS = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "dry_multiplier")
 _LEAST_TOP_P = 1e-9  # OpenAI takes 0 for the best token alone
 _SEEDS = 2**63
+_RANGES = ("repeat_last_n", "repetition_penalty_range", "repetition_range")
 _FORMS = ("json_schema", "regex", "grammar")
+_GUIDES = ("guided_json", "guided_regex", "guided_grammar")
+
+
+def _listed(given: list[Any] | str) -> Any:
+    """SillyTavern sends a list as its JSON, or with commas between the entries."""
+    if isinstance(given, list):
+        return given
+    with suppress(ValueError, RecursionError):
+        return json.loads(given)
+    return list(filter(None, given.split(",")))
 
 
 class Options:
@@ -37,14 +51,16 @@ class Options:
             self.copy("repetition_penalty", body, key, float)
         if body.get("top_p", float) == 0:
             self.values["top_p"] = _LEAST_TOP_P
-        for name in "top_k", "repetition_range":
-            if (count := body.count(name, -1)) is not None:
-                self.put(name, count if count > 0 else None, body, name)
+        for name, key in ("top_k", "top_k"), *(("repetition_range", key) for key in _RANGES):
+            if (count := body.count(key, -1)) is not None:
+                self.put(name, count if count > 0 else None, body, key)
         if (seed := body.get("seed", int)) is not None:
             self.put("seed", None if seed == -1 else seed % _SEEDS, body, "seed")
         if self.values.get("dry_multiplier"):
-            for name, kind in ("dry_base", float), ("dry_allowed_length", int), ("dry_sequence_breakers", list):
+            for name, kind in ("dry_base", float), ("dry_allowed_length", int):
                 self.copy(name, body, name, kind)
+            if (key := "dry_sequence_breakers") in body:
+                self.put(key, _listed(body.get(key, list, str)), body, key)
         if body.content.get("logit_bias"):
             try:
                 self.values["logit_bias"] = {int(token): bias for token, bias in body.get("logit_bias", dict).items()}
@@ -81,7 +97,8 @@ class Options:
         self.read_format(body, "response_format")
         nested = body.object("structured_outputs")
         nested.forbid("choice", "give a regex")
-        for source, keys in (body, _FORMS), (nested, ("json", "regex", "grammar")):
+        body.forbid("guided_choice", "give a regex")
+        for source, keys in (body, _FORMS), (body, _GUIDES), (nested, ("json", "regex", "grammar")):
             for option, key in zip(_FORMS, keys, strict=True):
                 if source.content.get(key):
                     self.put(option, source.content[key], source, key)
@@ -91,6 +108,6 @@ class Options:
 
     def read_effort(self, source: Fields, key: str) -> None:
         if key in source:
-            effort = source.one_of(key, ("none", "minimal", "low", "medium", "high", "xhigh", "max"))
+            effort = source.one_of(key, ("none", *EFFORTS))
             thinks = effort != "none"
             self.tell_template({"enable_thinking": thinks, **({"reasoning_effort": effort} if thinks else {})})

@@ -57,7 +57,9 @@ class ResponseInput:
             message["content"] += content_of(item, "content", _PARTS)
         elif kind == "reasoning":
             if parts := content_of(item, "content", _THOUGHTS) or content_of(item, "summary", _THOUGHTS):
-                self._turn()["reasoning_content"] = "\n".join(part["text"] for part in parts)
+                turn = self._turn()
+                texts = [turn.get("reasoning_content"), *(part["text"] for part in parts)]
+                turn["reasoning_content"] = "\n".join(filter(None, texts))
         elif kind in _CALLS:
             name = flat_name(item.need("name", str), item.get("namespace", str))
             given = item.need("arguments", str) if kind == "function_call" else {"input": item.need("input", str)}
@@ -82,9 +84,10 @@ class ResponseInput:
                 self._add_tools(given, given.need("name", str))
             elif kind not in _HOSTED:
                 declared = Declared(given.need("name", str), namespace, kind == "custom")
-                name, description = flat_name(declared.name, namespace), given.get("description", str)
+                changed = {"name": flat_name(declared.name, namespace)}
                 if grammar := given.object("format").get("definition", str):
-                    description = f"{description or ''}\nThe input follows this grammar:\n{grammar}".lstrip()
+                    said = given.get("description", str) or ""
+                    changed["description"] = f"{said}\nThe input follows this grammar:\n{grammar}".lstrip()
                 parameters = _ONE_TEXT if declared.is_custom else given.get("parameters", dict)
-                self.tools.append(conversation.tool(name, description, parameters))
-                self.declared[name] = declared
+                self.tools.append(conversation.tool(given, parameters, **changed))
+                self.declared[changed["name"]] = declared

@@ -69,7 +69,7 @@ class Responses(InBlocks):
     def closed(self, block: Block, *, is_whole: bool) -> str:
         item, text, events = self._output[-1], block.text, []
         if item["type"] == "custom_tool_call":
-            text = given if isinstance(given := block.arguments.get("input"), str) else text
+            text = given if isinstance(given := (block.arguments or {}).get("input"), str) else text
             events.append(self._of_text("delta", delta=text))
         key = _TEXTS[item["type"]][1]
         events.append(self._of_text("done", **{key: text}, **({"name": item["name"]} if "name" in item else {})))
