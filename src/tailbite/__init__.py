@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from tailbite.errors import CapacityError, InputError, TailbiteError, UnsupportedError
+from tailbite.errors import CapacityError, InputError, TailbiteError, TooLongError, UnsupportedError
 from tailbite.registration import register as _register
 
 if TYPE_CHECKING:
@@ -29,6 +29,7 @@ __all__ = [
     "RaggedKV",
     "Stream",
     "TailbiteError",
+    "TooLongError",
     "TrellisLinear",
     "UnsupportedError",
     "attend",

@@ -1,3 +1,4 @@
+import published_models
 import pytest
 from tiny_models import write_tiny_model
 
@@ -24,3 +25,9 @@ def test_a_drafter_that_cannot_serve_is_refused_before_loading(
     monkeypatch.setattr("tailbite.checkpoint.loading.load", None)
     status, _, remarks = command("generate", original, "--prompt", "Hi", "--draft", draft)
     assert status and message in remarks and remarks.count("\n") == 1
+
+
+def test_the_experts_of_a_draft_layer_must_have_been_converted(command, tmp_path):
+    folder = published_models.write("glm4_moe", tmp_path, plain=True)
+    status, _, remarks = command("generate", folder, "--prompt", "Hi", "--draft", "mtp")
+    assert status and "runs only from EXL3" in remarks and remarks.count("\n") == 1

@@ -10,8 +10,7 @@ from tiny_models import tiny_model, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
-from tailbite import Engine, InputError
-from tailbite.errors import TooLongError
+from tailbite import Engine, InputError, TooLongError
 
 HELLO = [says("user", "Hi")]
 PLACE = {"type": "object", "properties": {"x": {"type": "boolean"}}, "required": ["x"], "additionalProperties": False}

@@ -41,6 +41,7 @@ def image(url):
         (CHAT, {"logit_bias": {"-1": 1}}, "logit_bias"),
         (CHAT, {"logit_bias": {"one": 1}}, "logit_bias"),
         (CHAT, {"stop": ["a"] * 300}, "stop"),
+        (CHAT, {"stop_token_ids": [259]}, "stop_token_ids"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"tools": TOOLS[CHAT] * 2}, "tools"),
         (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template"),

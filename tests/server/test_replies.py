@@ -160,6 +160,12 @@ def test_a_stop_string_across_tokens_is_left_out(server, is_streamed):
     assert (message.content[1].text, message.stop_reason, message.stop_sequence) == ("I wi", "stop_sequence", "ll lo")
 
 
+@pytest.mark.parametrize(("token", "content"), [(SYMBOLS[5], "I will"), ("!", "I will look.")])
+def test_stop_tokens_are_added_to_the_models_own(server, token, content):
+    (choice,) = server.ask(CHAT, {**ASK, "tools": CHAT_TOOLS, "stop_token_ids": [ID[token]]})[1]["choices"]
+    assert choice["message"]["content"] == content and choice["finish_reason"] != "length"
+
+
 def test_each_protocol_can_switch_thinking_off(server, prompts):
     server.openai.chat.completions.create(**ASK, reasoning_effort="none")
     server.openai.chat.completions.create(**ASK, extra_body={"chat_template_kwargs": {"enable_thinking": False}})

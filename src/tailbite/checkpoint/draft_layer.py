@@ -32,6 +32,8 @@ def draft_layer_names(checkpoint: Checkpoint) -> dict[str, str]:
     prefix = "mtp." if config.model_type in APART else f"model.layers.{config.num_hidden_layers}."
     if config.model_type not in APART + AFTER_BLOCKS or not (names := _own_names(checkpoint.tensors, prefix)):
         raise InputError(f'{checkpoint.folder} has no draft layer that can be run; use the draft "lookup"')
+    if not checkpoint.is_exl3 and any(".experts." in name for name in names):
+        raise InputError('a draft layer with experts runs only from EXL3; convert the model, or use the draft "lookup"')
     return names
 
 

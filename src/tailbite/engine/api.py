@@ -80,6 +80,7 @@ class Engine:
         )
         self.device, self.is_fused = scheduler.runner.device, isinstance(scheduler.runner, FusedRunner)
         self._intake = Intake(model, tokenizer, cache_tokens, partial(vision_of, model, tokenizer, self.is_fused))
+        self.stop_tokens = self._intake.ends
         self._worker = Worker(scheduler, self.device)
         weakref.finalize(self, self._worker.close)
 

@@ -87,7 +87,7 @@ class Intake:
         self._vocabulary = model.config.get_text_config().vocab_size
         ends = model_stop_tokens(model) if tokenizer is None else end_tokens(tokenizer, model_stop_tokens(model))
         self._stop = () if tokenizer is None else getattr(model.generation_config, "stop_strings", None) or ()
-        self._ends = frozenset(token for token in ends if 0 <= token < self._vocabulary)
+        self.ends = frozenset(token for token in ends if 0 <= token < self._vocabulary)
         self._room = min(context_length(model.config) or MAX_LENGTH, cache_tokens or MAX_LENGTH)
         self._suppressing = partial(suppressing, model)
         self._breakers: dict[tuple[str, ...], frozenset[int]] = {}
@@ -106,7 +106,7 @@ class Intake:
         stop = _strings(
             "stop", usual_stop if options.stop is None else options.stop, MOST_STOP_STRINGS, LONGEST_STOP_STRING
         )
-        ends = self._ends
+        ends = self.ends
         if options.stop_tokens is not None:
             with blaming("stop_tokens"):
                 ends = frozenset(token_ids("stop_tokens", options.stop_tokens, self._vocabulary))
@@ -118,14 +118,14 @@ class Intake:
         most = steps if options.max_new_tokens is None else options.max_new_tokens
         least, constraint = whole_number("min_new_tokens", options.min_new_tokens, 0, most), None
         if binding:
-            endings = {"min_new_tokens": least, "stop": stop, "stop_tokens": ends - self._ends}
+            endings = {"min_new_tokens": least, "stop": stop, "stop_tokens": ends - self.ends}
             if rival := next((name for name, value in endings.items() if value), None):
                 message = f"{rival} cannot go with {binding}, which says itself where the answer ends"
                 raise InputError(message, field=rival)
             expected = replace(expected, is_bound=True) if reasons or expected.tools else Expected()
             with blaming(binding):
-                constraint, ends = self._constraint(forms, chat, expected), self._ends
-        elif expected.tools and options.stop_tokens is None:
+                constraint, ends = self._constraint(forms, chat, expected), self.ends
+        elif expected.tools and ends >= self.ends:
             ends |= {self._added[expected.format.stop]} if expected.format.stop in self._added else set()
         with blaming("stop"):
             tokenizer = self._needed("stop") if stop else self._tokenizer
@@ -191,7 +191,7 @@ class Intake:
 
     @cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self._needed("a schema, regex or grammar"), self._vocabulary, self._ends)
+        return Grammars(self._needed("a schema, regex or grammar"), self._vocabulary, self.ends)
 
     @cached_property
     def _template(self) -> Template:

@@ -52,7 +52,7 @@ class Exchange(ABC):
     def __init__(self, body: Fields, served: Served) -> None:
         self.served, self.created = served, int(time.time())
         self.is_streamed = bool(body.get("stream", bool))
-        self.options = Options({**served.engine.sampling_defaults, **served.defaults})
+        self.options = Options({**served.engine.sampling_defaults, **served.defaults}, served.engine.stop_tokens)
         self.options.fields = dict.fromkeys(("prompt", "messages"), self.prompt_field)
         self.options.read_sampling(body)
         self.prompts: list[Any] = []

@@ -28,9 +28,10 @@ def _listed(given: list[Any] | str) -> Any:
 class Options:
     """`values` are for `Engine.streams`, and `fields` says from where in the request each came."""
 
-    def __init__(self, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, defaults: Mapping[str, Any], ends: frozenset[int]) -> None:
         self.values: dict[str, Any] = {"temperature": 1.0, **defaults, "max_new_tokens": None, "fit_cache": True}
         self.fields: dict[str, str] = {}
+        self._ends = ends
 
     def put(self, option: str, value: Any, source: Fields, key: str) -> None:
         self.values[option], self.fields[option] = value, source.name(key)
@@ -72,13 +73,14 @@ class Options:
         stop = body.get(key, str, list)
         stop = [stop] if isinstance(stop, str) else body.items(key, str)
         least, ignoring = body.count("min_tokens", 0), body.get("ignore_eos", bool)
+        ids = body.items("stop_token_ids", int)
         if self.values.keys() & _FORMS or self.values.get("tool_choice") not in (None, "auto", "none"):
             return
         if stop := list(filter(None, stop)):
             self.put("stop", stop, body, key)
         self.put("min_new_tokens", least, body, "min_tokens")
-        if ignoring:
-            self.put("stop_tokens", (), body, "ignore_eos")
+        if ignoring or ids:
+            self.put("stop_tokens", [*ids, *(() if ignoring else self._ends)], body, "stop_token_ids")
 
     def read_format(self, source: Fields, key: str) -> None:
         """Chat completions have the schema one level deeper than the others."""
