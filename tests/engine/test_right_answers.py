@@ -242,3 +242,10 @@ def test_the_tokens_that_a_model_suppresses_are_not_chosen():
         options = {"max_new_tokens": 4, "temperature": 0, "stop_tokens": ()}
         assert engine.generate([prompt[0]], **options)[0].tokens == expected[0].tolist()
         assert engine.generate([prompt[0]], logit_bias={usual[0]: 0}, **options)[0].tokens[:1] == usual
+
+
+def test_a_cache_rounds_alike_whatever_the_model_has_run_before():
+    model, found = tiny_model("phi3", **LONG_ROPE), []
+    for _ in range(2):
+        found.append(model(TEXT[:1, :90], past_key_values=KVCache(model, bits=2)).logits)
+    assert torch.equal(*found)

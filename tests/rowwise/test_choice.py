@@ -111,6 +111,18 @@ def test_penalties_follow_a_growing_text(device):
             sampler.forget(histories[0])
 
 
+def test_penalties_count_drafts_and_forget_those_that_did_not_stand(device):
+    likely, luck, sampler = [0, 3, 5, 99], random.Random(0), Sampler(device)
+    histories = [history(luck.choices(likely, k=4), temperature=0.1, seed=1, **each) for each in PENALTIES[1::2]]
+    for count, kept in (3, 0), (0, 0), (2, 2), (3, 1), (0, 0), (1, 1):
+        logits, drafts = torch.full((count + 1, 100), -20.0), luck.choices(likely, k=count)
+        logits[:, likely] = torch.randn(count + 1, 4)
+        draws = [Draw(row, each, drafts=drafts[:row]) for each in histories for row in range(count + 1)]
+        found = check(sampler, logits.to(device), draws)
+        for each, chosen in zip(histories, found[kept :: count + 1], strict=True):
+            each.tokens.extend([*drafts[:kept], chosen.token])
+
+
 @pytest.mark.parametrize("options", PENALTIES)
 def test_each_penalty_has_the_size_that_the_reference_gives(device, options):
     """A rival that no penalty touches stands just above or just below the penalized token."""

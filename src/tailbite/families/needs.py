@@ -52,7 +52,9 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool)
     for number, (kind, block) in enumerate(zip(kinds, _blocks(model, config.num_hidden_layers), strict=False)):
         (heads, size), device = _head_shape(config, number), resolve_device(device_of(block))
         if (key := (kind, size, device)) not in drifts:
-            rates: Tensor | None = buffers.get(f"{kind}_inv_freq", buffers.get("inv_freq"))
+            # With some kinds of RoPE, `inv_freq` follows the length of the model's latest pass.
+            names = (f"{own}{name}" for own in (f"{kind}_", "") for name in ("original_inv_freq", "inv_freq"))
+            rates = next((buffers[name] for name in names if name in buffers), None)
             fits = rates is not None and 2 * rates.numel() <= size
             drifts[key] = key_drift(rates.flatten(), size, context).to(device) if rates is not None and fits else None
         drift, found = drifts[key], Magnitudes()

@@ -42,7 +42,9 @@ class Pools:
         paged = [each.pages for each in needs if each.pages]
         records = [each for layer in needs for each in layer.records]
         pagings = list(dict.fromkeys([each.paging for each in paged] + [each.paging for each in records]))
-        widths = iter(layer_widths([each.magnitudes for each in paged], bits, centred=bool(ring and ring.centres)))
+        magnitudes, own = [each.magnitudes for each in paged], sum(bool(n.pages and not n.hints) for n in needs)
+        parts = magnitudes[:own], magnitudes[own:]  # a draft layer must not change how the model's layers round
+        widths = (each for part in parts for each in layer_widths(part, bits, centred=bool(ring and ring.centres)))
         self.tables = [PageTable(*paging) for paging in pagings]
         self.layers = [RecordState(each, pagings) if each.records else LayerState(each) for each in needs]
         for layer, each in zip(self.layers, needs, strict=True):

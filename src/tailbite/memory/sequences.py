@@ -151,6 +151,10 @@ class Memory:
             table.truncate(seat, length)
         sequence.length = sequence.room = length
 
+    def undo_for(self, drafts: int) -> int:
+        """For `allow_undo`, so that drafts which do not stand leave a sequence able to go back as far as without."""
+        return drafts + UNDO if drafts and not self.recurrent else drafts
+
     @torch.inference_mode(False)
     def allow_undo(self, tokens: int) -> None:
         """Remakes the rings and the logs so that, from now on, at least `tokens` can be taken back with no loss."""

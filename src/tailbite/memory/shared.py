@@ -40,7 +40,7 @@ class SharedMemory(Memory):
         self._page_bytes = list(map(self.pools.page_bytes, self.pools.tables))
         self._idle_bytes = min(map(free_bytes, self.pools.devices)) // _IDLE_SHARE
         self.pools.resize_seats(1)
-        self.allow_undo(undo)
+        self.allow_undo(self.undo_for(undo))
         self._seat_bytes = self.pools.nbytes
         if tokens is not None:
             counts = self._page_counts(tokens, batch, chunk)
