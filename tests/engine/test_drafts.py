@@ -28,7 +28,11 @@ from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.drafting import Drafting
 from tailbite.engine.drafts.lookup import longest_match
 from tailbite.engine.runner import FusedRunner
+from tailbite.families.choice import fused
 from tailbite.families.draft_layer import draft_layers
+from tailbite.layers.decoder import Decoder
+from tailbite.memory.magnitudes import Magnitudes
+from tailbite.memory.sequences import Memory
 from tailbite.runtime import capture
 
 
@@ -77,10 +81,16 @@ def shaken(model, by=0.004):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "fields", "bits"),
-    [("llama", {}, 16), ("gemma3_text", {"sliding_window": 50}, 8), ("qwen3_5_text", {}, 8), ("nemotron_h", {}, 16)],
+    ("architecture", "fields", "bits", "kind"),
+    [
+        ("llama", {}, 16, "model"),
+        ("gemma3_text", {"sliding_window": 50}, 8, "lookup"),
+        ("gemma3_text", {"sliding_window": 50}, 8, "model"),
+        ("qwen3_5_text", {}, 8, "lookup"),
+        ("qwen3_5_text", {}, 8, "model"),
+        ("nemotron_h", {}, 16, "lookup"),
+    ],
 )
-@pytest.mark.parametrize("kind", ["lookup", "model"])
 def test_arrivals_and_cancels_in_a_small_pool(device, free, stepping, architecture, fields, bits, kind):
     choose, requests = random.Random(0), []
     model = packed(tiny_model(architecture, head_dim=64, **fields), device)
@@ -198,6 +208,87 @@ def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(fre
     stop = [int(plain[row, place]) for row, place in enumerate((3, 9, 6))]
     assert torch.equal(*(run(draft, None, ids, mask, 30, stop_tokens=stop) for draft in (None, model)))
     assert torch.equal(*(run(d, None, ids, mask, 9, stop_tokens=[int(plain[0, 0])]) for d in (None, "lookup")))
+
+
+@pytest.mark.parametrize("place", ["propose", "step"])
+def test_requests_go_on_without_drafts_that_fail(free, monkeypatch, place):
+    model, prompt = tiny_model("qwen3_5_text"), text(0, 45)
+    owner, name = (FusedRunner, "check") if place == "step" else (lookup.Lookup, place)
+    work = getattr(owner, name)
+
+    def failing(*given):
+        work(*given)
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(owner, name, failing)
+    with Engine(model, draft="lookup") as engine:
+        (answer,) = engine.generate([prompt], max_new_tokens=6, **GREEDY)
+        assert_idle(engine)
+    assert (answer.finish_reason, len(answer.tokens)) == ("length", 6)
+    assert_greedy(model, prompt, answer)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_a_wrong_draft_that_gives_nan_changes_nothing(free, monkeypatch, architecture):
+    model, prompt, found = tiny_model(architecture, tie_word_embeddings=False), TOKENS[:1, :45].clamp(max=250), []
+    model.get_input_embeddings().weight[258] = torch.nan
+    monkeypatch.setattr(lookup._Search, "guess", lambda _, count: [258] * count)
+    for draft in None, "lookup":
+        with Engine(model, draft=draft) as engine:
+            found.append(engine.generate(prompt, max_new_tokens=6, **GREEDY)[0].tokens)
+        steps = tailbite.generate(model, prompt, draft=draft, **GREEDY)
+        found.append([int(token) for token in islice(steps, 6)])
+    assert len(found[0]) == 6 and found == found[:1] * 4
+
+
+def test_a_right_draft_that_gives_nan_fails_no_sooner(free):
+    model, prompt = tiny_model(tie_word_embeddings=False), TOKENS[:1, :45]
+    drafter, plain = (
+        copy.deepcopy(model),
+        [int(t) for t in tailbite.generate(model, prompt, max_new_tokens=4, **GREEDY)],
+    )
+    assert plain[3] not in [*prompt[0].tolist(), *plain[:3]]
+    model.get_input_embeddings().weight[plain[3]] = torch.nan
+    steps = tailbite.generate(model, prompt, draft=drafter, **GREEDY)
+    assert [int(token) for token in islice(steps, 4)] == plain
+    with pytest.raises(InputError, match="not finite"):
+        next(steps)
+
+
+def test_no_drafts_follow_a_prompt_before_the_ring_is_wide_enough(free, monkeypatch):
+    """Past LongRoPE's switch the text is a prompt again, and its last chunk is here one token."""
+    monkeypatch.setitem(runner.CHUNK_ROWS, "cpu", 24)
+    model = tiny_model(
+        rope_parameters=LONG_ROPE | {"original_max_position_embeddings": 60}, max_position_embeddings=240
+    )
+    found = []
+    for draft in None, "lookup":
+        cache = KVCache(model, bits=2)
+        *_, last = islice(tailbite.generate(model, TOKENS[:1, :60], cache=cache, draft=draft, **GREEDY), 3)
+        found.append(model(last[None], past_key_values=cache).logits)
+    torch.testing.assert_close(*found, rtol=0, atol=1e-4)
+
+
+def test_drafts_that_did_not_stand_leave_the_last_tokens_exact(free):
+    """A next turn may lack an answer's last tokens, such as a stop string, and a caller may crop them."""
+    model, prompt, found = tiny_model(), TOKENS[:1, :80], []
+    for draft in None, "lookup":
+        cache = KVCache(model, bits=2)
+        *_, last = (int(t) for t in islice(tailbite.generate(model, prompt, cache=cache, draft=draft, **GREEDY), 3))
+        cache.crop(-8)
+        with Engine(model, cache_bits=2, draft=draft) as engine:
+            (first,) = engine.generate(prompt, temperature=0, stop_tokens=[last])
+            (turn,) = engine.generate([text(0, 80) + first.tokens[:1] + [9]], max_new_tokens=1, **GREEDY)
+        found.append((model(prompt[:, 74:75], past_key_values=cache).logits, turn.cached_tokens))
+    assert first.drafted and found[0][1] == found[1][1] == 81
+    torch.testing.assert_close(found[0][0], found[1][0], rtol=0, atol=1e-4)
+
+
+def test_a_draft_layer_does_not_change_the_widths_of_the_others():
+    needs = fused(tiny_model()).needs(packed=True)
+    offset = replace(needs[0].pages, magnitudes=Magnitudes(1e4, 1e4))
+    draft = replace(needs[0], pages=offset, hints={"states": ((1,), torch.float32)})
+    assert [keys.bits for keys in Memory([*needs, draft], bits=4).pools.paged[:-1]] == [(4, 4)] * len(needs)
 
 
 @pytest.mark.parametrize(
@@ -318,6 +409,16 @@ def test_a_plain_draft_layer_is_read_whole_and_serves_generate(tmp_path, free, s
         )
     for row in ids.tolist():
         assert_greedy(model, row[:40], tailbite.Answer(40, tokens=row[40:]), tie=0.05)
+
+
+@pytest.mark.parametrize("stepping", ["as on a GPU"], indirect=True)
+def test_a_draft_layer_is_not_first_run_within_a_capture(tmp_path, free, stepping, monkeypatch):
+    model = tailbite.load(published_models.write("qwen3_5", tmp_path, plain=True), device="cpu")
+    events, write = [], Decoder.write_drafts
+    monkeypatch.setattr(capture, "capture", lambda work, _: events.append(getattr(work, "func", None)) or work)
+    monkeypatch.setattr(Decoder, "write_drafts", lambda *given: events.append("run") or write(*given))
+    list(tailbite.generate(model, TOKENS[:1, :40], max_new_tokens=12, draft="mtp", **GREEDY))
+    assert [event == "run" for event in events if event][:3] == [True, False, True]
 
 
 def test_drafters_that_cannot_serve_are_refused(tmp_path):

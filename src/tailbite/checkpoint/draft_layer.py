@@ -12,7 +12,7 @@ from tailbite.checkpoint.loading import fill
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.placement import Placement, check_fits
 from tailbite.checkpoint.skeleton import empty_model
-from tailbite.errors import InputError
+from tailbite.errors import CapacityError, InputError
 
 APART = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")  # model types that keep it under `mtp.`
 AFTER_BLOCKS = ("glm4_moe", "glm4_moe_lite", "glm_moe_dsa")  # those that number it as a further block
@@ -50,8 +50,11 @@ def read_draft_layer(model: PreTrainedModel, checkpoint: Checkpoint) -> PreTrain
     names, draft = draft_layer_names(checkpoint), empty_draft_layer(model.config, model.dtype)
     size = sum(checkpoint.tensors.meta[name].nbytes for name in names.values())
     check_fits("the weights of the draft layer", size, model.device)
-    fill(draft, Matching(draft, checkpoint.tensors, names), Placement(model.device), model.dtype)
-    return draft.to(model.device).eval().requires_grad_(False)
+    try:
+        fill(draft, Matching(draft, checkpoint.tensors, names), Placement(model.device), model.dtype)
+        return draft.to(model.device).eval().requires_grad_(False)
+    except torch.OutOfMemoryError:  # free memory may lie in pieces that are each too small
+        raise CapacityError('the draft layer does not fit beside the model; use the draft "lookup"') from None
 
 
 def _own_names(stored: Iterable[str], prefix: str) -> dict[str, str]:

@@ -52,7 +52,7 @@ class FusedRunner:
         self.decoder, self.memory, self.device = decoder, memory, decoder.device
         self.runs_ahead, self.is_warm, self.captures = self.device.type == "cuda", False, 0
         self._shapes = Buckets(batch, longest, drafts, on_gpu=self.runs_ahead)
-        self._has_run = False
+        self._has_run = self._has_drafted = False
         self._undivided = set(decoder.devices) == {self.device}
         self._buckets: dict[Shape, _Bucket] = {}
         self._seen: Counter[Shape] = Counter()
@@ -102,9 +102,9 @@ class FusedRunner:
     def warm_up(self) -> None:
         """Captures every bucket, on a step that has no tokens."""
         for shape in self._shapes if self._undivided else ():
-            bucket = self._bucket(shape)
-            for _ in range(2 if bucket.replayable is None else 1):
-                if shape.depth > 1 and self.decoder.draft:
+            bucket, drafts = self._bucket(shape), shape.depth > 1 and self.decoder.draft is not None
+            for _ in range(2 if bucket.replayable is None or (drafts and not self._has_drafted) else 1):
+                if drafts:
                     self._draft(bucket.step, bucket)
                 self._replay(bucket)
         self.is_warm = True
@@ -119,7 +119,8 @@ class FusedRunner:
 
     def _draft(self, step: Step, bucket: _Bucket | None) -> None:
         work = partial(self.decoder.write_drafts, step, self.memory.pools.layers)
-        if bucket is None or not (self.runs_ahead and bucket.replayable):
+        if bucket is None or not (self.runs_ahead and bucket.replayable and self._has_drafted):
+            self._has_drafted = True  # no other step runs the draft layer's MLP, which makes its constants at first use
             return work()
         if bucket.draft is None:
             bucket.draft, self.captures = capture.capture(work, self.device), self.captures + 1

@@ -5,21 +5,21 @@ A step takes its input tokens from the device, so a request that ends has been r
 A step that checks drafts is read at once, because the next one starts where the accepted drafts end.
 """
 
+import logging
 from collections import deque
 from collections.abc import Sequence as Items
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from tailbite.engine.admissions import Admissions
+from tailbite.engine.awaited import Awaited
 from tailbite.engine.drafts.drafting import Drafting
-from tailbite.engine.grammar import masks_of
 from tailbite.engine.planning import Work, plan
 from tailbite.engine.request import Request
-from tailbite.engine.sampler import Choice, Chosen, Sampler
-from tailbite.engine.scores import Scores, score
+from tailbite.engine.sampler import Chosen, Sampler
 from tailbite.errors import CapacityError, InputError
 from tailbite.memory.sequence import Chunk, Sequence
 
@@ -58,12 +58,6 @@ class Runner(Protocol):
     def warm_up(self) -> None: ...
 
 
-class _Awaited(NamedTuple):
-    requests: list[Request]
-    choice: Choice | None
-    scores: list[tuple[Request, int, Scores]]  # with the position of the first row
-
-
 class Scheduler:
     """For one thread. Without `admissions` the requests bring their sequences, and any failure is raised."""
 
@@ -73,7 +67,7 @@ class Scheduler:
         self.drafting = drafting
         self.running: list[Request] = []
         self.runner, self._sampler, self.admissions = runner, sampler, admissions
-        self._awaited = _Awaited([], None, [])
+        self._awaited = Awaited()
         self._unsettled: deque[tuple[Request, str | None]] = deque()
 
     @property
@@ -96,15 +90,15 @@ class Scheduler:
             self.running.remove(request)
         self._sampler.forget(request.history)
         try:
-            if self.drafting is not None:
-                self.drafting.forget(request)
             if self.admissions is not None:
                 self.admissions.retire(request, failed=error is not None)
+            if self.drafting is not None:
+                self.drafting.forget(request)
         finally:
             request.listener.end(request, reason, error)
 
     def end_all(self, reason: str, error: Exception | None = None) -> None:
-        self._awaited = _Awaited([], None, [])
+        self._awaited = Awaited()
         for request in [*self.running, *(self.admissions.waiting if self.admissions else ())]:
             with suppress(Exception):  # its listener has been told in any case
                 self.end(request, reason, error)
@@ -127,7 +121,7 @@ class Scheduler:
             self._settle_all()
             self._read()
             if logits is not None:
-                self._choose(works, logits)
+                self._awaited = Awaited.queued(works, logits, self._sampler)
             if not self.runner.runs_ahead:
                 self._read()
         except Exception as error:
@@ -144,14 +138,34 @@ class Scheduler:
         return depth if depth > 1 and drafting.find_room(self.running, depth) else 1
 
     def _check_drafts(self, drafting: Drafting, requests: list[Request], depth: int) -> None:
-        wait = drafting.check(requests, depth, self._sampler)
-        self._settle_all()
-        for request, tokens in zip(requests, wait(), strict=True):
+        """No request fails for the sake of drafts: one whose step fails takes it again without them."""
+        try:
+            wait = drafting.check(requests, depth, self._sampler)
+            self._settle_all()
+            found = wait()
+        except Exception as error:
+            if self.admissions is None:
+                raise
+            logging.getLogger("tailbite").warning("drafts have failed, so their requests go on without: %r", error)
+            for request in reversed(requests):
+                self._give_up_drafts(drafting, request)
+            return
+        for request, tokens in zip(requests, found, strict=True):
+            if tokens[0].fault:  # a wrong draft's NaN may reach the rows before it
+                self._give_up_drafts(drafting, request)
+                continue
             before = len(request.tokens)
             reason = self._take(request, tokens)
             if not request.ended:
                 drafting.keep(request, depth - 1, len(request.tokens) - before)
                 self._settle_soon(request, reason)
+
+    def _give_up_drafts(self, drafting: Drafting, request: Request) -> None:
+        """It has kept no row of the step, and takes that again."""
+        drafting.bar(request)
+        if self.admissions is not None:
+            self.running.remove(request)
+            self.admissions.set_back(request, crowded=False)
 
     def _settle_soon(self, request: Request, reason: str | None) -> None:
         """Waking callers and remembering texts would keep the host from queuing the next step in time."""
@@ -198,34 +212,9 @@ class Scheduler:
                 self.admissions.remember(work.request)  # type: ignore[union-attr]
         return logits
 
-    def _choose(self, works: list[Work], logits: Tensor) -> None:
-        rows, scores, row = {}, [], 0
-        for work in works:
-            request, (_, start, _, count, *_) = work
-            row += count
-            if request.ended or not request.allowed:
-                continue
-            if request.is_scoring and (
-                targets := request.tokens[start + 1 : min(work.end + 1, request.history.prompt_length)]
-            ):
-                own = logits[row - count : row - count + len(targets)]
-                scores.append((request, start, score(own, targets, request.prompt_logprobs or 0)))
-            if work.end == len(request.tokens):
-                rows[request] = row - 1
-        constrained = {request: request.constraint for request in rows if request.constraint}
-        masks = dict(zip(constrained, masks_of(list(constrained.values())), strict=True))
-        draws = [request.draw(row, masks.get(request)) for request, row in rows.items()]
-        self._awaited = _Awaited(list(rows), self._sampler.choose(logits, draws) if draws else None, scores)
-        for place, request in enumerate(rows):
-            request.awaited = place
-
     def _read(self) -> None:
-        """Waits for the tokens that were last chosen, but not for what has been queued since."""
-        requests, choice, scores = self._awaited
-        for request, start, found in scores:
-            request.scores += found.wait()[len(request.scores) - start :]  # one that was set back scores some twice
-        tokens, self._awaited = choice.wait() if choice else [], _Awaited([], None, [])
-        for request, chosen in zip(requests, tokens, strict=True):
+        found, self._awaited = self._awaited.read(), Awaited()
+        for request, chosen in found:
             request.awaited, request.suspect = -1, False
             reason = self._take(request, [chosen])
             if not request.ended:
@@ -266,7 +255,7 @@ class Scheduler:
         involved = involved or self.running[:1] or list(admissions.waiting)[:1]
         for request in self._awaited.requests:
             request.awaited = -1
-        self._awaited = _Awaited([], None, [])
+        self._awaited = Awaited()
         if len(involved) == 1:
             self.end(involved[0], "error", error)
             return

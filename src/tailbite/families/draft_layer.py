@@ -23,12 +23,13 @@ def with_draft_layer(model: PreTrainedModel, decoder: Decoder) -> Decoder:
         raise UnsupportedError('a model on several devices cannot run its draft layer; use the draft "lookup"')
     draft = draft_layers.get(model)
     if draft is None or (draft.model.norm.weight.device, draft.model.norm.weight.dtype) != (model.device, model.dtype):
-        draft = draft_layers[model] = read_draft_layer(model, source_of(model))
+        draft = read_draft_layer(model, source_of(model))
     draft.model.embed_tokens, draft.lm_head = model.get_input_embeddings(), model.get_output_embeddings()
     try:
         own, parts = fused(draft), Parts(draft)
     except NotFused as reason:
         raise UnsupportedError(f'the draft layer cannot be run, since {reason}; use the draft "lookup"') from None
+    draft_layers[model] = draft
     (block,), norms = own.blocks, (parts.norm(draft.embedding_norm), parts.norm(draft.state_norm))
     mixer: Any = block.mixer
     block = replace(block, mixer=replace(mixer, rope=decoder.ropes[0]))

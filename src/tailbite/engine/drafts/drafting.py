@@ -26,6 +26,7 @@ class Drafting:
     def __init__(self, runner: FusedRunner, drafter: Drafter, costs: Costs, switch: int | None) -> None:
         self.drafter, self.costs, self.drafted, self.accepted = drafter, costs, 0, 0
         self._runner, self._switch = runner, switch or 0
+        self._barred: set[Request] = set()
 
     def depth(self, running: Sequence[Request]) -> int:
         """The rows for each request that promise most tokens in a time. It reads no clock, so a run can be repeated."""
@@ -44,6 +45,8 @@ class Drafting:
     def _most_rows(self, request: Request) -> int:
         length = request.length
         if length - _sequence(request).length != 1 or length < _SHORTEST or not request.written or request.suspect:
+            return 1
+        if request in self._barred:
             return 1
         left = request.history.prompt_length + request.max_new_tokens - length
         return min(left, self._switch - length - request.lead + 1) if length + request.lead <= self._switch else left
@@ -82,7 +85,12 @@ class Drafting:
         request.drafted, request.accepted = request.drafted + drafted, request.accepted + taken - 1
         self.drafted, self.accepted = self.drafted + drafted, self.accepted + taken - 1
 
+    def bar(self, request: Request) -> None:
+        """No later step with it has drafts."""
+        self._barred.add(request)
+
     def forget(self, request: Request) -> None:
+        self._barred.discard(request)
         self.drafter.forget(request)
 
 
@@ -98,5 +106,8 @@ def _draws(request: Request, first_row: int, drafts: list[int]) -> list[Draw]:
 
 
 def _standing(chosen: list[Chosen], drafts: list[int]) -> list[Chosen]:
-    wrong = (n for n, (each, draft) in enumerate(zip(chosen, drafts, strict=False)) if each.token != draft)
-    return chosen[: next(wrong, len(chosen)) + 1]
+    """A fault after the first token is left to the next step, since the caller may stop before it."""
+    count = 1
+    while count < len(chosen) and chosen[count - 1].token == drafts[count - 1] and not chosen[count].fault:
+        count += 1
+    return chosen[:count]
