@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from trellis_cases import FORMATS, assert_matches_reference, random_layer, random_trellis
+from trellis_cases import FORMATS, assert_matches_reference, operands, random_layer, random_trellis
 
 from tailbite.runtime import cpu
 from tailbite.trellis.format import reference
@@ -61,6 +61,45 @@ def test_the_largest_integer_sums_do_not_overflow(state):
     torch.testing.assert_close(layer(x), expected, rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("codebook", ["mul1", "mcg"])
+def test_the_largest_weights_do_not_overflow_either(codebook):
+    """At 8 bits a ring of one byte has 256 equal states, and some of those have values near the codebook's ends."""
+    layer, x = random_layer(128, 16 * 256, 8, codebook), torch.eye(128)[:1]
+    layer.suh.fill_(1)
+    layer.trellis[:] = (torch.arange(256) * 0x0101).short()[:, None]
+    expected = reference.linear_reference(x, *operands(layer))
+    assert (layer(x) - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("codebook", ["mul1", "mcg"])
+def test_a_row_has_the_same_bits_beside_any_others(codebook):
+    layer, x = random_layer(300, 200, 4, codebook, bias=True), torch.randn(15, 300)
+    x[1], x[2], x[3, 7], x[4, 200], x[5] = x[1] * 1e30, x[2] * 1e-28, torch.nan, -torch.inf, 0
+    y = layer(x)
+    assert y.isfinite().any(1).tolist() == y.isfinite().all(1).tolist() == [row not in (3, 4) for row in range(15)]
+    torch.testing.assert_close(y, torch.cat([layer(row[None]) for row in x]), rtol=0, atol=0, equal_nan=True)
+    layer.bias.zero_()
+    assert_matches_reference(layer(x[:3]), x[:3], layer)
+
+
+@pytest.mark.parametrize("codebook", ["mul1", "mcg"])
+def test_outliers_leave_the_other_inputs_their_share(codebook):
+    """A block with an input of a thousand times the usual size, and one with no such input."""
+    layer, x = random_layer(256, 256, 4, codebook), torch.randn(4, 256)
+    layer.suh.copy_(layer.suh.sign())
+    outliers = torch.zeros_like(x).index_fill_(1, torch.tensor([9]), 1000)
+    expected = layer(x)
+    assert (layer(x + outliers) - layer(outliers) - expected).norm() < 0.02 * expected.norm()  # 4 bits lose 0.07
+
+
+@pytest.mark.parametrize("most_rows", [1000, 16])
+@pytest.mark.parametrize(("codebook", "bits"), [("mul1", 4), ("3inst", 3)])
+def test_several_groups_of_rows_and_slabs(codebook, bits, most_rows, monkeypatch):
+    monkeypatch.setattr(linear_cpu, "MOST_ROWS", most_rows)
+    layer, x = random_layer(200, 130, bits, codebook, bias=True), torch.randn(515, 200)
+    assert_matches_reference(layer(x), x, layer)
+
+
 def test_subnormal_and_zero_scales():
     layer, x = random_layer(128, 128, 4, "mul1"), torch.randn(1, 128)
     layer.suh.mul_(1e-5)
@@ -70,7 +109,8 @@ def test_subnormal_and_zero_scales():
     assert not layer(0 * x).any()
 
 
-def test_autocast_does_not_reach_the_slab_product():
+def test_autocast_does_not_reach_the_slab_product(monkeypatch):
+    monkeypatch.setattr(linear_cpu, "MOST_ROWS", 16)
     layer, x = random_layer(128, 128, 4, "mul1"), torch.randn(20, 128)
     expected = layer(x)
     with torch.autocast("cpu"):

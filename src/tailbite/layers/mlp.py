@@ -38,7 +38,7 @@ class GatedMlp:
 class Mixture:
     """Packed experts behind a router, and perhaps a `shared` one that takes every row.
 
-    For few rows, a shared expert of the others' size and coding is one more choice of each row, and costs no launch.
+    For few rows on a GPU, a shared expert of the others' size and coding is one more choice, and costs no launch.
     Otherwise it has products of its own. The router's launch then makes its gate, and the last launch adds it.
 
     With a `router_norm`, the router reads x through that, and not through the block's norm. A router with a table
@@ -58,7 +58,7 @@ class Mixture:
         seen, through = (given, self.router_norm) if self.router_norm else (x, inner_norm)
         tokens = step.ids if step and self.router.rule.table is not None else None
         assert self.router.rule.table is None or (tokens is not None and len(tokens) == len(x)), "a row for each token"
-        if x.shape[0] <= _LISTED_ROWS and self._with_shared:
+        if x.is_cuda and x.shape[0] <= _LISTED_ROWS and self._with_shared:
             ids, weights, _ = route(seen, self.router._replace(lists_shared=True), norm=through, tokens=tokens)
             return mix(x, ids, weights, self._with_shared, norm=inner_norm, residual=residual, trusted=True)
         outputs = self.shared(x, step, norm=norm if inner_norm else None) if self.shared else None

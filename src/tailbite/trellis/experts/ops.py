@@ -57,8 +57,12 @@ def _run(
 ) -> torch.Tensor:  # fmt: skip
     if x.is_cuda:
         return experts_cuda.mix(x, ids, weights, experts, norm, residual, trusted, shared)
-    from tailbite.trellis.linear import cpu as linear_cpu  # brings in numba, which only this device needs
+    from tailbite.trellis.experts import cpu as experts_cpu  # these bring in numba, which only this device needs
+    from tailbite.trellis.linear import cpu as linear_cpu
 
+    each_expert = ids.numel() / experts.known  # rows, on average
+    if isinstance(experts.activation, Activation) and not experts.extra and each_expert <= linear_cpu.MOST_ROWS:
+        return experts_cpu.mix(x, ids, weights, experts, norm, residual, shared)
     return experts_plain.mix(linear_cpu.linear, x, ids, weights, experts, norm, residual, shared)
 
 
@@ -102,7 +106,8 @@ def mix(
     ids are int32 or int64, and one that names no expert adds nothing. `trusted` says that they came from `route`, which
     saves a launch. The stacks are contiguous, and 4 divides the hidden and the inner size.
     """
-    if not isinstance(experts.activation, Activation):  # an operator cannot take a function
+    # An operator cannot take a function, and would hide a CPU's kernels from a recording.
+    if not isinstance(experts.activation, Activation) or (x.is_cpu and not torch.compiler.is_compiling()):
         return _run(x, ids, weights, experts, norm, residual, trusted, shared)
     stacks = *experts.stacks, *experts.extra
     tensors = [tensor for stack in stacks for tensor in (stack.trellis, stack.suh, stack.svh, stack.bias)]

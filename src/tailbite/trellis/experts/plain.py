@@ -1,4 +1,4 @@
-"""A mixture of experts in plain torch around any linear kernel: the CPU's path, and the definition of the result."""
+"""A mixture of experts in plain torch around any linear kernel: the definition of the result, and a CPU's router."""
 
 from collections.abc import Callable
 from typing import NamedTuple, cast
