@@ -14,6 +14,9 @@ if not HAS_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already fill the cores
 
+# Whichever test first compiles a kernel would find one more line in its output.
+logging.getLogger("tailbite").addFilter(lambda record: "compiling kernels" not in record.getMessage())
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=20, suppress_health_check=list(HealthCheck)
 )

@@ -11,7 +11,7 @@ from tailbite.attention.portable import unpacking
 from tailbite.attention.views import ring_slots
 from tailbite.cache import Pages
 from tailbite.errors import InputError
-from tailbite.runtime.cpu import recording, replay
+from tailbite.runtime.recording import record
 
 KEPT = {"bits": (4, 4), "exact": (4, 8), "centred": True, "size": 32, "group": 2}
 
@@ -48,11 +48,10 @@ def test_later_tokens_go_round_the_ring_of_their_seat():
 def test_a_replayed_call_follows_new_seats():
     q, kv, _ = paged_batch("cpu", [1, 1], [40, 30], **KEPT)
     view, out = replace(seated(kv, [2, 1]), seats=ints([0, 0], "cpu"), lengths=ints([0, 0], "cpu")), q.clone()
-    with recording() as runs:
-        attend(q, view, out=out)
+    _, replay = record(lambda: attend(q, view, out=out))
     view.seats.copy_(ints([2, 1], "cpu"))
     view.lengths.copy_(kv.lengths)
-    replay(runs)
+    replay()
     assert torch.equal(out, attend(q, kv))
 
 

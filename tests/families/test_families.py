@@ -75,7 +75,7 @@ def test_mixtures(architecture, packs, device):
         model.config._experts_implementation = "eager"  # it asks the card which experts are in use
     runner = assert_agrees(model)
     assert runner.decoder.is_opaque != packs
-    assert device.type == "cpu" or bool(runner.captures) == packs
+    assert bool(runner.captures) == packs
 
 
 def test_sinks_are_fused(device):

@@ -90,7 +90,7 @@ def test_a_shared_expert_of_other_rates_is_added_once_to_experts_in_two_banks(de
 def test_whole_models_are_fused_and_captured(case, device):
     runner = assert_agrees(mixture_model(case, device))
     assert not runner.decoder.is_opaque
-    assert device.type == "cpu" or runner.captures
+    assert runner.captures
 
 
 def test_what_the_kernels_do_not_compute_is_left_to_the_module():

@@ -49,7 +49,7 @@ def test_a_family_converts_loads_and_runs(tmp_path, monkeypatch, device, family)
     for row, found in enumerate(fused_logits(runner, prompts, 4, chunk=37)):
         assert max(map(error, found, expected[row, prompts[row] - 1 :])) < limit
     assert runner.decoder.is_opaque == (family == "glm_moe_dsa")  # whose indexer waits for the host
-    assert runner.captures or runner.decoder.is_opaque or device.type == "cpu"
+    assert runner.captures or runner.decoder.is_opaque or (family, device.type) == ("deepseek_v4", "cpu")
     check_a_prefix_hit(model, text, expected, limit)
     for bits, factor in WIDTHS.items():
         check_a_rollback(model, bits, text[:2], expected[:2], limit if always_fp8 else limit + factor * rounding)

@@ -12,7 +12,8 @@ from tailbite.layers.delta import DeltaRule
 from tailbite.layers.linear import Linear
 from tailbite.layers.norm import Norm
 from tailbite.memory.state import LayerState
-from tailbite.runtime.capture import capture, record
+from tailbite.runtime.capture import capture
+from tailbite.runtime.recording import record
 
 HIDDEN = 128
 SETTINGS = {

@@ -6,7 +6,7 @@ from torch.nn import functional
 from trellis_cases import operands, random_layer
 
 from tailbite.rowwise.reference import Activation, Norm
-from tailbite.runtime.cpu import recording, replay
+from tailbite.runtime.recording import record
 from tailbite.trellis.format.reference import linear_reference
 from tailbite.trellis.linear.cpu_fused import Product
 from tailbite.trellis.linear.cuda import Matrix
@@ -60,8 +60,7 @@ def test_clamps_and_an_activation_without_a_gate(activation):
 
 def test_a_replay_reads_the_inputs_anew():
     product, x = product_of([random_layer(256, 1000, 4, "mul1")]), torch.randn(2, 256)
-    with recording() as runs:
-        y = product(x)
+    y, replay = record(lambda: product(x))
     expected = product(x.normal_())
-    replay(runs)
-    assert len(runs) == 2 and torch.equal(y, expected)
+    replay()
+    assert torch.equal(y, expected)

@@ -11,9 +11,9 @@ from trellis_cases import operands, random_layer
 
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime import launch
-from tailbite.runtime.capture import record
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
+from tailbite.runtime.recording import record
 from tailbite.trellis.format.reference import linear_reference
 from tailbite.trellis.linear import cuda
 from tailbite.trellis.linear.arguments import UpdateArguments, UpdatesArguments

@@ -13,6 +13,7 @@ from tailbite.attention.views import PagedKV, RaggedKV, count_seats
 from tailbite.cache.pages import Pages
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.runtime.checks import FLOATS, check_indices, check_tensors
+from tailbite.runtime.recording import unrecorded
 
 KV: TypeAlias = tuple[Tensor, Tensor] | RaggedKV | PagedKV
 Scale: TypeAlias = float | Tensor | None
@@ -186,6 +187,7 @@ def _mask(
     return mask
 
 
+@unrecorded()
 def check_contents(problem: Problem) -> None:
     """Reads the index tensors, so on a GPU it waits for the device."""
     pages, seats = problem.pages, count_seats(problem.exact, problem.centring)

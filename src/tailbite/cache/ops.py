@@ -11,8 +11,10 @@ from tailbite.cache.transfer import PageSlots, Rotary, Transfer
 from tailbite.errors import InputError
 from tailbite.runtime.checks import checks_indices
 from tailbite.runtime.device import card
+from tailbite.runtime.recording import unrecorded
 
 
+@unrecorded()
 def check_slots(transfer: Transfer) -> None:
     for store, _, slots in filter(None, (transfer.place, transfer.copy)):
         if (last := max(slots.tolist(), default=-1)) >= (room := store.data.shape[0] * store.data.shape[1]):

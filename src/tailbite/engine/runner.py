@@ -19,11 +19,12 @@ from tailbite.memory.sequences import Memory
 from tailbite.memory.shared import SharedMemory
 from tailbite.memory.step import CHUNK_ROWS, Shape, Step, staged
 from tailbite.runtime import capture
+from tailbite.runtime.recording import record, whole
 from tailbite.runtime.transfer import fetch
 
 _SCORED_ROWS = 256  # whose logits are all held at once
 _CPU_MIXED_ROWS = 128
-_RECORDED_ROWS = 4  # beyond this a CPU's products go through torch, which no recording holds
+_RECORDED_ROWS = 32  # of a step on a CPU; beyond this Python takes a negligible share of the time
 _DEEP = 8192  # tokens into a prompt from which its attention would lengthen the other requests' pause
 _SEEN_BEFORE_CAPTURE = 2  # times, for a step with prompts, which may never come again
 
@@ -128,7 +129,7 @@ class FusedRunner:
 
     def _bucket_for(self, shape: Shape) -> _Bucket | None:
         holding = self._shapes.holding(shape) if self._undivided else None
-        if holding is None or (not self.runs_ahead and shape.rows > _RECORDED_ROWS):
+        if holding is None or (not self.runs_ahead and (shape.rows > _RECORDED_ROWS or self.decoder.is_opaque)):
             return None
         self._seen[holding] += 1
         if shape.prompts and self._seen[holding] <= _SEEN_BEFORE_CAPTURE and holding not in self._buckets:
@@ -157,7 +158,7 @@ class FusedRunner:
         if bucket.replay is not None:
             return bucket.replay()
         if not self.runs_ahead:
-            return self._record(bucket)
+            return self._record(bucket) if self._has_run else self._run(bucket.step)
         if not bucket.replayable:  # code of unknown workings must first be seen to run without waiting for the card
             logits, waited = capture.run_and_watch(lambda: self._run(bucket.step))
             bucket.replayable = not waited
@@ -176,20 +177,20 @@ class FusedRunner:
         return replay()
 
     def _record(self, bucket: _Bucket) -> Tensor:
-        """A recording holds no work of torch, so the inputs and the cap are computed around it."""
-        decoder, step, states = self.decoder, bucket.step, self.memory.pools.layers
-        held = decoder.inputs(step)
-        logits, recording = capture.record(lambda: decoder(held, step, states))
+        """The oldest recordings make room for it."""
+        logits, again = record(lambda: self._decode(whole(partial(self.decoder.inputs, bucket.step)), bucket.step))
 
         def replay() -> Tensor:
-            assert recording is not None
-            torch._foreach_copy_(held, decoder.inputs(step))
-            recording()
-            return decoder.capped(logits)
+            assert again is not None
+            again()
+            return logits
 
-        bucket.replayable, bucket.replay = recording is not None, recording and replay
-        self.captures += recording is not None
-        return decoder.capped(logits)
+        kept = [shape for shape, each in self._buckets.items() if each.replay]
+        while sum(shape.rows for shape in kept) + bucket.step.shape.rows > 2 * _RECORDED_ROWS:
+            del self._buckets[kept.pop(0)]
+        bucket.replayable, bucket.replay = again is not None, again and replay
+        self.captures += again is not None
+        return logits
 
 
 def shared_memory(decoder: Decoder, bits: Bits, tokens: int | None, batch: int, undo: int = 0) -> SharedMemory:

@@ -1,4 +1,4 @@
-"""Running work again without its Python: from a CUDA graph, or on a CPU from a recording of its kernels.
+"""Running work again without its Python: from a CUDA graph. `recording` does the same on a CPU.
 
 The work must read and write only fixed addresses. What one replay leaves in its own memory lasts until the next of any.
 """
@@ -7,11 +7,9 @@ import gc
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 Result = TypeVar("Result")
 
@@ -61,35 +59,3 @@ def run_and_watch(work: Callable[[], Result]) -> tuple[Result, bool]:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
     return result, any("called a synchronizing" in str(warning.message) for warning in caught)
-
-
-class _TorchWatcher(TorchDispatchMode):
-    """Keeps every tensor that torch makes alive, and notes whether torch does any work that a recording would miss."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: list[Tensor] = []
-        self.idle = True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for made in result if isinstance(result, list | tuple) else [result]:
-            if func.overloadpacket not in (torch.ops.aten.empty, torch.ops.aten.new_empty, torch.ops.aten.empty_like):
-                # Operators such as `reshape` count as views even when they copy.
-                self.idle &= func.is_view and made.untyped_storage().data_ptr() == args[0].untyped_storage().data_ptr()
-            if self.idle:
-                self.tensors.append(made)
-        return result
-
-
-def record(work: Callable[[], Result]) -> tuple[Result, Callable[[], None] | None]:
-    """Runs work on a CPU. It has a replay if numba kernels did all of it."""
-    from tailbite.runtime import cpu  # brings in numba
-
-    with cpu.recording() as runs, _TorchWatcher() as watcher:
-        result = work()
-
-    def replay(_held: object = watcher.tensors) -> None:
-        cpu.replay(runs)
-
-    return result, replay if watcher.idle else None

@@ -6,24 +6,26 @@ kernel and takes pieces of work with `claim`, so a result never depends on how m
 
 import ctypes
 import inspect
+import logging
 from array import array
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 import torch
 from llvmlite import ir
 from numba import types
+from numba.core import event
 from numba.core.caching import FunctionCache
 from numba.core.errors import NumbaError
 from numba.extending import intrinsic
 
+from tailbite.runtime import recording
 from tailbite.runtime.fingerprint import fingerprint
 
 # A job begins with two counters for `claim`; the arguments of `Kernel.run` follow.
@@ -104,6 +106,20 @@ def _openmp_parallel() -> Any:
     return parallel
 
 
+class _Notice(event.Listener):
+    """Says so when a kernel is not found in the cache, once in a process."""
+
+    given = False
+
+    def on_start(self, _: Any) -> None:
+        if not _Notice.given:
+            _Notice.given = True
+            logging.getLogger("tailbite").warning("compiling kernels for this processor, which only a first run needs")
+
+    def on_end(self, _: Any) -> None:
+        pass
+
+
 def _compile(function: Callable[[Any], None]) -> Any:
     build = partial(numba.cfunc, types.void(types.CPointer(types.int64)), error_model="numpy")
     with suppress(RuntimeError, OSError):  # There is no folder that the cache can be written to.
@@ -123,7 +139,8 @@ class Kernel:
     def __init__(self, function: Callable[[Any], None], variant: int = 0) -> None:
         # Variants that shared a name would share an index file, which concurrent processes can cross-link.
         function.__qualname__ = f"{function.__name__}_{variant}_{fingerprint(Path(inspect.getfile(function)))}"
-        self._compiled = _compile(function)
+        with event.install_listener("numba:run_pass", _Notice()):
+            self._compiled = _compile(function)
         self.address = self._compiled.address
         self._call = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
@@ -132,12 +149,12 @@ class Kernel:
 
         `hold` is whatever the arguments point into, tensors aside. It lives as long as a recording of this run does.
         """
-        numbers = array("q", (0, 0, *arguments))
-        if (recorded := _recording.get()) is not None:
-            recorded.append(Run(self, numbers, microseconds, threads, hold))
-        self._start(numbers, microseconds, threads)
+        start = partial(self._start, array("q", (0, 0, *arguments)), microseconds, threads, hold)
+        recording.note(start)
+        start()
 
-    def _start(self, numbers: "array[int]", microseconds: float, threads: int | None) -> None:
+    def _start(self, numbers: "array[int]", microseconds: float, threads: int | None, _held: object) -> None:
+        numbers[PIECES] = numbers[WORKERS] = 0
         job = numbers.buffer_info()[0]
         threads = 1 if microseconds < _WORTH_A_TEAM else threads or torch.get_num_threads()
         if threads > 1 and (parallel := _openmp_parallel()):
@@ -147,32 +164,3 @@ class Kernel:
                 list(pool.map(self._call, [job] * threads))
         else:
             self._call(job)
-
-
-class Run(NamedTuple):
-    kernel: Kernel
-    numbers: "array[int]"
-    microseconds: float
-    threads: int | None
-    hold: object
-
-
-_recording: ContextVar[list[Run] | None] = ContextVar("recording", default=None)
-
-
-@contextmanager
-def recording() -> Iterator[list[Run]]:
-    """The kernels that this thread runs meanwhile. With `replay`, it is to a CPU what a CUDA graph is to a GPU."""
-    runs: list[Run] = []
-    token = _recording.set(runs)
-    try:
-        yield runs
-    finally:
-        _recording.reset(token)
-
-
-def replay(runs: list[Run]) -> None:
-    """The caller has kept alive the tensors that they use."""
-    for kernel, numbers, microseconds, threads, _ in runs:
-        numbers[PIECES] = numbers[WORKERS] = 0
-        kernel._start(numbers, microseconds, threads)

@@ -1,6 +1,7 @@
 """Attention on a CPU: a running softmax over blocks of keys, so that memory does not grow with queries x keys."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from tailbite.attention.reference import apply_rope
 from tailbite.cache import codes
 from tailbite.cache.cpu import gather
 from tailbite.cache.pages import Pages
+from tailbite.runtime.recording import unrecorded, whole
 
 # Of a request, for the numba kernel. torch multiplies more quickly than it does, but unpacks slowly.
 FEW_QUERIES, FEW_PACKED_QUERIES = 4, 16
@@ -18,14 +20,20 @@ KEY_BLOCK = 1024
 
 
 def run(problem: Problem, out: Tensor, lse: Tensor | None) -> None:
-    from tailbite.attention.cpu import decode as cpu_decode  # importing tailbite does not load numba
+    with unrecorded():  # the kernel reads lengths and seats again, and a step's rows stay where they are
+        from tailbite.attention.cpu import decode as cpu_decode  # importing tailbite does not load numba
 
+        requests = problem.each_request
     few = FEW_PACKED_QUERIES if problem.pages.keys.bits or problem.pages.values.bits else FEW_QUERIES
     most = few if cpu_decode.serves(problem) else 0
-    requests = problem.each_request
     if short := [request for request in requests if 0 < request.queries <= most]:
         cpu_decode.run(problem, short, out, lse)
-    for request in (request for request in requests if request.queries > most):
+    if any(request.queries > most for request in requests):
+        whole(lambda: _run_long(replace(problem), most, out, lse))  # a copy reads the lengths anew
+
+
+def _run_long(problem: Problem, most: int, out: Tensor, lse: Tensor | None) -> None:
+    for request in (request for request in problem.each_request if request.queries > most):
         for start in range(request.rows.start, request.rows.stop, QUERY_BLOCK):
             stop = min(start + QUERY_BLOCK, request.rows.stop)
             block = _QueryBlock(problem, request, range(start - request.rows.start, stop - request.rows.start))
