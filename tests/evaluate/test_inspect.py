@@ -139,3 +139,4 @@ def test_a_model_that_is_not_fused_says_why(command, tmp_path):
     assert (found["fused"], found["not_fused"]) == (False, "its attention looks both ways")
     assert "no, since its attention looks both ways" in command("inspect", folder)[1]
     assert "is not a size" in command("inspect", folder, "--memory", "lots")[2]
+    assert "give a unit" in command("inspect", folder, "--memory", "24")[2]

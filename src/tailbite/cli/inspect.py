@@ -8,10 +8,13 @@ import typer
 
 from tailbite.cli.options import AsJson, Model
 from tailbite.cli.output import say, say_json, say_table, size, table
+from tailbite.errors import InputError
 
 if TYPE_CHECKING:
     from tailbite.checkpoint.summary import Summary
     from tailbite.evaluate.survey import Survey
+
+_LEAST_MEMORY = 10**6  # bytes
 
 
 def inspect(
@@ -31,6 +34,8 @@ def inspect(
     from tailbite.runtime.device import resolve_device
 
     most = None if memory is None else parse_size(memory)
+    if most is not None and most < _LEAST_MEMORY:
+        raise InputError(f"--memory {memory} is {size(most)}; give a unit, as in 24GB")
     found = survey(model, most, "cuda" if device is None else resolve_device(device).type)
     if as_json:
         fields = asdict(found)

@@ -50,7 +50,7 @@ def describe(report: Report, origin: Origin) -> dict[str, str]:
         "## Running it", "",
         "`MODEL` is this folder, or its id on the hub.", "",
         "```sh", "tailbite inspect MODEL --memory 24GB  # what fits, before any weight is downloaded",
-        "tailbite chat MODEL", "```", "",
+        "tailbite chat MODEL", "tailbite serve MODEL  # for the clients of OpenAI and Anthropic", "```", "",
         "transformers reads it once tailbite is imported:", "",
         "```python", "import tailbite", "from transformers import AutoModelForCausalLM", "",
         'model = AutoModelForCausalLM.from_pretrained("MODEL")', "```", "",
