@@ -6,6 +6,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
+import lora_adapters
 import openai
 import published_models
 import pytest
@@ -17,6 +18,7 @@ from transformers import AutoTokenizer
 
 import tailbite
 from tailbite import Engine
+from tailbite.engine.drafts.costs import Costs
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai's word on plain completions
 
@@ -208,6 +210,24 @@ def test_an_image_is_seen(tmp_path):
         assert server.ask(CHAT, {"messages": chat(type="image_url", image_url=url[:70])})[0] == 400
 
 
+def test_an_adapter_a_draft_layer_and_images_go_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(Costs, "of_step", lambda *_: 1.0)
+    folder, file = published_models.write("qwen3_5", tmp_path / "model", plain=True), io.BytesIO()
+    Image.new("RGB", (32, 32), "red").save(file, "PNG")
+    merged, tokenizer = tailbite.load(folder, device="cpu"), AutoTokenizer.from_pretrained(folder)
+    adapter = lora_adapters.save(tmp_path / "adapter", lora_adapters.updates(merged))
+    with Engine(merged, tokenizer) as engine:
+        chat = [{"role": "user", "content": [{"type": "image", "image": file.getvalue()}]}]
+        (direct,) = engine.generate([chat], max_new_tokens=12, temperature=0, logprobs=0)
+    part = {"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    engine = Engine(tailbite.load(folder, device="cpu", lora=adapter), tokenizer, draft="mtp")
+    with engine, running(engine) as server:
+        answer = server.ask(CHAT, body_for(CHAT, 12, [part], temperature=0, logprobs=True))[1]
+        assert server.metrics()["drafted"]
+    scores = [each["logprob"] for each in answer["choices"][0]["logprobs"]["content"]]
+    assert scores == close([each.logprob for each in direct.logprobs])
+
+
 def test_a_model_that_is_not_fused_is_served():
     with Engine(tiny_model("gpt_neox"), TOKENIZER) as engine, running(engine) as server:
         answer = server.openai.chat.completions.create(messages=HELLO, max_tokens=4, n=2, **GREEDY)
@@ -266,3 +286,37 @@ def test_the_count_of_cached_tokens_does_not_give_away_anothers_prompt(server):
     known = "All clients know this." * 3
     cached(known + "My PIN is 4711. " * 9)
     assert {cached(f"{known}My PIN is {guess}?") for guess in ("0", "4", "47")} == {64}
+
+
+AGENT_TOOL = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object", "properties": {}}
+CACHED = {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}
+CLIENTS = {
+    "Claude Code": (f"{MESSAGES}?beta=true", {
+        "system": [CACHED], "messages": [{"role": "user", "content": [CACHED]}, {"role": "system", "content": "Go."}],
+        "tools": [{"name": "mcp__a__b", "input_schema": AGENT_TOOL, "defer_loading": True}], "max_tokens": 2,
+        "metadata": {"user_id": "a"}, "thinking": {"type": "adaptive"}, "output_config": {"effort": "high"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+    }),
+    "Codex": (RESPONSES, {
+        "instructions": "Be brief.", "input": [
+            {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Go."}]}, *HELLO,
+            {"type": "reasoning", "summary": [], "content": None, "encrypted_content": None},
+        ],
+        "tools": [{"type": "function", "name": "a", "strict": False, "parameters": AGENT_TOOL}, {"type": "web_search"}],
+        "tool_choice": "auto", "parallel_tool_calls": False, "reasoning": {"summary": "auto"}, "store": False,
+        "include": ["reasoning.encrypted_content"], "text": {"verbosity": "low"}, "max_output_tokens": 2,
+    }),
+    "Open WebUI": (CHAT, {"messages": HELLO, "max_completion_tokens": 2, "stream_options": {"include_usage": True}}),
+    "Continue": (TEXT, {"prompt": "def f(", "max_tokens": 2, "temperature": 0.01, "stop": [*"abcdefghijkl"]}),
+    "SillyTavern": (CHAT, {
+        "messages": [{"role": "system", "name": "example_user", "content": "a"}, {"role": "assistant", "content": "b"}],
+        "max_tokens": 2, "top_k": 0, "logit_bias": {}, "stop": [], "seed": -1, "n": 1,
+    }),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_the_usual_body_of_a_client_is_answered(server, client):
+    path, body = CLIENTS[client]
+    status, text = server.ask(path, {"model": "any", "stream": True, **body})
+    assert status == 200 and any(end in text for end in ("[DONE]", "message_stop", '"total_tokens"'))
