@@ -40,7 +40,8 @@ class SharedMemory(Memory):
         self._page_bytes = list(map(self.pools.page_bytes, self.pools.tables))
         self._idle_bytes = min(map(free_bytes, self.pools.devices)) // _IDLE_SHARE
         self.pools.resize_seats(1)
-        self.allow_undo(self.undo_for(undo))
+        # With a record for the token before the drafts too, a GPU checks them in one launch and not in six.
+        self.allow_undo(self.undo_for(undo) + bool(undo and self.recurrent))
         self._seat_bytes = self.pools.nbytes
         if tokens is not None:
             counts = self._page_counts(tokens, batch, chunk)
