@@ -421,6 +421,12 @@ def test_a_draft_layer_is_not_first_run_within_a_capture(tmp_path, free, steppin
     assert [event == "run" for event in events if event][:3] == [True, False, True]
 
 
+def test_a_drafter_that_does_not_fit_is_refused(monkeypatch):
+    monkeypatch.setattr("tailbite.memory.pools.free_bytes", lambda _: 3 << 20)
+    with pytest.raises(tailbite.CapacityError, match="the drafter does not fit"):
+        Engine(tiny_model(), cache_tokens=2048, max_batch=1, draft=tiny_model(num_hidden_layers=8))
+
+
 def test_drafters_that_cannot_serve_are_refused(tmp_path):
     model, other = (tailbite.load(write_tiny_model(tmp_path / name), device="cpu") for name in "ab")
     saved = json.loads((file := tmp_path / "b/tokenizer.json").read_text())
