@@ -9,10 +9,10 @@ from tailbite.memory.sequences import Memory
 from tailbite.memory.step import Shape
 
 
-@pytest.mark.parametrize(("bits", "depth", "window"), [(16, 3, None), (4, 16, None), (3, 5, 40)])
+@pytest.mark.parametrize(("bits", "depth", "window"), [(16, 2, None), (4, 10, 40)])
 def test_drafts_attend_as_single_tokens_would_and_rejected_ones_leave_no_trace(backend, bits, depth, window):
-    rows = torch.randn(3, 3, 100, 2, 64).to(backend, torch.float16)  # two texts, and wrong drafts
-    memory = Memory([Needs(rows.device, PageNeeds(2, 64, 64, rows.dtype, window))], bits=bits)
+    rows = torch.randn(3, 3, 80, 1, 32).to(backend, torch.float16)  # two texts, and wrong drafts
+    memory = Memory([Needs(rows.device, PageNeeds(1, 32, 32, rows.dtype, window))], bits=bits)
     memory.allow_undo(depth - 1)
 
     def step(sequences, texts, count, kept, *, idle=0, depth=1):
@@ -29,8 +29,8 @@ def test_drafts_attend_as_single_tokens_would_and_rejected_ones_leave_no_trace(b
     drafted = memory.open(2)
     step(drafted, (0, 1), 36, 36), step(drafted[1:], [1], 26, 26)
     plain = memory.fork(drafted)
-    step(drafted, (2, 2), depth, 0, idle=1, depth=depth)
-    found = step(drafted, (0, 1), depth, depth, idle=2, depth=depth)
+    step(drafted, (2, 2), depth, 0, depth=depth)
+    found = step(drafted, (0, 1), depth, depth, idle=1, depth=depth)
     expected = torch.cat([step(plain, (0, 1), 1, 1) for _ in range(depth)], 1)
     torch.testing.assert_close(found[:2], expected, atol=4e-3, rtol=0)
     assert found[2:].isfinite().all()

@@ -53,9 +53,9 @@ def step_of(count, device):
     lengths, seats, starts, prompt_seats = (torch.tensor(each, device=device).int() for each in lists)
     prompts, shape = (
         SimpleNamespace(starts=starts, seats=prompt_seats, lengths=starts[1:]),
-        SimpleNamespace(longest=count),
+        SimpleNamespace(longest=count, depth=1),
     )
-    return SimpleNamespace(singles=SimpleNamespace(lengths=lengths), seats=seats, prompts=prompts, shape=shape)
+    return SimpleNamespace(singles=SimpleNamespace(lengths=lengths, seats=seats), prompts=prompts, shape=shape)
 
 
 @pytest.mark.parametrize("by_key_head", [False, True])
