@@ -175,12 +175,16 @@ class Variable:
 
 
 @cache
+def _features() -> frozenset[str]:
+    """Of the processor that numba compiles for."""
+    return frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+
+
 def vector_bits() -> int:
-    """The width of the multiply-adds of neighbouring lanes on the processor that numba compiles for. 0: it has none."""
-    present = set(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
-    if not {"+avx", "+avx2"} <= present:
+    """The width of the multiply-adds of neighbouring lanes on this processor, or 0 if it has none."""
+    if not {"+avx", "+avx2"} <= _features():
         return 0
-    return 512 if {"+avx512f", "+avx512bw"} <= present else 256
+    return 512 if {"+avx512f", "+avx512bw"} <= _features() else 256
 
 
 class Code:
@@ -226,6 +230,8 @@ class Code:
 
     def load_halves(self, address: Value, lanes: int) -> Value:
         """fp16 in memory as F32. LLVM's own conversion needs a library routine on processors without F16C."""
+        if {"+avx", "+f16c"} <= _features():
+            return self.load(address, vector(I16, lanes)).view(ir.HalfType())._convert("fpext", F32)
         half = self.load(address, vector(I16, lanes)).widen(I32)
         magnitude = (half & 0x7FFF) << 13
         finite = (magnitude.view(F32) * 2.0**112).view(I32)

@@ -46,11 +46,11 @@ def _slab_kernel() -> Kernel:
         rows = _ROWS_AT_4_BITS if job[WORDS] == 32 else _USUAL_ROWS
         for piece in pieces(job, job[BLOCKS] * job[COLUMNS] // 8):
             block, panel = divmod(piece, job[COLUMNS] // 8)
-            for column in range(8 * panel, 8 * panel + 8):
+            for column in range(8 * panel, 8 * panel + 8, at.COLUMNS_AT_ONCE):
                 memory[at.TILES] = memory[at.AHEAD] = job[TRELLIS] + 8 * block * job[STRIDE] + 4 * job[WORDS] * column
                 call(job[DECODER], decoding)
-                for pair in range(BLOCK // 2):
-                    tile = job[SLAB] + (block * BLOCK + pair // 8 * 16) * row_bytes + 64 * column
+                for pair in range(at.DECODED_BYTES // at.PAIR_BYTES):
+                    tile = job[SLAB] + (block * BLOCK + pair // 8 % 8 * 16) * row_bytes + 64 * (column + pair // 64)
                     first, second = tile + rows[2 * pair % 16] * row_bytes, tile + rows[2 * pair % 16 + 1] * row_bytes
                     _store_pair(0, (memory[at.DECODED] + pair * at.PAIR_BYTES, job[MUL1], first, second))
 

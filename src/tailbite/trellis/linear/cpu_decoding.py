@@ -14,14 +14,16 @@ from tailbite.trellis.format.codebooks import CODEBOOKS, HALVES_FLIP, INCREMENT,
 # A decoded tile is 8 vectors, each of two rows: 16 lanes of two weights. Lane 8h + i holds column 8h + LANE_COLUMNS[i].
 PAIRS, PAIR_BYTES = vector(I16, 32), 64
 LANE_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
-DECODED_BYTES = 8 * 8 * PAIR_BYTES
+COLUMN_BYTES = 8 * 8 * PAIR_BYTES  # of 8 tiles, one below the other
+COLUMNS_AT_ONCE = 2
+DECODED_BYTES = COLUMNS_AT_ONCE * COLUMN_BYTES
 
 # A mul1 weight is decoded to its sum of bytes. The others are sums of two fp16 numbers, and multiples of this.
 HALVES_UNIT = 2.0**-13
 
-# A decoder's job: 8 tiles, STRIDE bytes apart, go to DECODED. A sum of halves loses its last SHIFT bits. Meanwhile 8
-# neighbouring tiles at AHEAD are fetched.
-TILES, STRIDE, DECODED, SHIFT, AHEAD, DECODER_FIELDS = range(6)
+# A decoder's job: a few columns of 8 tiles, whose strips lie STRIDE bytes apart, go to DECODED. A sum of halves loses
+# its last SHIFT bits. For each column, a strip of 8 neighbouring tiles is fetched, from AHEAD on.
+TILES, STRIDE, DECODED, SHIFT, AHEAD, AHEAD_STRIDE, DECODER_FIELDS = range(7)
 
 
 def _paired_positions(words: int) -> list[tuple[int, int]]:
@@ -146,6 +148,8 @@ def decoder(codebook: str, words: int) -> Kernel:
     variant = words * len(CODEBOOKS) + CODEBOOKS.index(codebook)
 
     def decode(job: Any) -> None:
-        _decode(variant, (job[TILES], job[STRIDE], job[DECODED], job[SHIFT], job[AHEAD]))
+        for column in range(COLUMNS_AT_ONCE):
+            tiles, to = job[TILES] + 4 * words * column, job[DECODED] + column * COLUMN_BYTES
+            _decode(variant, (tiles, job[STRIDE], to, job[SHIFT], job[AHEAD] + column * job[AHEAD_STRIDE]))
 
     return Kernel(decode, variant)

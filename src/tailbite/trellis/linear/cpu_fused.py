@@ -12,17 +12,8 @@ import torch
 from tailbite.rowwise.reference import ACTIVATIONS, Activation, Norm
 from tailbite.runtime.cpu import PIECES, Kernel, call, claim, integer, pointer, subroutine
 from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear import cpu_decoding as decoding
 from tailbite.trellis.linear import cpu_job as at
-from tailbite.trellis.linear.cpu_decoding import (
-    AHEAD,
-    DECODED,
-    DECODED_BYTES,
-    DECODER_FIELDS,
-    SHIFT,
-    STRIDE,
-    TILES,
-    decoder,
-)
 from tailbite.trellis.linear.cpu_inputs import inputs_kernel
 from tailbite.trellis.linear.cpu_job import count_groups, first_input, group_of, matrix_of
 from tailbite.trellis.linear.cpu_tiles import (
@@ -55,21 +46,16 @@ def _find(job: Any, piece: int) -> tuple[Any, int, int, int, int]:
 
 
 @subroutine
-def _write_panel(job: Any, group: Any, matrix: Any, panel: int, sums: int) -> None:
+def _write_panel(job: Any, group: Any, matrix: Any, panel: int, sums: int, spare: int) -> None:
     first, y_width = panel * BLOCK, pointer(job[at.PRODUCT], np.int64)[at.Y_WIDTH]
-    halves, count = (
-        2 * (group[at.EXPERT] * 16 * matrix[at.COLUMNS] + first),
-        min(BLOCK, matrix[at.OUT_FEATURES] - first),
-    )
-    for row in range(group[at.FIRST_ROW], group[at.END_ROW]):
-        address, place = (
-            sums + 4 * BLOCK * (row - group[at.FIRST_ROW]),
-            4 * (row * y_width + matrix[at.FIRST_OUTPUT] + first),
-        )
-        rotate_output(0, (address, matrix[at.SVH] + halves))
+    halves = 2 * (group[at.EXPERT] * 16 * matrix[at.COLUMNS] + first)
+    rows, count = group[at.END_ROW] - group[at.FIRST_ROW], min(BLOCK, matrix[at.OUT_FEATURES] - first)
+    for row in range(rows):
+        place = 4 * ((group[at.FIRST_ROW] + row) * y_width + matrix[at.FIRST_OUTPUT] + first)
+        rotate_output(0, (sums + 64 * row, 64 * rows, matrix[at.SVH] + halves, spare))
         if matrix[at.BIAS]:
-            add_halves(0, (address, matrix[at.BIAS] + halves))
-        values, y = pointer(address, np.float32), pointer(job[at.Y] + place, np.float32)
+            add_halves(0, (spare, matrix[at.BIAS] + halves))
+        values, y = pointer(spare, np.float32), pointer(job[at.Y] + place, np.float32)
         residual = pointer(job[at.RESIDUAL] + place, np.float32)
         for i in range(count if job[at.RESIDUAL] else 0):
             values[i] += residual[i]
@@ -77,51 +63,55 @@ def _write_panel(job: Any, group: Any, matrix: Any, panel: int, sums: int) -> No
             y[i] = values[i]
 
 
+@subroutine
+def _multiply_columns(decoded: int, inputs: int, sums: int, rows: int) -> None:
+    row = integer(0)
+    while row < rows:
+        count = ROWS_AT_ONCE if rows - row >= ROWS_AT_ONCE else min(rows - row, 2)
+        for column in range(decoding.COLUMNS_AT_ONCE):
+            weights = decoded + column * decoding.COLUMN_BYTES
+            operands = weights, inputs + row * INPUT_BYTES, sums + 64 * (column * rows + row)
+            if count == ROWS_AT_ONCE:
+                multiply_rows(ROWS_AT_ONCE, operands)
+            elif count == 2:
+                multiply_rows(2, operands)
+            else:
+                multiply_rows(1, operands)
+        row += count
+
+
 @cache
 def _kernel() -> Kernel:
     def multiply(job: Any) -> None:
-        """Eight tiles at a time are decoded into the first cache, and there meet all rows of the group."""
+        """A few tiles at a time are decoded into the first cache, and there meet all rows of the group."""
         product = pointer(job[at.PRODUCT], np.int64)
         blocks, count = product[at.BLOCKS], product[at.PANELS] * count_groups(job)
-        memory = np.empty(
-            64 + DECODED_BYTES + 4 * BLOCK * min(job[at.ROWS], at.GROUP_ROWS) + 8 * DECODER_FIELDS, np.uint8
-        )
-        decoding = integer(memory.ctypes.data)
-        decoded = decoding + 8 * DECODER_FIELDS + 63 & -64
-        sums, order = decoded + DECODED_BYTES, pointer(decoding, np.int64)
-        order[DECODED], order[SHIFT] = decoded, DROPPED_BITS
+        sums_bytes = 4 * BLOCK * min(job[at.ROWS], at.GROUP_ROWS)
+        memory = np.empty(8 * decoding.DECODER_FIELDS + 64 + decoding.DECODED_BYTES + sums_bytes, np.uint8)
+        order_address = integer(memory.ctypes.data)
+        decoded = order_address + 8 * decoding.DECODER_FIELDS + 63 & -64
+        sums, order = decoded + decoding.DECODED_BYTES, pointer(order_address, np.int64)
+        order[decoding.DECODED], order[decoding.SHIFT] = decoded, DROPPED_BITS
         piece = claim(job, PIECES)
         while piece < count:
             group, number, panel, tiles, stride = _find(job, piece)
             matrix, rows = matrix_of(job, number), group[at.END_ROW] - group[at.FIRST_ROW]
             for i in range(rows * BLOCK):
                 pointer(sums, np.float32)[i] = 0
-            order[STRIDE] = ahead_stride = stride
+            order[decoding.STRIDE] = order[decoding.AHEAD_STRIDE] = stride
             for block in range(blocks):
-                inputs, ahead = (
-                    job[at.INPUTS] + first_input(job, number, group, block) * INPUT_BYTES,
-                    tiles + 8 * stride,
-                )
+                inputs = job[at.INPUTS] + first_input(job, number, group, block) * INPUT_BYTES
+                ahead = tiles + 8 * stride
                 if block == blocks - 1:  # The next piece is claimed early, so that its first tiles can be fetched.
                     piece = claim(job, PIECES)
-                    ahead, ahead_stride = _find(job, min(piece, count - 1))[3:]
-                for column in range(8):
-                    order[TILES], order[AHEAD] = tiles + 4 * matrix[at.WORDS] * column, ahead + column * ahead_stride
-                    call(matrix[at.DECODER], decoding)
-                    row = integer(0)
-                    while row < rows:
-                        operands = decoded, inputs + row * INPUT_BYTES, sums + 4 * (row * BLOCK + 16 * column)
-                        if rows - row >= ROWS_AT_ONCE:
-                            multiply_rows(ROWS_AT_ONCE, operands)
-                            row += ROWS_AT_ONCE
-                        elif rows - row >= 2:
-                            multiply_rows(2, operands)
-                            row += 2
-                        else:
-                            multiply_rows(1, operands)
-                            row += 1
+                    ahead, order[decoding.AHEAD_STRIDE] = _find(job, min(piece, count - 1))[3:]
+                for column in range(0, 8, decoding.COLUMNS_AT_ONCE):
+                    order[decoding.TILES] = tiles + 4 * matrix[at.WORDS] * column
+                    order[decoding.AHEAD] = ahead + column * order[decoding.AHEAD_STRIDE]
+                    call(matrix[at.DECODER], order_address)
+                    _multiply_columns(decoded, inputs, sums + 64 * column * rows, rows)
                 tiles = ahead
-            _write_panel(job, group, matrix, panel, sums)
+            _write_panel(job, group, matrix, panel, sums, decoded)
         memory[0] = 0  # Its last use: numba would free it while its addresses were held.
 
     return Kernel(multiply)
@@ -150,7 +140,9 @@ class Product:
         for (trellis, suh, svh, bias, out_features), own in zip(matrices, codebooks, strict=True):
             columns, words = trellis.shape[-2], trellis.shape[-1] // 2
             fields.extend((trellis.data_ptr(), suh.data_ptr(), svh.data_ptr(), 0 if bias is None else bias.data_ptr()))
-            fields.extend((columns, out_features, width, panels, words, own != "mul1", decoder(own, words).address))
+            fields.extend(
+                (columns, out_features, width, panels, words, own != "mul1", decoding.decoder(own, words).address)
+            )
             panels, width = panels + columns // 8, width + out_features
         weight, constants = (norm.weight.float(), array("d", norm[1:])) if norm else (None, array("d"))
         if activation := Activation.of(gate) if gate else None:

@@ -29,7 +29,7 @@ ROWS_AT_ONCE = 8 if vector_bits() == 512 else 4  # Their sums take a quarter or 
 
 @emitter
 def multiply_rows(code: Code, rows: int, weights: Value, inputs: Value, sums: Value) -> None:
-    """Add the products of blocks of inputs and 128 x 16 decoded weights to 16 `sums` in each row of 128."""
+    """Add the products of blocks of inputs and 128 x 16 decoded weights to 16 `sums` for each row."""
     blocks = [inputs + row * INPUT_BYTES for row in range(rows)]
     totals = [Variable(code.load(block + _START, I32).splat(16)) for block in blocks]
     steps = 2 if rows > 2 else 8
@@ -40,7 +40,7 @@ def multiply_rows(code: Code, rows: int, weights: Value, inputs: Value, sums: Va
                 x = code.load(block + at + 4 * step, I32).splat(16).reshape(PAIRS)
                 total.value = total.value + code.pair_products(pairs, x)
     for row, (block, total) in enumerate(zip(blocks, totals, strict=True)):
-        at, factor = sums + 4 * BLOCK * row, code.load(block + _FACTOR, F32).splat(16)
+        at, factor = sums + 64 * row, code.load(block + _FACTOR, F32).splat(16)
         code.store(at, total.value.to_float().multiply_add(factor, code.load(at, factor.kind)))
 
 
@@ -63,11 +63,12 @@ def rotate_input(code: Code, _: int, block: Value, scales: Value, to: Value) -> 
 
 
 @emitter
-def rotate_output(code: Code, _: int, block: Value, scales: Value) -> None:
-    """Put 128 sums in the order of their columns, rotate them and multiply them by their fp16 scales, in place."""
+def rotate_output(code: Code, _: int, sums: Value, stride: Value, scales: Value, to: Value) -> None:
+    """Rotate 8 runs of 16 sums, which lie `stride` bytes apart, and multiply them by their fp16 scales."""
     order = [LANE_COLUMNS.index(column) for column in range(8)]
-    for i, part in enumerate(_rotate([code.load(block + 32 * i, _FLOATS).shuffle(order) for i in range(16)])):
-        code.store(block + 32 * i, part * code.load_halves(scales + 16 * i, 8))
+    parts = [code.load(sums + stride * run + half, _FLOATS).shuffle(order) for run in range(8) for half in (0, 32)]
+    for i, part in enumerate(_rotate(parts)):
+        code.store(to + 32 * i, part * code.load_halves(scales + 16 * i, 8))
 
 
 def _nearest(x: Value, factor: Value) -> Value:
