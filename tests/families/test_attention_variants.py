@@ -49,8 +49,7 @@ def test_prompts_in_chunks_beside_answers_give_transformers_logits(device, case)
 def test_packed_layers_of_mixed_rates(device, case):
     """On a CPU the two routes' packed products round differently, which moves even Llama's logits by 7e-4."""
     model = packed(tiny(case), device, (4, 4, 3, 5, 6))
-    in_fp16 = 0.03 if case == "small gemma4" else None  # which has four times the blocks
-    assert_agrees(model, (3, 41), 3, chunk=17, limit=3e-3 if device.type == "cpu" else in_fp16)
+    assert_agrees(model, (3, 41), 3, chunk=17, limit=3e-3 if device.type == "cpu" else None)
 
 
 @pytest.mark.parametrize("case", ["gemma4", "small gemma4", "minimax"])

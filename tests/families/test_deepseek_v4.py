@@ -81,8 +81,7 @@ def errors(found, wanted):
 
 
 def assert_close(found, wanted, model):
-    """Rounding only the weights to fp16 moves the oracle's own median by 0.019, since FP8 codes then change."""
-    found, limit = errors(found, wanted), 0.005 if model.dtype == torch.float32 else 0.03
+    found, limit = errors(found, wanted), 0.005 if model.dtype == torch.float32 else 0.02
     assert found.median() < limit and found.quantile(0.9) < 3 * limit
 
 

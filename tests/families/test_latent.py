@@ -151,8 +151,7 @@ def test_a_latent_takes_the_wider_of_two_widths_and_its_key_is_not_rounded():
 
 def test_the_fused_route_gives_exllamav3s_logits(shared, device):
     folder = shared / "golden/families/glm4_moe_lite"
-    dtype = torch.float16 if device.type == "cuda" else torch.float32  # bf16's rounding alone would reach the limit
-    golden, model = load_file(f"{folder}-logits.safetensors"), tailbite.load(folder, device=device, dtype=dtype)
+    golden, model = load_file(f"{folder}-logits.safetensors"), tailbite.load(folder, device=device)
     runner, tokens = runner_for(model, 1), golden["input_ids"][0].tolist()
     (sequence,), found = runner.memory.open(1), []
     with torch.inference_mode():
