@@ -1,5 +1,6 @@
 """numba's disk cache serves a kernel only while it is whole, and while all of the kernel's sources are the same."""
 
+import logging
 import os
 import runpy
 import shutil
@@ -11,6 +12,7 @@ import numba
 import pytest
 
 import tailbite
+from tailbite.runtime import cpu
 
 KERNEL = """
 import numpy as np
@@ -41,6 +43,17 @@ def test_damaged_kernels_are_compiled_again_and_kept(tmp_path, monkeypatch, caps
         os.truncate(file, int(file.stat().st_size * kept))
     assert [hits(), hits()] == [0, 1]
     assert capsys.readouterr().out.split() == ["7"] * 3
+
+
+def test_one_line_says_that_kernels_are_being_compiled(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(logging.getLogger("tailbite"), "filters", [])
+    (script := tmp_path / "kernel.py").write_text(KERNEL.format(source="NUMBER = 7") + "Kernel(_store, 1)")
+    for lines in 1, 0:
+        monkeypatch.setattr(cpu._Notice, "given", False)  # as in a new process
+        caplog.clear()
+        runpy.run_path(str(script), run_name="__main__")
+        assert caplog.text.count("compiling kernels") == lines
 
 
 def test_a_change_in_any_source_of_a_kernel_compiles_it_again(tmp_path):

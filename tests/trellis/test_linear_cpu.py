@@ -136,20 +136,22 @@ from safetensors.torch import load_file, save_file
 from tailbite.trellis.linear import cpu as linear_cpu
 from tailbite.trellis.search import cpu as search_cpu
 case = load_file(sys.argv[1])
-y = linear_cpu.linear(case["x"], case["trellis"], case["suh"], case["svh"], None, "mul1", 128)
-save_file({"y": y, "states": search_cpu.search(case["tiles"], 4.0, "mul1", True)}, sys.argv[2])
+operands = case["x"], case["trellis"], case["suh"], case["svh"], None
+results = {codebook: linear_cpu.linear(*operands, codebook, 128) for codebook in ("mul1", "mcg")}
+save_file({**results, "states": search_cpu.search(case["tiles"], 4.0, "mul1", True)}, sys.argv[2])
 """
 
 
 def test_code_for_a_processor_without_avx2_agrees(tmp_path):
     """This takes the plain twins of the AVX2 instructions, which are what Arm runs."""
-    layer, x, tiles = random_layer(256, 128, 4, "mul1"), torch.randn(1, 256), torch.randn(16, 256)
+    layer, x, tiles = random_layer(256, 128, 4, "mul1"), torch.randn(11, 256), torch.randn(16, 256)
     save_file({"x": x, "tiles": tiles, **layer.state_dict()}, tmp_path / "case")
     environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
     command = [sys.executable, "-c", PLAIN_PROCESSOR, tmp_path / "case", tmp_path / "result"]
     subprocess.run(command, env=environment, check=True)
     result = load_file(tmp_path / "result")
-    assert_matches_reference(result["y"], x, layer)
+    for layer.codebook in "mul1", "mcg":
+        assert_matches_reference(result[layer.codebook], x, layer)
     assert torch.equal(unpack_states(pack_states(result["states"], 4)).short(), result["states"])
     plain, native = decode_states(result["states"], "mul1"), search_tiles(tiles, 4, "mul1", prune=True)[0]
     assert (plain - tiles).square().mean() < 1.03 * (native - tiles).square().mean()

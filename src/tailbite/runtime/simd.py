@@ -255,7 +255,7 @@ class Code:
                 address += (mask >> lane & 1) * 4
         return self.call("llvm.ctpop.i64", I64, mask) * 4
 
-    def _in_parts(self, names: dict[int, str], element: ir.Type, a: Value, b: Value) -> Value:
+    def in_parts(self, names: dict[int, str], element: ir.Type, a: Value, b: Value) -> Value:
         """An instruction that makes one `element` of each two lanes, on each of the processor's vectors in turn."""
         lanes = vector_bits() // a.kind.element.width
         parts = [range(first, first + lanes) for first in range(0, a.kind.count, lanes)]
@@ -274,14 +274,26 @@ class Code:
             return (halves & 0xFF) + (halves >> 8)
         ones = self.constant(vector(I8, 2 * halves.kind.count), 1)
         names = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
-        return self._in_parts(names, I16, halves.reshape(ones.kind), ones)
+        return self.in_parts(names, I16, halves.reshape(ones.kind), ones)
 
-    def pair_products(self, a: Value, b: Value) -> Value:
-        """For a multiple of 32 signed I16 lanes, a[2i] b[2i] + a[2i + 1] b[2i + 1] as I32."""
+
+class PairSums:
+    """16 running sums, in I32, of a[2i] b[2i] + a[2i + 1] b[2i + 1] for 32 signed I16 lanes."""
+
+    def __init__(self, code: Code) -> None:
+        # A processor without the instruction, such as Arm, adds each product to a lane of its own.
+        self._code, self._sums = code, Variable(code.constant(vector(I32, 16 if vector_bits() else 32), 0))
+
+    def add(self, a: Value, b: Value) -> None:
         if vector_bits():
-            return self._in_parts({256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}, I32, a, b)
-        products = a.widen(I32, signed=True) * b.widen(I32, signed=True)
-        return products.shuffle(range(0, a.kind.count, 2)) + products.shuffle(range(1, a.kind.count, 2))
+            self._sums.value += self._code.in_parts({256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}, I32, a, b)
+        else:
+            self._sums.value += a.widen(I32, signed=True) * b.widen(I32, signed=True)
+
+    @property
+    def value(self) -> Value:
+        sums = self._sums.value
+        return sums if vector_bits() else sums.shuffle(range(0, 32, 2)) + sums.shuffle(range(1, 32, 2))
 
 
 def emitter(emit: Callable[..., Value | None]) -> Any:

@@ -12,11 +12,14 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Costs":
-        """On an H100, 16 rows cost 1.6 steps of a dense model and 3.1 of a mixture, whose rows bring other experts."""
+        """On an H100, 16 rows cost 1.6 steps of a dense model and 3.1 of a mixture, whose rows bring other experts.
+
+        On a CPU with AVX2, 8 rows cost 2.3 steps of a dense model, and 5 rows cost 3.2 of a mixture.
+        """
         is_mixture = any(isinstance(block.mlp, Mixture) for block in decoder.blocks)
         if decoder.device.type == "cuda":
             return cls(0.14 if is_mixture else 0.04, 0.15)
-        return cls(0.8 if is_mixture else 0.6, 0.05)
+        return cls(0.55 if is_mixture else 0.18, 0.05)
 
     def of_step(self, requests: int, depth: int, draft: float) -> float:
         """`draft` is the cost of one draft for one request."""

@@ -7,7 +7,7 @@ so a row's result has the same bits whichever rows come with it.
 import math
 from typing import Any
 
-from tailbite.runtime.simd import F32, I16, I32, Code, Value, Variable, emitter, vector, vector_bits
+from tailbite.runtime.simd import F32, I16, I32, Code, PairSums, Value, Variable, emitter, vector, vector_bits
 from tailbite.trellis.format.codebooks import MUL1_OFFSET, MUL1_SLOPE
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.cpu_decoding import HALVES_UNIT, LANE_COLUMNS, PAIR_BYTES, PAIRS, paired_rows
@@ -24,24 +24,25 @@ DROPPED_BITS = 2
 _MOST_MEAN = 2 ** (16 + DROPPED_BITS) / BLOCK
 _MEAN_DROPPED = 0.25
 
-ROWS_AT_ONCE = 8 if vector_bits() == 512 else 4  # Their sums take a quarter or a half of the registers.
+ROWS_AT_ONCE = {0: 2, 256: 4, 512: 8}[vector_bits()]  # Their sums take a quarter or a half of the registers.
 
 
 @emitter
 def multiply_rows(code: Code, rows: int, weights: Value, inputs: Value, sums: Value) -> None:
     """Add the products of blocks of inputs and 128 x 16 decoded weights to 16 `sums` for each row."""
     blocks = [inputs + row * INPUT_BYTES for row in range(rows)]
-    totals = [Variable(code.load(block + _START, I32).splat(16)) for block in blocks]
-    steps = 2 if rows > 2 else 8
+    # Where one instruction multiplies and adds, a few rows need several sums each, or each would wait for the last.
+    steps, chains = 2 if rows > 2 else 8, max(4 // rows, 1) if vector_bits() else 1
+    totals = [[PairSums(code) for _ in range(chains)] for _ in blocks]
     with code.loop(2 * BLOCK, 4 * steps) as at:
         for step in range(steps):
             pairs = code.load(weights + at * (PAIR_BYTES // 4) + step * PAIR_BYTES, PAIRS)
-            for block, total in zip(blocks, totals, strict=True):
-                x = code.load(block + at + 4 * step, I32).splat(16).reshape(PAIRS)
-                total.value = total.value + code.pair_products(pairs, x)
-    for row, (block, total) in enumerate(zip(blocks, totals, strict=True)):
+            for block, own in zip(blocks, totals, strict=True):
+                own[step % chains].add(pairs, code.load(block + at + 4 * step, I32).splat(16).reshape(PAIRS))
+    for row, (block, own) in enumerate(zip(blocks, totals, strict=True)):
+        whole = sum((each.value for each in own), code.load(block + _START, I32).splat(16))
         at, factor = sums + 64 * row, code.load(block + _FACTOR, F32).splat(16)
-        code.store(at, total.value.to_float().multiply_add(factor, code.load(at, factor.kind)))
+        code.store(at, whole.to_float().multiply_add(factor, code.load(at, factor.kind)))
 
 
 def _rotate(parts: list[Value]) -> list[Value]:
