@@ -116,9 +116,10 @@ def _half(code: Code, bits: Value) -> Value:
         return (size ^ sign) - sign
     # AVX2 cannot shift such lanes each by its own count. The product gathers the sign and the exponent in three bits.
     factors = [sign << (exponent ^ flip) for sign in (1, -1) for exponent in range(4)]
-    indices = (bits & 0x8C00).multiply_high(64 + 8) * 0x0101 + 0x0800
+    gathered = (bits & 0x8C00).multiply_high(64 + 8).reshape(vector(I8, 64))
+    indices = gathered.shuffle([lane & -2 for lane in range(64)]) + [0, 8] * 32
     table = [factor >> shift & 0xFF for shift in (0, 8) for factor in factors]
-    return mantissa * code.look_up(table, indices.reshape(vector(I8, 64))).reshape(PAIRS)
+    return mantissa * code.look_up(table, indices).reshape(PAIRS)
 
 
 def _weights(code: Code, codebook: str, states: Value, shift: Value) -> Value:
