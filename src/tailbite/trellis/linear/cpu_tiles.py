@@ -31,8 +31,8 @@ ROWS_AT_ONCE = {0: 2, 256: 4, 512: 8}[vector_bits()]  # Their sums take a quarte
 def multiply_rows(code: Code, rows: int, weights: Value, inputs: Value, sums: Value) -> None:
     """Add the products of blocks of inputs and 128 x 16 decoded weights to 16 `sums` for each row."""
     blocks = [inputs + row * INPUT_BYTES for row in range(rows)]
-    # Where one instruction multiplies and adds, a few rows need several sums each, or each would wait for the last.
-    steps, chains = 2 if rows > 2 else 8, max(4 // rows, 1) if vector_bits() else 1
+    # AVX-512 multiplies and adds at once, so a few rows need several sums each, or each would wait for the last.
+    steps, chains = 2 if rows > 2 else 8, max(4 // rows, 1) if vector_bits() == 512 else 1
     totals = [[PairSums(code) for _ in range(chains)] for _ in blocks]
     with code.loop(2 * BLOCK, 4 * steps) as at:
         for step in range(steps):
