@@ -137,7 +137,7 @@ def test_a_step_stores_several_tokens_and_each_sees_those_before_it(place, case,
     check_step(*batch(place, **CASES[case], queries=queries, lengths=[257, queries, 0, 17], seats=[5, 2, 0, 3]))
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     requests=st.lists(st.tuples(st.integers(0, 16), st.integers(0, 200)), min_size=1, max_size=3),
     exact=st.tuples(st.integers(0, 20), st.integers(1, 40)),

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import tailbite
 from tailbite.bench.random_experts import random_experts
-from tailbite.checkpoint.experts import expert_paths
+from tailbite.checkpoint.experts import form_of
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.summary import summarize
 from tailbite.evaluate.job import _load_fp32
@@ -46,7 +46,9 @@ def test_a_shared_expert_runs_through_the_models_own_code(tmp_path):
 
 def with_random_experts(architecture, **settings):
     model = tiny_model(architecture, dtype=torch.float16, **settings)
-    assert expert_paths(model) == [f"model.layers.{i}.mlp.experts" for i in range(2)]
+    assert [path for path, module in model.named_modules() if form_of(module)] == [
+        f"model.layers.{i}.mlp.experts" for i in range(2)
+    ]
     block = model.model.layers[0]
     block.mlp.experts = random_experts(4, 128, 128)
     return block

@@ -1,5 +1,6 @@
 import gc
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
 import pytest
@@ -148,7 +149,15 @@ def test_progress_runs_to_the_end_of_each_stage(tmp_path):
     assert all(shares == sorted(shares) and shares[-1] == 1 for shares in stages.values())
 
 
-def test_no_tensor_is_kept_for_each_block(tmp_path):
+def test_no_tensor_is_kept_for_each_block(tmp_path, monkeypatch):
+    class Prompt(ThreadPoolExecutor):
+        """The next block has always been read when the tensors are counted, and not only most times."""
+
+        def submit(self, *work):
+            wait([future := super().submit(*work)])
+            return future
+
+    monkeypatch.setattr("tailbite.convert.source.model.ThreadPoolExecutor", Prompt)
     source, held = write_tiny_model(tmp_path / "source", num_hidden_layers=4), {}
     (tmp_path / "text.txt").write_text("The quick brown fox jumps over the lazy dog. " * 4)
 

@@ -9,7 +9,7 @@ from tiny_models import tiny_model
 
 import tailbite
 from tailbite import Engine, KVCache
-from tailbite.engine import generate
+from tailbite.engine import lockstep
 from tailbite.families.choice import fused
 from tailbite.families.parts import NotFused, Parts
 
@@ -134,12 +134,12 @@ def test_an_assistants_drafts_leave_the_text_as_it_was():
 
 
 def test_generate_runs_ahead_on_a_callers_cache_and_takes_that_back(model, monkeypatch):
-    class Ahead(generate.FusedRunner):  # as on a GPU
+    class Ahead(lockstep.FusedRunner):  # as on a GPU
         def __init__(self, *given, **named):
             super().__init__(*given, **named)
             self.runs_ahead, self._undivided = True, self.runs_ahead
 
-    monkeypatch.setattr(generate, "FusedRunner", Ahead)
+    monkeypatch.setattr(lockstep, "FusedRunner", Ahead)
     cache, text = KVCache(model, bits=16), TOKENS[:1, :20]
     for _ in range(2):
         steps = tailbite.generate(model, text, cache=cache, max_new_tokens=9, **GREEDY)

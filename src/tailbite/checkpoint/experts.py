@@ -63,8 +63,3 @@ def recognised(activate: Callable[..., torch.Tensor], module: nn.Module, *, gate
     inputs = (gate, gate.flip(1).roll(5))[: 1 + gated]
     actual = activate(*(each.clone() for each in inputs))
     return next((each for each in candidates if actual.allclose(each(*inputs), 1e-5, 1e-4)), None)
-
-
-def expert_paths(model: nn.Module) -> list[str]:
-    """The modules of a model with plain weights whose place a TrellisExperts can take."""
-    return [path for path, module in model.named_modules() if form_of(module)]

@@ -11,11 +11,13 @@ from pathlib import Path
 import torch
 
 from tailbite.checkpoint.configuration import WRAPPERS
+from tailbite.checkpoint.experts import ExpertForm
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import stored_names
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.errors import InputError, UnsupportedError
+from tailbite.rowwise.reference import Activation
 
 
 @dataclass
@@ -25,6 +27,10 @@ class Survey:
     fused: list[str]  # the names of projections that the model has whole and the checkpoint in parts
     own_head: bool  # the head is stored, and packed or padded
     digest: str  # of all names and shapes, and so of every rate and codebook
+
+
+def _is_plain(form: ExpertForm) -> bool:
+    return not form.has_bias and form.activation is not None and form.activation == Activation(form.activation.name)
 
 
 def survey(model: str, revision: str | None = None) -> Survey:
@@ -40,7 +46,7 @@ def survey(model: str, revision: str | None = None) -> Survey:
         )
     if checkpoint.config.model_type in WRAPPERS:
         raise UnsupportedError(f"only tailbite.load reads the architecture {checkpoint.config.model_type!r}, not vLLM")
-    if path := next((path for path in layout.experts if path not in layout.banks), None):
+    if path := next((path for path, form in layout.forms.items() if not _is_plain(form)), None):
         raise UnsupportedError(f"{path} are not plain gated MLPs, so only tailbite.load runs them, not vLLM")
     if path := next(iter(layout.embeddings), None):
         raise UnsupportedError(f"{path} is a quantized embedding, which only tailbite.load reads, not vLLM")
