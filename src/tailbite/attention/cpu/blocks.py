@@ -15,7 +15,7 @@ from tailbite.runtime.recording import unrecorded, whole
 
 # Of a request, for the numba kernel. torch multiplies more quickly than it does, but unpacks slowly.
 FEW_QUERIES, FEW_PACKED_QUERIES = 4, 16
-QUERY_BLOCK = 256
+QUERY_BLOCK = 128
 KEY_BLOCK = 1024
 
 
