@@ -1,6 +1,7 @@
 """Drafts on trained models: drafts.py MODEL [DRAFTER]
 
-Without a drafter, MODEL rewrites a file with a small edit, with and without lookup. With one, it answers questions.
+Without a drafter, MODEL rewrites a file with a small edit, with and without lookup. With one, it answers questions,
+and the drafts are as long as on a GPU, so on a CPU only their acceptance says anything.
 """
 
 import sys
@@ -8,6 +9,7 @@ import sys
 from transformers import AutoTokenizer
 
 import tailbite
+from tailbite.engine.drafts.costs import Costs
 
 FILE = """def read_scores(path):
     scores = {}
@@ -42,28 +44,29 @@ QUESTIONS = [
 ]
 
 
-def measure(model, tokenizer, draft, prompts, **options):
-    with tailbite.Engine(model, tokenizer, cache_tokens=2048, max_batch=1, draft=draft) as engine:
-        engine.warm_up()
-        engine.generate(prompts[:1], **options | {"max_new_tokens": 48})
-        answers = engine.generate(prompts, **options)
-    tokens, seconds = (
-        sum(each) for each in zip(*((len(a.tokens) - 1, a.seconds[-1] - a.seconds[0]) for a in answers), strict=True)
-    )
-    accepted, drafted = sum(answer.accepted for answer in answers), sum(answer.drafted for answer in answers)
-    print(f"  {tokens} tokens at {tokens / seconds:.1f} a second, {accepted} of {drafted} drafts accepted")
-    return [answer.tokens for answer in answers]
+def measure(engine, prompts, **options):
+    answers = engine.generate(prompts, **options)
+    pace = sum(len(each.tokens) - 1 for each in answers) / sum(each.seconds[-1] - each.seconds[0] for each in answers)
+    tokens = sum(len(each.tokens) for each in answers)
+    accepted, drafted = sum(each.accepted for each in answers), sum(each.drafted for each in answers)
+    print(f"{tokens} tokens, {pace:.1f} a second, {tokens / (tokens - accepted):.2f} a step", end="; ")
+    print(f"{accepted} of {drafted} drafts accepted", flush=True)
 
 
 if __name__ == "__main__":
     model, tokenizer = tailbite.load(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
     if sys.argv[2:]:
-        drafter, prompts = tailbite.load(sys.argv[2]), [[{"role": "user", "content": each}] for each in QUESTIONS]
-        runs = [{"temperature": heat, "seed": 0, "max_new_tokens": 96} for heat in (0, 0.7)]
+        Costs.of = lambda _: Costs(0.04, 0.15)
+        with tailbite.Engine(model, tokenizer, max_batch=1, draft=tailbite.load(sys.argv[2])) as engine:
+            for temperature in 0, 0.7:
+                print(f"Temperature {temperature}", end=": ")
+                chats = [[{"role": "user", "content": each}] for each in QUESTIONS]
+                measure(engine, chats, temperature=temperature, seed=0, max_new_tokens=80)
     else:
-        drafter, prompts = "lookup", [REWRITE]
-        runs = [{"temperature": 0, "continue_final_message": True, "stop": "```", "max_new_tokens": 300}]
-    for options in runs:
-        print(f"Temperature {options['temperature']}, plain and then with drafts:")
-        plain, drafted = (measure(model, tokenizer, draft, prompts, **options) for draft in (None, drafter))
-        print("  the same tokens" if plain == drafted else "  other tokens")
+        options = {"temperature": 0, "continue_final_message": True, "stop": "```"}
+        for draft in None, "lookup":
+            with tailbite.Engine(model, tokenizer, cache_tokens=2048, max_batch=1, draft=draft) as engine:
+                engine.warm_up()
+                engine.generate([REWRITE], max_new_tokens=48, **options)
+                print(f"Drafts {draft}", end=": ")
+                measure(engine, [REWRITE], max_new_tokens=300, **options)

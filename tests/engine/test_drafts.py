@@ -319,6 +319,13 @@ def test_the_length_follows_acceptance_and_load(monkeypatch):
     assert 0 < misled.drafted < 25
 
 
+def test_plain_weights_on_a_cpu_draft_only_what_is_all_but_sure():
+    plain, quantized = (
+        Costs.of(fused(model)) for model in (tiny_model(), packed(tiny_model(head_dim=64), torch.device("cpu")))
+    )
+    assert quantized.of_step(1, 2, 0) < 1.3 and plain.of_step(1, 2, 0) > 2 and plain.of_step(1, 16, 0) < 8
+
+
 @settings(max_examples=200)
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=60))
 def test_the_match_is_the_latest_of_the_longest(tokens):

@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+from torch import nn
+
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.mlp import Mixture
 
 
 class Costs(NamedTuple):
     row: float  # each after the first
-    wait: float  # of a step that checks drafts, after which a GPU idles until the host has queued the next
+    wait: float  # of any step that checks drafts; a GPU idles after it until the host has queued the next
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Costs":
@@ -19,9 +21,16 @@ class Costs(NamedTuple):
         is_mixture = any(isinstance(block.mlp, Mixture) for block in decoder.blocks)
         if decoder.device.type == "cuda":
             return cls(0.14 if is_mixture else 0.04, 0.15)
+        if _is_plain(decoder):  # torch takes as long for each of a few rows as for one alone
+            return cls(0.3, 1.5)
         return cls(0.55 if is_mixture else 0.18, 0.05)
 
     def of_step(self, requests: int, depth: int, draft: float) -> float:
         """`draft` is the cost of one draft for one request."""
         drafting = self.wait + (depth - 1) * draft * (1 + self.row * (requests - 1)) if depth > 1 else 0
         return 1 + self.row * (requests * depth - 1) + drafting
+
+
+def _is_plain(decoder: Decoder) -> bool:
+    output = getattr(decoder.blocks[0].mixer, "output", None)
+    return output is not None and type(output.layers[0]) is nn.Linear
