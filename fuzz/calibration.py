@@ -53,7 +53,7 @@ def main(folder: Path) -> None:
         except TailbiteError as error:
             assert "\n" not in str(error)
         else:
-            assert 0 < rows.numel() <= 64
+            assert 0 < rows.calibration.numel() <= 64
 
     for module in calibration, records:
         for function in (*vars(module).values(), *vars(calibration.Passages).values()):
