@@ -14,6 +14,7 @@ from tailbite.bench.agreement import error_by_block, error_of_whole
 from tailbite.bench.results import Result, Rival, peer
 from tailbite.bench.shapes import random_model, shape_config
 from tailbite.cache.formats import Width
+from tailbite.checkpoint.placement import module_bytes
 from tailbite.engine import generate as generation
 from tailbite.errors import CapacityError
 from tailbite.families.lengths import context_length
@@ -60,10 +61,6 @@ def _greedy(model: PreTrainedModel, prompt: torch.Tensor, cache: Any, tokens: in
     return generation.generate(model, prompt, cache=cache, max_new_tokens=tokens, temperature=0, stop_tokens=())
 
 
-def _bytes(module: torch.nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-
-
 def _experts(model: PreTrainedModel) -> list[TrellisExperts]:
     return [module for module in model.modules() if isinstance(module, TrellisExperts)]
 
@@ -71,8 +68,8 @@ def _experts(model: PreTrainedModel) -> list[TrellisExperts]:
 def _bytes_a_step(model: PreTrainedModel) -> int:
     """The weights that a step must read: no embeddings, and at least one token's share of the experts."""
     chosen = getattr(model.config, "num_experts_per_tok", None) or getattr(model.config, "top_k_experts", 0)
-    idle = sum(int(_bytes(each) * (1 - chosen / each.stacks()[0].known)) for each in _experts(model))
-    return _bytes(model) - _bytes(model.get_input_embeddings()) - idle
+    idle = sum(int(module_bytes(each) * (1 - chosen / each.stacks()[0].known)) for each in _experts(model))
+    return module_bytes(model) - module_bytes(model.get_input_embeddings()) - idle
 
 
 def _forget_peak(device: torch.device) -> None:
@@ -85,7 +82,10 @@ def _peak(model: PreTrainedModel, cache: KVCache) -> str:
     """All that has been allocated on a GPU at one time since `_forget_peak`."""
     if model.device.type != "cuda":
         return ""
-    weights, rest = _bytes(model), torch.cuda.max_memory_allocated(model.device) - _bytes(model) - cache.nbytes
+    weights, rest = (
+        module_bytes(model),
+        torch.cuda.max_memory_allocated(model.device) - module_bytes(model) - cache.nbytes,
+    )
     return f", GB: weights {weights / 1e9:.2f} + cache {cache.nbytes / 1e9:.2f} + at most {rest / 1e9:.2f}"
 
 

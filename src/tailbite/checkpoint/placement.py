@@ -34,6 +34,10 @@ def device_of(module: nn.Module) -> torch.device:
     raise InputError(f"{type(module).__name__} has no weights")
 
 
+def module_bytes(module: torch.nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
 def check_fits(what: str, needed: int, *devices: torch.device) -> None:
     if needed > (free := sum(map(free_bytes, devices))):
         have = f"{' and '.join(map(str, devices))} {'has' if len(devices) == 1 else 'have'}"

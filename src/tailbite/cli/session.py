@@ -54,12 +54,13 @@ class Session(Loader):
                 note("This model's chat template has no switch for thinking, so the option changes nothing.")
 
     def start(self, max_batch: int = 1) -> "Engine":
+        from tailbite.checkpoint.placement import module_bytes
         from tailbite.engine.api import Engine
 
         model = self.load()
         draft = self.load_draft(model)
         models: list[Any] = [model] if isinstance(draft, str) else [model, draft]
-        self._weight_bytes = sum(tensor.nbytes for each in models for tensor in (*each.parameters(), *each.buffers()))
+        self._weight_bytes = sum(map(module_bytes, models))
         room: dict[str, Any] = {"cache_bits": self.cache_bits, "cache_tokens": self.cache_tokens}
         self.engine = Engine(model, self.tokenizer, max_batch=max_batch, draft=draft, **room)
         return self.engine

@@ -6,12 +6,12 @@ from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from tailbite.attention.checks import MAX_LENGTH
 from tailbite.cache import Bits
 from tailbite.checkpoint.origin import check_same_vocabulary, origin_of
+from tailbite.checkpoint.placement import module_bytes
 from tailbite.engine.buckets import DEPTHS
 from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.drafter import Drafter
@@ -29,9 +29,8 @@ Draft: TypeAlias = str | PreTrainedModel | None
 
 KINDS = ("auto", "none", "lookup", "mtp")
 _MOST_COMPUTED = 7  # drafts of a smaller model
-_MOST_LOGGED = (
-    4  # drafts of a draft layer; and with recurrent states, which go through so many tokens again at each step
-)
+# Drafts of a draft layer; and with recurrent states, which go through so many tokens again at each step.
+_MOST_LOGGED = 4
 _BLOCKS_SHARE = 0.35  # of a step on a GPU that goes to launches, whatever the size of the weights
 
 
@@ -81,7 +80,7 @@ def _most_drafts(decoder: Decoder, most: int) -> int:
 
 
 def _by_layer(model: PreTrainedModel, decoder: Decoder) -> Drafts:
-    cost = 1.5 / len(decoder.blocks) + _read_bytes(model.get_output_embeddings()) / _step_bytes(model)
+    cost = 1.5 / len(decoder.blocks) + module_bytes(model.get_output_embeddings()) / _step_bytes(model)
     return Drafts(with_draft_layer(model, decoder), _MOST_LOGGED, lambda _: Drafter(_MOST_LOGGED, cost))
 
 
@@ -108,10 +107,6 @@ def _by_smaller(model: PreTrainedModel, decoder: Decoder, smaller: PreTrainedMod
     return Drafts(decoder, most, drafter, own)
 
 
-def _read_bytes(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
-
-
 def _step_bytes(model: PreTrainedModel) -> int:
-    body = _read_bytes(model.get_decoder()) - _read_bytes(model.get_input_embeddings())
-    return body + _read_bytes(model.get_output_embeddings())
+    body = module_bytes(model.get_decoder()) - module_bytes(model.get_input_embeddings())
+    return body + module_bytes(model.get_output_embeddings())
