@@ -1,5 +1,6 @@
 """Runs a mixture's experts on many rows. layout.cuh says what the launches pass to each other."""
 
+from itertools import accumulate
 from typing import NamedTuple, cast
 
 import torch
@@ -48,14 +49,17 @@ def _places(pairs: int, count: int) -> int:
     return (pairs + 7 * min(pairs, count)) // 8 * 8
 
 
-def _scratch(x: torch.Tensor, experts: Experts, pairs: int, places: int) -> tuple[torch.Tensor, _Scratch]:
-    inputs, sums = _widths(experts)
-    sizes = 2 * inputs * places, 2 * sums * places, 8 * places, 4 * places, 4 * pairs, 4 * places, places, 2 * places
-    starts = [0]
-    for size in sizes:
-        starts.append(starts[-1] + -(-size // 128) * 128)
-    memory = x.new_empty(starts[-1] + 16, dtype=torch.uint8)
-    return memory, _Scratch(*(Address(memory.data_ptr() + start) for start in starts))
+def scratch_offsets(experts: Experts, pairs: int) -> list[int]:
+    """Where each part of a `_Scratch` starts, and last where they end."""
+    (inputs, sums), places = _widths(experts), _places(pairs, len(experts.up.suh))
+    sizes = 2 * inputs * places, 2 * sums * places, 8 * places, 4 * places, 4 * pairs, 4 * places, places, 2 * places, 16
+    return list(accumulate((-(-size // 128) * 128 for size in sizes), initial=0))
+
+
+def most_rows(experts: Experts, top_k: int) -> int:
+    """Of one turn. Each expert may leave seven places empty."""
+    places = _SCRATCH_BYTES // (2 * sum(_widths(experts)) + 24)
+    return max(1, min(_MOST_PAIRS, max(places - 7 * len(experts.up.suh), places // 8)) // top_k)
 
 
 def _multiply(
@@ -85,7 +89,9 @@ def _turn(
     firsts, down, activation = experts.stacks[:-1], experts.down, cast(Activation, experts.activation)
     (count, k), here, bf16 = experts.up.suh.shape, card(device), x.dtype == torch.bfloat16
     places, tiling = _places(pairs, count), plan.tiling(pairs, experts.known, here)
-    memory, scratch = _scratch(x, experts, pairs, places)
+    *starts, size = scratch_offsets(experts, pairs)
+    memory = x.new_empty(size, dtype=torch.uint8)
+    scratch = _Scratch._make(Address(memory.data_ptr() + start) for start in starts)
 
     plan.sort_kernel(tiling, here).launch(
         device,
@@ -119,7 +125,6 @@ def _turn(
         *(scratch.sums, scratch.down_scales, down.svh, down.bias, scratch.place_of, scratch.expert_at, weights),
         *(*addends, y, places, top_k),
     )
-    del memory
 
 
 def mix(
@@ -127,10 +132,7 @@ def mix(
     addends: list[torch.Tensor | None], y: torch.Tensor,
 ) -> torch.Tensor:  # fmt: skip
     """Fills y. The addends are a shared expert's outputs, their gates and the residual. All is contiguous."""
-    rows, top_k = ids.shape
-    room = _SCRATCH_BYTES // (2 * sum(_widths(experts)) + 24)
-    # Each expert may leave seven places empty.
-    most = max(1, min(_MOST_PAIRS, max(room - 7 * len(experts.up.suh), room // 8)) // top_k)
+    rows, most = len(ids), most_rows(experts, ids.shape[1])
     if rows <= most:
         _turn(x, ids, weights, experts, norm, addends, y)
         return y
