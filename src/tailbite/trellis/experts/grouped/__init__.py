@@ -1,1 +1,0 @@
-"""Experts for many rows, which are sorted so that an expert is decoded once for hundreds of them."""
