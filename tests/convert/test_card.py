@@ -4,6 +4,7 @@ import random
 from dataclasses import astuple
 from xml.etree import ElementTree
 
+import published_models
 import pytest
 import torch
 from huggingface_hub import ModelCard
@@ -62,6 +63,12 @@ def test_text_that_the_first_release_wrote_is_kept_though_none_is_held_out(tmp_p
     report, _ = convert(source, tmp_path / "out", release_had_none=True)
     card = (report.folder / "README.md").read_text()
     assert report.held_out is None and "not measured" in card and "do not state them" in card
+
+
+def test_the_card_warns_that_exllamav3_runs_minimax_without_its_biases(tmp_path):
+    report, _ = convert(published_models.write("minimax_m2", tmp_path / "source"), tmp_path / "out")
+    card = (report.folder / "README.md").read_text()
+    assert "ExLlamaV3 can run it" in card and "routing biases" in card
 
 
 def test_held_out_rows_of_a_file_are_of_other_passages(tmp_path):

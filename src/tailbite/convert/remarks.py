@@ -11,11 +11,11 @@ from tailbite.convert.plan import ConversionPlan
 _TOKENS_AN_INPUT = 4  # with fewer, the rounding hides its error in directions that the text happens to miss
 _CONTEXT = 8  # tokens. One that follows the same ones as another gives the layers much the same input
 _MOST_NAMED = 4  # of one part of the model
-_RUN_BY_EXLLAMAV3 = "llama", "qwen3_moe", "gemma3"
-_STORED_AS_EXLLAMAV3 = (
-    "qwen3_vl", "qwen3_next", "qwen3_5", "qwen3_5_moe", "gemma4", "gpt_oss", "glm4_moe", "glm4_moe_lite", "mistral",
-    "ministral3", "minimax_m2", "laguna", "nemotron_h", "deepseek_v4",
+_RUN_BY_EXLLAMAV3 = (
+    "llama", "qwen3_moe", "qwen3_vl", "qwen3_next", "qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gpt_oss", "glm4_moe",
+    "glm4_moe_lite", "mistral", "minimax_m2", "laguna", "nemotron_h", "deepseek_v4",
 )  # fmt: skip
+_STORED_AS_EXLLAMAV3 = ("ministral3",)
 
 
 def remarks(plan: ConversionPlan, rows: torch.Tensor | None) -> list[str]:
@@ -58,10 +58,10 @@ def exllamav3_verdict(plan: ConversionPlan) -> str:
         return "Whether ExLlamaV3 runs it is not known: this architecture has not been checked against that library."
     is_recent = plan.packed_embedding or any(rate % 1 for rate in plan.rates.values())
     library = "ExLlamaV3 (later than 1.4.1)" if is_recent else "ExLlamaV3"
-    if family in _RUN_BY_EXLLAMAV3:
-        return f"{library} can run it: it has loaded tailbite's conversions of this architecture."
-    caveat = " It leaves out this model's routing biases." if family == "minimax_m2" else ""
-    return f"{library} should run it: the tensors are those that it writes itself, but that has not been tried.{caveat}"
+    if family in _STORED_AS_EXLLAMAV3:
+        return f"{library} should run it: the tensors are those that it writes itself, but that has not been tried."
+    caveat = " It leaves out this model's routing biases, so its answers differ." if family == "minimax_m2" else ""
+    return f"{library} can run it: version 1.7.4 has run a tiny conversion of this architecture.{caveat}"
 
 
 def _distinct(rows: torch.Tensor) -> int:
