@@ -100,6 +100,7 @@ class PagedLayer:
             v = v * value_scale
         if not given == k.dtype == v.dtype == dtype:  # an fp32 model on a GPU, or autocast
             q, k, v = ((x.clamp(-LARGEST, LARGEST) if dtype == torch.float16 else x).to(dtype) for x in (q, k, v))
+            rotary = rotary and replace(rotary, queries=q)
         if step.shape.prompts:
             out = self.store(step, k, v, rotary).attend(step, q, options)
         else:
