@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from tailbite.attention import PagedKV, RaggedKV, Rope, alibi_slopes, attend, precompile
 from tailbite.attention.checks import describe
+from tailbite.attention.decode import launch as decode
 from tailbite.attention.hopper import launch as hopper
 from tailbite.attention.latent import Expansion
 from tailbite.attention.portable import unpacking
@@ -37,6 +38,7 @@ def need_hopper():
 @pytest.fixture(params=["emulator", pytest.param("hopper", marks=gpu), pytest.param("portable", marks=gpu)])
 def where(request, monkeypatch):
     """The device for the test's tensors. Unless the portable kernel is forced, the Hopper one must have run."""
+    monkeypatch.setattr(decode, "suits", lambda *_: False)  # or it would take the requests of few queries
     if request.param == "portable":
         monkeypatch.setattr(hopper, "takes", lambda *_: False)
         yield torch.device("cuda", 0)
@@ -98,6 +100,13 @@ def test_exact_tokens_and_centring(where, exact, window):
         where, [70, 9], [200, 5], heads=1, exact=exact, centred=exact[0], window=window, **EXACT
     )
     check(q, kv, sinks=torch.randn(2).to(where), **options)
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_heads_of_512_are_summed_in_halves(where, window):
+    layout = {"heads": 2, "group": 2, "size": 512, "exact": (4, 32), "centred": True, "window": window}
+    q, kv, options = paged_batch(where, [70, 9], [110, 5], **layout)
+    check(q, kv, **options)
 
 
 def test_packed_pages_are_unpacked_for_it(where, monkeypatch):
@@ -191,7 +200,7 @@ def test_other_calls_are_left_to_the_portable_kernel():
     assert not chosen(q, long) and chosen(q, long, split=False)
 
 
-@pytest.mark.parametrize(("size", "options"), [(128, (False, False, False)), (64, (True, True, True))])
+@pytest.mark.parametrize(("size", "options"), [(128, (False,) * 3), (64, (True,) * 3), (512, (False, False, True))])
 def test_it_compiles(size, options):
     pytest.importorskip("cuda.bindings")
     _, kernel = hopper.kernels(size, 4, 16, *options)
@@ -200,7 +209,9 @@ def test_it_compiles(size, options):
 
 
 @gpu
-@pytest.mark.parametrize(("size", "dtype"), [(64, torch.float16), (128, torch.float16), (256, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(64, torch.float16), (128, torch.float16), (256, torch.bfloat16), (512, torch.float16)], ids=str
+)
 def test_a_large_batch_is_as_accurate_as_the_portable_kernels(size, dtype, monkeypatch):
     need_hopper()
     layout = {"heads": 8, "size": size, "dtype": dtype, "flat_table": True}

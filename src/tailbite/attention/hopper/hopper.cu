@@ -125,7 +125,7 @@ struct Consumer {
   __device__ void start_scores() {
     begin_products();
     UNROLL for (int i = 0; i < SIZE / 16; i++) {
-      const u64 keys = shared.blocks[0]->along(i, step % STAGES);
+      const u64 keys = shared.keys->along(i, step % STAGES);
       if constexpr (QUERIES_IN_REGISTERS) warpgroup_mma<TYPE>(scores, queries[i], keys, i);
       else warpgroup_mma<TYPE>(scores, shared.queries[0]->along(i, index * QUERY_STAGES + tile % QUERY_STAGES), keys, i);
     }
@@ -135,7 +135,7 @@ struct Consumer {
   __device__ void start_sums(bool add) {
     begin_products();
     UNROLL for (int i = 0; i < KEYS / 16; i++)
-      warpgroup_mma<TYPE, true>(sums, weights[i], shared.blocks[1]->down(i, (step - 1) % STAGES), add || i);
+      warpgroup_mma<TYPE, true>(sums, weights[i], shared.values->down(i, (step - 1) % STAGES), add || i);
     commit_products();
   }
 
@@ -160,7 +160,7 @@ struct Consumer {
   // Far into a tile, most blocks raise no row's top.
   __device__ void rescale(bool add) {
     if (!__any_sync(ALL_LANES, add && (shrink[0] != 1 || shrink[1] != 1))) return;
-    UNROLL for (int i = 0; i < SIZE / 2; i++) sums[i] *= shrink[i / 2 % 2];
+    UNROLL for (int i = 0; i < VALUES / 2; i++) sums[i] *= shrink[i / 2 % 2];
     pin(sums);
   }
 

@@ -2,7 +2,7 @@
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32)  # as the kernel nu
 class Shape(NamedTuple):
     consumers: int  # warpgroups, of 64 rows each
     keys: int  # in a block, at most 128
+    values: int  # the channels that one launch sums: more than 256 would not fit the registers
     stages: int  # blocks of keys, and of values, in shared memory
     query_stages: int
     queries_in_registers: bool
@@ -33,9 +34,10 @@ class Shape(NamedTuple):
 
 # By head size; measured on an H100. At 64 the softmax takes as long as the products, and a third consumer pays.
 SHAPES = {
-    64: Shape(3, 128, 4, 2, queries_in_registers=False, turns=False, rescale_late=True),
-    128: Shape(2, 128, 3, 1, queries_in_registers=True, turns=True, rescale_late=True),
-    256: Shape(2, 80, 2, 1, queries_in_registers=False, turns=True, rescale_late=False),
+    64: Shape(3, 128, 64, 4, 2, queries_in_registers=False, turns=False, rescale_late=True),
+    128: Shape(2, 128, 128, 3, 1, queries_in_registers=True, turns=True, rescale_late=True),
+    256: Shape(2, 80, 256, 2, 1, queries_in_registers=False, turns=True, rescale_late=False),
+    512: Shape(2, 32, 256, 2, 1, queries_in_registers=False, turns=True, rescale_late=False),
 }
 
 
@@ -43,15 +45,16 @@ class Prefill(NamedTuple):
     reset: Kernel
     kernel: Kernel
     blocks: int
-    arguments: Arguments
+    launches: list[Arguments]
 
     def load(self, device: torch.device, _card: Card) -> None:
         self.reset.load(device)
         self.kernel.load(device)
 
     def run(self, device: torch.device, _card: Card) -> None:
-        self.reset.launch(device, (1,), self.arguments.tickets)
-        self.kernel.launch(device, (self.blocks,), self.arguments)
+        for arguments in self.launches:
+            self.reset.launch(device, (1,), arguments.tickets)
+            self.kernel.launch(device, (self.blocks,), arguments)
 
 
 def takes(problem: Problem, out: Tensor, card: Card) -> bool:
@@ -105,19 +108,12 @@ def plan(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, *, least
         q, score_factor = q * factor.sign().to(q.dtype), factor.abs().clamp(min=1e-30 / problem.scale)
     box = 16 if table is None or pages.page_size % 16 == 0 else 8
     options = q.dtype == torch.bfloat16, problem.soft_cap is not None, exact is not None
-    # Keys that are not paged are pages of one token to a Problem, and one page to the kernel.
-    boxes, sources = [], []
-    for tensor in _sources(problem):
-        data = tensor.transpose(0, 1) if table is None else tensor
-        page_stride, row_stride, head_stride = strides = _strides(data)
-        boxes.append(_boxes(data, strides, box))
-        sources.append(Source(Rows(data, row_stride, head_stride), page_stride))
     value_factor, v_scale = (v_scale.float(), 1.0) if isinstance(v_scale, Tensor) else (None, float(v_scale))
     first, latest, exact_rows = (0, 0, 0) if exact is None else (exact.first, exact.latest, exact.pages.page_size)
-    key_mean, key_spread, value_mean = (None, None, None) if centring is None else centring.tensors
+    key_mean, key_spread = (None, None) if centring is None else centring.tensors[:2]
     arguments = Arguments(
-        boxes=boxes, sources=sources,
-        q=rows_of(q), out=rows_of(out), lse=rows_of(lse), query_starts=indices_of(problem.query_starts),
+        **_channels(problem, out, 0, box), q=rows_of(q), lse=rows_of(lse),
+        query_starts=indices_of(problem.query_starts),
         table=indices_of(table), starts=indices_of(problem.starts), lengths=indices_of(problem.lengths),
         seats=indices_of(problem.seats), requests=requests, heads=pages.heads,
         queries=tokens // requests if problem.query_starts is None else tokens, least_queries=least_queries,
@@ -125,21 +121,41 @@ def plan(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, *, least
         page_size=pages.count if table is None else pages.page_size,
         causal=int(problem.causal), window=problem.window or MAX_LENGTH,
         first=first, latest=latest, exact_rows=exact_rows,
-        key_mean=key_mean, key_spread=key_spread, value_mean=value_mean,
+        key_mean=key_mean, key_spread=key_spread,
         scale=problem.scale, soft_cap=problem.soft_cap or 0.0,
         score_factor=score_factor, value_factor=value_factor, v_scale=v_scale,
         sinks=sinks, sinks_type=0 if sinks is None else FLOAT_TYPES.index(sinks.dtype),
         tickets=q.new_empty(1, dtype=torch.int32),
     )  # fmt: skip
-    blocks = min(_tiles(problem), card.processors)
-    return Prefill(*kernels(size, heads // pages.heads, box, *options), blocks, arguments)
+    blocks, width = min(_tiles(problem), card.processors), SHAPES[size].values
+    others = [arguments._replace(**_channels(problem, out, start, box)) for start in range(width, size, width)]
+    return Prefill(*kernels(size, heads // pages.heads, box, *options), blocks, [arguments, *others])
+
+
+def _channels(problem: Problem, out: Tensor, start: int, box: int) -> dict[str, Any]:
+    """The arguments that make a launch sum the values' channels from `start`."""
+    boxes, sources, width = [], [], SHAPES[out.shape[2]].values
+
+    def part(values: Tensor) -> Tensor:
+        return values if width == out.shape[2] else values[..., start : start + width]
+
+    for number, tensor in enumerate(_sources(problem)):
+        data = part(tensor) if number % 2 else tensor
+        # Keys that are not paged are pages of one token to a Problem, and one page to the kernel.
+        data = data.transpose(0, 1) if problem.table is None else data
+        page_stride, row_stride, head_stride = strides = _strides(data)
+        boxes.append(_boxes(data, strides, box))
+        sources.append(Source(Rows(data, row_stride, head_stride), page_stride))
+    value_mean = None if problem.centring is None else part(problem.centring.value_mean)
+    return {"boxes": boxes, "sources": sources, "out": rows_of(part(out)), "value_mean": value_mean}
 
 
 @cache
 def kernels(size: int, group: int, box: int, bfloat16: bool, capped: bool, exact: bool) -> tuple[Kernel, Kernel]:
     """The one that resets the count of tiles, and the prefill."""
     shape = SHAPES[size]
-    shared = 2 * size * (2 * shape.stages * shape.keys + 64 * shape.consumers * shape.query_stages) + 1024
+    queries = 64 * shape.consumers * shape.query_stages
+    shared = 2 * (shape.stages * shape.keys * (size + shape.values) + queries * size) + 1024
     program = Program.of(
         "attention/hopper/hopper.cu", SIZE=size, GROUP=group, BOX=box, BFLOAT16=bfloat16, CAPPED=capped, EXACT=exact,
         SHARED_BYTES=shared, **{name.upper(): value for name, value in shape._asdict().items()},

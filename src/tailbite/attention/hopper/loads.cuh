@@ -41,7 +41,8 @@ struct Exact {
 
 // A block of keys (side 0) or values (side 1). A lane copies one box, if that lies in one page and is all live.
 // Other boxes go row by row, with zeros for dead rows: a weight of 0 would not cancel a NaN among the values.
-template <typename Keys> __device__ void load_block(Keys keys, Shared& shared, int side, int first, u32 step) {
+template <typename Keys, int BYTES>
+__device__ void load_block(Keys keys, Shared& shared, int side, Tile<KEYS, BYTES>* stages, int first, u32 step) {
   constexpr int BOXES = KEYS / BOX, ROW_LANES = 32 / BOX;
   const Arguments& a = keys.a;
   const int lane = lane_id(), key = first + lane * BOX, source = Keys::SOURCE + side;
@@ -51,9 +52,9 @@ template <typename Keys> __device__ void load_block(Keys keys, Shared& shared, i
   u32 broken_boxes = __reduce_add_sync(ALL_LANES, u32(broken) << lane);
 
   Mbarrier& filled = shared.block_rings[side].claim(step);
-  auto& block = shared.blocks[side][step % STAGES];
+  auto& block = stages[step % STAGES];
   const Source& from = a.sources[source];
-  const int column = keys.w.head * int(from.rows.head_stride / 2), bytes = (BOXES - __popc(broken_boxes)) * BOX * ROW_BYTES;
+  const int column = keys.w.head * int(from.rows.head_stride / 2), bytes = (BOXES - __popc(broken_boxes)) * BOX * BYTES;
   if (lane < BOXES && !broken) copy_box(block.line(lane * BOX), a.boxes[source], filled, column, place.row, 0, 0, place.page);
   if (broken_boxes) {
     for (; broken_boxes; broken_boxes &= broken_boxes - 1) {
@@ -61,7 +62,7 @@ template <typename Keys> __device__ void load_block(Keys keys, Shared& shared, i
       const bool real = keys.live(first + row);
       if (real) place = keys.place(first + row);
       const u8* numbers = from.rows.at(place.row, keys.w.head) + place.page * from.page_stride;
-      _Pragma("unroll 2") for (int byte = lane % ROW_LANES * 16; byte < ROW_BYTES; byte += 16 * ROW_LANES)
+      _Pragma("unroll 2") for (int byte = lane % ROW_LANES * 16; byte < BYTES; byte += 16 * ROW_LANES)
         if (real) copy_async(block.at(row, byte), numbers + byte);
         else *reinterpret_cast<uint4*>(block.at(row, byte)) = uint4{};
     }
@@ -71,11 +72,12 @@ template <typename Keys> __device__ void load_block(Keys keys, Shared& shared, i
   if (lane == 0) filled.arrive_expecting(bytes);
 }
 
-__device__ inline void load_blocks(const Arguments& a, Shared& shared, const Work& w, int side, u32& step) {
+template <typename Block>
+__device__ void load_blocks(const Arguments& a, Shared& shared, const Work& w, int side, Block* stages, u32& step) {
   const u32 end = step + w.blocks;
   if constexpr (EXACT)
-    for (int first = 0; first < w.lead; first += KEYS) load_block(Exact{a, w}, shared, side, first, step++);
-  for (int first = w.begin; step != end; first += KEYS) load_block(Paged{a, w}, shared, side, first, step++);
+    for (int first = 0; first < w.lead; first += KEYS) load_block(Exact{a, w}, shared, side, stages, first, step++);
+  for (int first = w.begin; step != end; first += KEYS) load_block(Paged{a, w}, shared, side, stages, first, step++);
 }
 
 // Takes the block's next tile only when the last one's keys are on their way, which keeps the blocks level.
@@ -88,7 +90,7 @@ __device__ inline void schedule_and_load_keys(const Arguments& a, Shared& shared
     if (lane_id() == 0) w = found, filled.arrive();
     shared.work_ring.await(tile);
     if (!w.blocks) return;
-    load_blocks(a, shared, w, 0, step);
+    load_blocks(a, shared, w, 0, shared.keys, step);
     shared.work_ring.release_alone(tile);
     if (lane_id() == 0) number = gridDim.x + atomicAdd(a.tickets, 1u);
     number = __shfl_sync(ALL_LANES, number, 0);
@@ -107,7 +109,7 @@ template <typename Job> __device__ void for_each_tile(Shared& shared, Job job) {
 
 __device__ inline void load_values(const Arguments& a, Shared& shared) {
   u32 step = 0;
-  for_each_tile(shared, [&](const Work& w, u32) { load_blocks(a, shared, w, 1, step); });
+  for_each_tile(shared, [&](const Work& w, u32) { load_blocks(a, shared, w, 1, shared.values, step); });
 }
 
 // For 64 threads, four to a row. Rows past the request's end repeat its last.

@@ -9,7 +9,7 @@ constexpr float FLOOR = -3e38f;  // the top of a row before it sees a key: finit
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
 
 using Scores = float[KEYS / 2];
-using Sums = float[SIZE / 2];
+using Sums = float[VALUES / 2];
 
 // The thread's upper row in the tile.
 __device__ inline int own_row() { return (threadIdx.x - 128) / 32 * 16 + lane_id() / 4; }
@@ -112,7 +112,7 @@ struct Softmax {
   __device__ void write(const Arguments& a, const Work& w, Sums& sums) const {
     if (EXACT && a.value_mean) {
       const float paged[2] = {row_sum(total[0] - uncentred[0]), row_sum(total[1] - uncentred[1])};
-      UNROLL for (int i = 0; i < SIZE / 2; i += 2) {
+      UNROLL for (int i = 0; i < VALUES / 2; i += 2) {
         const float2 mean = __ldg(channels(a.value_mean, a, w) + i / 4 * 4);
         sums[i] += paged[i / 2 % 2] * mean.x, sums[i + 1] += paged[i / 2 % 2] * mean.y;
       }
@@ -136,7 +136,7 @@ struct Softmax {
       const int row = w.first_row + own_row() + 8 * r;
       const bool real = row < w.rows;
       u8* out = row_in(a.out, w, row) + lane_id() % 4 * 16;
-      UNROLL for (int j = 0; j < SIZE / 32; j++) {
+      UNROLL for (int j = 0; j < VALUES / 32; j++) {
         pair four[4];
         UNROLL for (int i = 0; i < 4; i++)
           four[i] = to_pair<BFLOAT16>(sums[16 * j + 4 * i + 2 * r] * gain[r], sums[16 * j + 4 * i + 2 * r + 1] * gain[r]);

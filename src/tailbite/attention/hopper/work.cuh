@@ -3,7 +3,7 @@
 // Constants: SIZE of a head, BFLOAT16, GROUP query heads to a key head, CAPPED, EXACT, BOX rows in one copy, and
 // launch.py's Shape. A tile is ROWS rows of (query, head of one group) of one request, and meets its keys in blocks of
 // KEYS. With EXACT, its first blocks hold exact tokens: the request's first ones, filled up to whole boxes, and then the
-// recent ones. They are numbered as if they were the keys before `begin`.
+// recent ones. They are numbered as if they were the keys before `begin`. A launch sums VALUES of a value's channels.
 #pragma once
 #include "runtime/pipeline.cuh"
 
@@ -75,7 +75,8 @@ template <typename Byte> __device__ Byte* row_in(const Rows<Byte>& tensor, const
 }
 
 struct Shared {
-  Tile<KEYS, ROW_BYTES> blocks[2][STAGES];  // keys and values
+  Tile<KEYS, ROW_BYTES> keys[STAGES];
+  Tile<KEYS, 2 * VALUES> values[STAGES];
   Tile<64, ROW_BYTES> queries[CONSUMERS][QUERY_STAGES];
   Ring<STAGES> block_rings[2];
   Ring<QUERY_STAGES> query_rings[CONSUMERS];
