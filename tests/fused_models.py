@@ -67,10 +67,10 @@ def own_logits(model, prompts, steps, bits=16):
     return torch.cat(found).float().cpu()
 
 
-def assert_agrees(model, prompts=(20, 20), steps=4, *, chunk=400, bits=16, limit=None, batch=None):
+def assert_agrees(model, prompts=(20, 20), steps=4, *, chunk=400, bits=16, limit=None, batch=None, oracle=None):
     runner = runner_for(model, batch or len(prompts), bits)
-    actual, expected = fused_logits(runner, prompts, steps, chunk), own_logits(model, prompts, steps, bits)
+    actual, expected = fused_logits(runner, prompts, steps, chunk), own_logits(oracle or model, prompts, steps, bits)
     limit = limit or {torch.float32: 1e-3, torch.float16: 1e-2}[model.dtype]
     errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
-    assert errors.max() < limit, f"step {int(errors.amax(0).argmax())}"
+    assert errors.max() < limit, f"{errors.max():.4f} at step {int(errors.amax(0).argmax())}"
     return runner

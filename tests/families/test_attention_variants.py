@@ -1,5 +1,7 @@
 """Families that change attention, against transformers' own code and cache."""
 
+import copy
+
 import pytest
 import torch
 from fused_models import TOKENS, assert_agrees, packed, placed
@@ -47,9 +49,13 @@ def test_prompts_in_chunks_beside_answers_give_transformers_logits(device, case)
 
 @pytest.mark.parametrize("case", CASES)
 def test_packed_layers_of_mixed_rates(device, case):
-    """On a CPU the two routes' packed products round differently, which moves even Llama's logits by 7e-4."""
+    """On a CPU the two routes' packed products round differently, which moves even Llama's logits by 7e-4.
+
+    The oracle has the same weights in fp32: in fp16 its own rounding would take three quarters of the limit.
+    """
     model = packed(tiny(case), device, (4, 4, 3, 5, 6))
-    assert_agrees(model, (3, 41), 3, chunk=17, limit=3e-3 if device.type == "cpu" else None)
+    oracle = copy.deepcopy(model).to("cpu", torch.float32)
+    assert_agrees(model, (3, 41), 3, chunk=17, limit=3e-3 if device.type == "cpu" else None, oracle=oracle)
 
 
 @pytest.mark.parametrize("case", ["gemma4", "small gemma4", "minimax"])
@@ -82,8 +88,10 @@ def test_gemma_4_12b_converts_and_runs_in_its_wrapper(tmp_path, device):
     for each in whole, tiny_tokenizer():
         each.save_pretrained(tmp_path / "source")
     folder = quantize(tmp_path / "source", tmp_path / "out", bits=8, head_bits=8, effort="fast", device=device).folder
-    model, tokens, expected = load(folder, device=device), TOKENS[:2, :50].to(device), text(TOKENS[:2, :50]).logits
-    assert_agrees(model, (3, 41), chunk=17, limit=3e-3 if device.type == "cpu" else 0.05)
+    dtype = torch.float32 if device.type == "cpu" else torch.float16  # bf16 moves transformers' own logits by 0.07
+    model = load(folder, device=device, dtype=dtype)
+    tokens, expected = TOKENS[:2, :50].to(device), text(TOKENS[:2, :50]).logits
+    assert_agrees(model, (3, 41), chunk=17, limit=3e-3 if device.type == "cpu" else 0.03)
     next(generate(model, tokens[:, :40], cache=(cache := KVCache(model, bits=16)), max_new_tokens=1))
     found = model(tokens[:, 40:], past_key_values=cache).logits.float().cpu()
     assert (found - expected[:, 40:]).norm() < 0.1 * expected[:, 40:].norm()

@@ -76,6 +76,12 @@ def model(device):
     return placed(tiny(), device)
 
 
+@pytest.fixture(scope="module")
+def exact_model(device):
+    """In fp32 on a GPU too, and so held to the tighter limit. Rounding the weights to fp16 changes FP8 codes."""
+    return tiny().to(device)
+
+
 def errors(found, wanted):
     return ((found.float().cpu() - wanted).norm(dim=-1) / wanted.norm(dim=-1)).flatten()
 
@@ -115,7 +121,8 @@ def test_a_last_block_that_routes_by_token(device):
     assert_fused_agrees(runner_for(model := placed(model, device), 2), model, wanted, (150, 9), 4, 100)
 
 
-def test_the_models_own_code_takes_a_kv_cache_with_padding(model):
+def test_the_models_own_code_takes_a_kv_cache_with_padding(exact_model):
+    model = exact_model
     cache, mask = KVCache(model), torch.ones(2, LENGTH, dtype=int, device=model.device)
     tokens, mask[1, :9] = torch.stack([TOKENS[0, :LENGTH], TOKENS[1].roll(9)[:LENGTH]]).to(model.device), 0
     cuts = (0, 20), (20, 21), (21, 259), (259, 260), (260, LENGTH)
@@ -125,7 +132,8 @@ def test_the_models_own_code_takes_a_kv_cache_with_padding(model):
 
 
 @pytest.mark.parametrize("end", [127, 255])
-def test_a_draft_that_completes_entries_is_taken_back(model, end):
+def test_a_draft_that_completes_entries_is_taken_back(exact_model, end):
+    model = exact_model
     cache, text = KVCache(model), TOKENS[:1].to(model.device)
     next(tailbite.generate(model, text[:, : end - 2], cache=cache, max_new_tokens=1, **GREEDY))
     with pytest.raises(tailbite.UnsupportedError, match="activate_past_recording"):
