@@ -31,16 +31,10 @@ class Case(NamedTuple):
     answer: int
 
 
-# The shape, and the cases for each `max_batch`. With more clients than that, the engine always has a request waiting.
+# The shape, the server's `max_batch` and the cases. With more clients than that, a request is always waiting.
 LOADS = {
-    "cuda": (
-        "llama-3.1-8b",
-        {
-            64: [Case(1, 1, 128, 1000), Case(64, 64, 128, 1000), Case(96, 192, 1000, 1000)],
-            256: [Case(384, 768, 1000, 1000)],
-        },
-    ),
-    "cpu": ("smollm2-135m", {4: [Case(1, 1, 16, 48), Case(4, 4, 16, 48), Case(6, 8, 48, 48)]}),
+    "cuda": ("llama-3.1-8b", 128, [Case(1, 1, 128, 1000), Case(64, 64, 128, 1000), Case(160, 256, 1000, 1000)]),
+    "cpu": ("smollm2-135m", 4, [Case(1, 1, 16, 48), Case(4, 4, 16, 48), Case(6, 8, 48, 48)]),
 }
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"  # a letter is then a token
 
@@ -55,6 +49,12 @@ def _over_http(port: int, case: Case, chats: list[list[dict[str, str]]]) -> floa
     if ran.returncode or json.loads(ran.stdout)["tokens"] != case.requests * case.answer:
         raise TailbiteError(f"the server's answers are not whole ({ran.stderr[-300:]}): please report it")
     return json.loads(ran.stdout)["seconds"]
+
+
+def _engine_alone(engine: Engine, case: Case, chats: list[list[dict[str, str]]]) -> Rival:
+    start = time.perf_counter()
+    list(map(str, engine.generate(chats, max_new_tokens=case.answer, temperature=0, stop_tokens=())))
+    return Rival("the engine alone", 1e6 * (time.perf_counter() - start))
 
 
 def measure(subject: Subject, batch: int, cases: list[Case]) -> Iterator[Result]:
@@ -78,16 +78,12 @@ def measure(subject: Subject, batch: int, cases: list[Case]) -> Iterator[Result]
                 _over_http(port, brief := case._replace(requests=min(case.clients, batch), answer=8), chats(brief))
                 before, written = clock[-1], case.requests * case.answer
                 seconds = _over_http(port, case, chats(case))
-                prompts, start = chats(case), time.perf_counter()
-                list(map(str, engine.generate(prompts, max_new_tokens=case.answer, temperature=0, stop_tokens=())))
-                rival = Rival("the engine alone", 1e6 * (time.perf_counter() - start))
+                rivals = [_engine_alone(engine, case, chats(case))] if case.clients <= batch else []
                 note = f"{written / seconds:.0f} tokens/s, {1e6 * (clock[-1] - before) / written:.0f} us of CPU a token"
                 name = f"{case.clients} x {case.prompt} in and {case.answer} out, batch {batch}"
-                yield Result(name, 1e6 * seconds, subject.error, rivals=(rival,), note=note)
+                yield Result(name, 1e6 * seconds, subject.error, rivals=tuple(rivals), note=note)
 
 
 def server(device: torch.device) -> Iterator[Result]:
-    shape, batches = LOADS[device.type]
-    subject = Subject.of(shape, device)
-    for batch, cases in batches.items():
-        yield from measure(subject, batch, cases)
+    shape, batch, cases = LOADS[device.type]
+    return measure(Subject.of(shape, device), batch, cases)

@@ -19,7 +19,7 @@ from tailbite.memory.page_table import PAGE_SIZE, pages_for
 from tailbite.memory.step import CHUNK_ROWS
 from tailbite.runtime.device import free_bytes
 
-_USUAL_BATCH = {"cuda": 64, "cpu": 16}
+_USUAL_BATCH = {"cuda": 128, "cpu": 16}
 _MOST_TOKENS = {"cuda": MAX_LENGTH, "cpu": 32768}  # a CPU takes many minutes to read more
 _STEP_BYTES = 2 << 30  # for the activations of a chunk, its logits and the graphs
 _SEAT_SHARE = 3  # the recurrent states of a batch may take the room divided by this
