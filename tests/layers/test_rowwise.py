@@ -16,6 +16,9 @@ def test_the_norm_and_the_gate_alone(dtype, width, device, monkeypatch):
     weight, residual, close = weight[0], residual.contiguous(), {"rtol": torch.finfo(dtype).eps, "atol": 1e-4}
     expected = functional.rms_norm(x.double(), [width], weight.double() + 1, 0.5) + residual
     torch.testing.assert_close(rowwise.rms_norm(x, Norm(weight, 0.5, 1.0), residual).double(), expected, **close)
+    gain = torch.tensor([-0.75]).to(x)
+    found = rowwise.rms_norm(x, Norm(weight, 0.5, 1.0), residual, gain)
+    torch.testing.assert_close(found.double(), -0.75 * expected, **close)
     name = "silu" if dtype == torch.bfloat16 else "gelu_tanh"
     expected = ACTIVATIONS[name](x.double()) * residual
     torch.testing.assert_close(rowwise.gate(x, residual, name).double(), expected, **close)

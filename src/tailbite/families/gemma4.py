@@ -12,7 +12,8 @@ from tailbite.families.probes import activation_of
 from tailbite.layers.attention_variants import NormedValuesAttention
 from tailbite.layers.block import Block, Mixer
 from tailbite.layers.decoder import Decoder
-from tailbite.layers.scaled_block import BlockEmbeddings, Feed, ScaledBlock
+from tailbite.layers.fed_block import BlockEmbeddings, FedBlock, Feed
+from tailbite.layers.norm import ScalingNorm
 from tailbite.layers.shared_keys import BorrowingAttention, LendingAttention
 
 MODEL_TYPES = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")  # the last two are 12B
@@ -25,16 +26,19 @@ def build(parts: Parts) -> Decoder:
 
 def _block(parts: Parts, layer: Any, mixer: Mixer, feed: Feed | None) -> Block:
     has_experts = getattr(layer, "enable_moe_block", False)
-    return ScaledBlock(
+    kind, last = (partial(FedBlock, feed=feed), parts.norm) if feed else (Block, partial(_last_norm, parts, layer))
+    return kind(
         mixer,
         gemma4_mixture(parts, layer) if has_experts else parts.mlp(layer.mlp),
         before_mixer=parts.norm(layer.input_layernorm),
         after_mixer=parts.norm(layer.post_attention_layernorm),
         before_mlp=None if has_experts else parts.norm(layer.pre_feedforward_layernorm),
-        after_mlp=parts.norm(layer.post_feedforward_layernorm),
-        scale=layer.layer_scalar,
-        feed=feed,
+        after_mlp=last(layer.post_feedforward_layernorm),
     )
+
+
+def _last_norm(parts: Parts, layer: Any, module: Any) -> ScalingNorm:
+    return ScalingNorm(module, parts.norm(module).rms, layer.layer_scalar)
 
 
 def _mixers(parts: Parts) -> list[Mixer]:
@@ -83,7 +87,8 @@ def _feeds(parts: Parts) -> list[Feed | None]:
     return [
         Feed(
             embeddings, number, parts.linear(layer.per_layer_input_gate),
-            parts.linear(layer.per_layer_projection, gate=activation), parts.norm(layer.post_per_layer_input_norm),
+            parts.linear(layer.per_layer_projection, gate=activation),
+            _last_norm(parts, layer, layer.post_per_layer_input_norm),
         )
         for number, layer in enumerate(layers)
     ]  # fmt: skip

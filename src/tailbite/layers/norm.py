@@ -36,3 +36,15 @@ class Norm:
             return kernels.rms_norm(x, weights, residual)
         y = call(self.module, x)
         return y if residual is None else residual + y
+
+
+@dataclass(eq=False)
+class ScalingNorm(Norm):
+    """(norm(x) + residual) * gain, which ends a block of Gemma 4. The gain is a tensor of one number."""
+
+    gain: Tensor
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if x.is_cuda and self.gain.dtype == x.dtype and (weights := self.fusable(x)):
+            return kernels.rms_norm(x, weights, residual, self.gain)
+        return super().__call__(x, residual).mul_(self.gain)

@@ -39,10 +39,10 @@ def _launcher(name: str, x: Tensor, activation: str | Activation = "silu") -> Ca
     return partial(kernel(name, x.dtype, activation, card(x.device).is_hopper).launch, x.device)
 
 
-def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    """norm(x) + residual, which is contiguous."""
-    y = x.new_empty(x.shape)
-    _launcher("rms_norm", x)((len(x),), x, norm.weight, residual, y, x.stride(0), x.shape[1], norm.epsilon, norm.offset)
+def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None, gain: Tensor | None = None) -> Tensor:
+    """(norm(x) + residual) * gain, for a contiguous residual and a gain of one number of x's type."""
+    y, launch = x.new_empty(x.shape), _launcher("rms_norm", x)
+    launch((len(x),), x, norm.weight, residual, gain, y, x.stride(0), x.shape[1], norm.epsilon, norm.offset)
     return y
 
 

@@ -6,6 +6,7 @@
 
 struct Norm {
   const u16 *x, *weight, *residual;  // [rows, width], [width], and [rows, width] or null
+  const u16* gain;                   // one number, which multiplies the result, or null
   u16* y;                            // [rows, width]
   i64 x_stride, width;
   double epsilon, offset;
@@ -26,6 +27,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const Norm p) {
   };
   admit_next_kernel();
   load(weights, p.weight, first);
+  const float gain = p.gain ? to_float<BF16>(*p.gain) : 1.f;
   await_previous_kernel();
   if (p.residual) load(residuals, p.residual + blockIdx.x * p.width, first);
   float sum = 0;
@@ -45,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rms_norm(const Norm p) {
     UNROLL for (int i = 0; i < HELD; i++)
       if (start + i * SPAN < width)
         store_eight(p.y + blockIdx.x * p.width + start + i * SPAN,
-                    [&](int j) { return values[i][j] * scale * (weights[i][j] + offset) + residuals[i][j]; });
+                    [&](int j) { return (values[i][j] * scale * (weights[i][j] + offset) + residuals[i][j]) * gain; });
   }
 }
 

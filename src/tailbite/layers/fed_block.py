@@ -1,4 +1,4 @@
-"""Gemma 4's block."""
+"""The block of Gemma 4 E2B and E4B, which is fed an embedding of its own."""
 
 from dataclasses import dataclass
 
@@ -57,15 +57,10 @@ class Feed:
 
 
 @dataclass(eq=False, kw_only=True)
-class ScaledBlock(Block):
-    """It ends with its `feed`, if it has one, and by multiplying the residual by `scale`, a tensor of one number."""
-
-    scale: Tensor
-    feed: Feed | None
+class FedBlock(Block):
+    feed: Feed
 
     def __call__(self, x: Tensor, step: Step, state: LayerState, rows: Tensor | None = None) -> Tensor:
-        if self.feed is None:
-            return super().__call__(x, step, state, rows).mul_(self.scale)
         embedded = self.feed.embeddings.take(self.feed.number, x, step)
         x = super().__call__(x, step, state, rows)
-        return self.feed(x, embedded if rows is None else embedded[rows]).mul_(self.scale) if len(x) else x
+        return self.feed(x, embedded if rows is None else embedded[rows]) if len(x) else x
