@@ -41,10 +41,6 @@ struct Mbarrier {
   }
 };
 
-// Barriers 1 to 15, among `threads` threads in whole warps; those that only arrive count too.
-__device__ inline void sync_named(int name, int threads) { asm volatile("bar.sync %0,%1;" ::"r"(name), "r"(threads) : "memory"); }
-__device__ inline void arrive_named(int name, int threads) { asm volatile("bar.arrive %0,%1;" ::"r"(name), "r"(threads) : "memory"); }
-
 // Goes between ordinary writes to shared memory (copy_async too) and the tensor cores or bulk copies that use it.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

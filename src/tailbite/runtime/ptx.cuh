@@ -96,13 +96,18 @@ __device__ inline void copy_async(void* to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0],[%1],16;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 // For data that is read once: the L2 gives it up first.
-__device__ inline void copy_async_once(void* to, const void* from) {
+__device__ inline void copy_async_once(u32 to, const void* from) {
   unsigned long long policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0,1.0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0],[%1],16,%2;" ::"r"(shared_address(to)), "l"(from), "l"(policy) : "memory");
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0],[%1],16,%2;" ::"r"(to), "l"(from), "l"(policy) : "memory");
 }
+__device__ inline void copy_async_once(void* to, const void* from) { copy_async_once(shared_address(to), from); }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> __device__ void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
+// Barriers 1 to 15, among `threads` threads in whole warps; those that only arrive count too.
+__device__ inline void sync_named(int name, int threads) { asm volatile("bar.sync %0,%1;" ::"r"(name), "r"(threads) : "memory"); }
+__device__ inline void arrive_named(int name, int threads) { asm volatile("bar.arrive %0,%1;" ::"r"(name), "r"(threads) : "memory"); }
 
 // Overlapped launches (sm_90). A kernel launched that way may read only constant data, and write nothing, until it
 // has awaited the kernel before it.

@@ -14,7 +14,6 @@ inline void require(bool holds, const char* rule) {
 }
 
 template <typename T> T& tile_memory() { return shared_memory<T>(); }
-inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - block.shared.get(); }
 inline uint4* swizzled_piece(u32 address) { return reinterpret_cast<uint4*>(&block.shared[address ^ (address >> 7 & 7) << 4]); }
 
 struct Flight { Copies copies; int bytes = 0, arrivals = 0; };
@@ -54,8 +53,6 @@ inline void send(uint4* to, uint4 value, Flight& flight) {
   *to = uint4{~0u, ~0u, ~0u, ~0u};
 }
 
-inline void arrive_named(int name, int threads) { block.named[name].size = threads, block.named[name].arrive(); }
-inline void sync_named(int name, int threads) { block.named[name].size = threads, block.named[name].sync(); }
 inline void fence_async_proxy() {}
 template <int COUNT> void grow_registers() { static_assert(COUNT % 8 == 0); }
 template <int COUNT> void shrink_registers() { static_assert(COUNT % 8 == 0); }

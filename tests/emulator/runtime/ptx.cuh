@@ -106,6 +106,8 @@ inline void copy_async(void* to, const void* from) {
   thread->open_copies.push_back({static_cast<uint4*>(to), *static_cast<const uint4*>(from)});
   *static_cast<uint4*>(to) = uint4{~0u, ~0u, ~0u, ~0u};
 }
+inline u32 shared_address(const void* pointer) { return static_cast<const u8*>(pointer) - block.shared.get(); }
+inline void copy_async_once(u32 to, const void* from) { copy_async(&block.shared[to], from); }
 inline void commit_copies() { thread->copies.push_back(std::exchange(thread->open_copies, {})); }
 template <int PENDING> void await_copies() {
   for (; thread->copies.size() > PENDING; thread->copies.pop_front(), thread->landed_groups++)
@@ -115,6 +117,8 @@ template <int PENDING> void await_copies() {
     *std::get<1>(words[0]) = std::get<2>(words[0]);
 }
 
+inline void arrive_named(int name, int threads) { block.named[name].size = threads, block.named[name].arrive(); }
+inline void sync_named(int name, int threads) { block.named[name].size = threads, block.named[name].sync(); }
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
 inline uint4 load_coherent(const uint4* from) {
