@@ -132,7 +132,7 @@ def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tupl
 
 
 def plan_with(tiling: Tiling, shares: tuple[tuple[int, int], ...], form: Format, card: Card) -> Plan:
-    return Plan(tiling, shares, *_kernels(tiling, form, len(shares), card.is_hopper))
+    return Plan(tiling, shares, *_kernels(tiling, form, len(shares), card.overlaps))
 
 
 def _fitted(tiling: Tiling, bits: float, card: Card) -> Tiling | None:
@@ -209,5 +209,5 @@ def dense_kernel(form: Format, card: Card) -> Kernel:
         "dense",
         256,
         shared,
-        card.is_hopper,
+        card.overlaps,
     )
