@@ -187,53 +187,24 @@ template <typename Rings> __device__ void store_part(const Arguments& a, Tokens 
   }
 }
 
-// What a lane has read to find a block's work, pages aside. `more` says that there are other indices, which it cannot check.
-struct Indices {
-  int length, seat;
-  u32 table;
-  bool more;
-  __device__ bool operator!=(const Indices& other) const { return more | length != other.length | seat != other.seat | table != other.table; }
-};
-
 // Attends to the tiles source.begin to source.end - 1.
-//
-// Between two steps a model's weights push everything else out of the L2, so a block that starts early prefetches. The
-// kernel before may still be writing the indices then. Afterwards a warp starts all its loads at once, from the places
-// that it has found, and also reads the indices again. Only if they have changed does it start over.
-template <typename Source> __device__ void attend(const Arguments& a, Source source) {
+template <typename Source> __device__ void attend(const Arguments& a, Source& source) {
   using Stage = typename Source::Stage;
   using Ring = typename Source::Ring;
   constexpr int WORKERS = Ring::WORKERS, STAGES = Ring::STAGES;
-  const int warp = warp_id();
+  const Tokens tokens = source.tokens;
+  if (!tokens.has(0)) return;
+  const int warp = warp_id(), end = warp < WORKERS ? source.end : 0;
+  int tile = source.begin + warp, pages[STAGES];
   Stage* stages = Ring::stages(warp);
   Query<Stage, Source::CENTRING> query;
-  if (!PREFETCHING) await_previous_kernel(), admit_next_kernel();
-  _Pragma("unroll 1") for (bool settled = !PREFETCHING;; settled = true) {
-    const Indices indices = source.locate();
-    const int tile = source.begin + warp, end = warp < WORKERS && source.busy() ? source.end : 0;
-    int pages[STAGES], pages_again[STAGES];
-    UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(tile + i * WORKERS);
-    if (!settled) source.prefetch_start(pages[0]), await_previous_kernel(), admit_next_kernel();
-    const Indices again = source.indices();
-    UNROLL for (int i = 0; i < STAGES; i++) pages_again[i] = source.page(tile + i * WORKERS);
-    UNROLL for (int i = 0; i < STAGES; i++) {
-      if (tile + i * WORKERS < end) source.fetch(stages[i], tile + i * WORKERS, pages[i]);
-      commit_copies();
-    }
-    if (source.busy()) {
-      if (warp < CHUNK) query.load(a, source.tokens.first + source.tokens.query(warp), source.tokens.head(warp), source.seat);
-      source.prepare(warp);
-    }
-    bool changed = again != indices || (SEVERAL && a.query_starts);
-    UNROLL for (int i = 0; i < STAGES; i++) changed |= pages_again[i] != pages[i];
-    if (settled || !__any_sync(ALL_LANES, changed)) break;
-    await_copies<0>();
-    __syncwarp();
+  UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(tile + i * WORKERS);
+  if (warp < CHUNK) query.load(a, tokens.first + tokens.query(warp), tokens.head(warp), source.seat);
+  UNROLL for (int i = 0; i < STAGES; i++) {
+    if (tile + i * WORKERS < end) source.fetch(stages[i], tile + i * WORKERS, pages[i]);
+    commit_copies();
   }
-  if (!source.busy()) return;
-  const Tokens tokens = source.tokens;
-  const int end = source.end;
-  int tile = source.begin + warp;
+  source.prepare(warp);
   if (warp < CHUNK) query.share(a, warp);
   __syncthreads();
 
@@ -276,26 +247,19 @@ struct Piece {
 
   __device__ Piece(const Arguments& a) : a(a) {}
 
-  __device__ Indices locate() {
-    const int lengths = length_of(a, lane_id());
-    const Work work = find_work<false>(a, blockIdx.y, lengths);
+  __device__ void take(Work work) {
     request = work.pieces ? work.request : -1, tokens = Tokens(a, request), length = work.length;
     span = Span(a, length, tokens.size()), table = table_start(), seat = own_seat();
     const u32 piece = blockIdx.y - work.first_piece, share = span.tiles() / u32(max(work.pieces, 1));
     const u32 rest = span.tiles() - share * work.pieces;
     begin = span.start / TILE + piece * share + min(piece, rest), end = begin + share + (piece < rest);
-    return {lengths, seat, table, false};
   }
-
-  __device__ Indices indices() const { return {length_of(a, lane_id()), own_seat(), table_start(), int(a.requests) > 32}; }
-  __device__ bool busy() const { return __any_sync(ALL_LANES, request >= 0) && tokens.has(0); }
 
   __device__ int own_seat() const { return CENTRED ? seat_of(a, request) : 0; }
   __device__ u32 table_start() const { return FLAT_TABLE ? __ldcg(a.table_starts + max(request, 0)) : request * int(a.table_stride); }
 
   __device__ int page(int tile) const {
-    const u32 at = min(table + u32(tile) / (PAGE_SIZE / TILE), u32(a.table_end - 1));
-    return tile < end ? __ldcg(a.table + at) : 0;
+    return tile < end ? __ldcg(a.table + min(table + u32(tile) / (PAGE_SIZE / TILE), u32(a.table_end - 1))) : 0;
   }
   __device__ bool live(int tile, int row) const { return u32(tile * TILE - span.start + row) < u32(span.stop - span.start); }
   __device__ bool sees(int position, int tile, int row) const {
@@ -303,9 +267,8 @@ struct Piece {
     return live(tile, row) && age >= (EXACT ? int(a.latest) : 0) && age < int(a.window);
   }
 
-  // The page is clamped, since it may have been read while it was stale.
-  __device__ const u8* rows(const View& view, int stride, int tile, u32 page) const {
-    return view.at(min(page, u32(a.pages) - 1), 0, key_head()) + u32(tile) % (PAGE_SIZE / TILE) * (TILE * stride);
+  __device__ static const u8* rows(const View& view, int stride, int tile, int page) {
+    return view.at(page, 0, key_head()) + u32(tile) % (PAGE_SIZE / TILE) * (TILE * stride);
   }
 
   __device__ void fetch(Stage& stage, int tile, int page) const {
@@ -317,12 +280,12 @@ struct Piece {
   }
 
   // This warp's first tile, and the statistics.
-  __device__ void prefetch_start(u32 found) const {
+  __device__ void prefetch_start() const {
     if (const u32 at = a.channels(seat, key_head(), KEY_SIZE) + threadIdx.x; CENTRED && threadIdx.x < KEY_SIZE && request >= 0)
       prefetch(a.key_mean + at), prefetch(a.key_spread + at);
     const int tile = begin + threadIdx.x / 32, row = u32(tile) % (PAGE_SIZE / TILE) * TILE + lane_id() % TILE;
     const Store& store = lane_id() < TILE ? a.key_pages : a.value_pages;
-    if (threadIdx.x < 32 * Ring::WORKERS && tile < end && found < a.pages) {
+    if (const u32 found = page(tile); tile < end && found < a.pages) {
       const int bytes = lane_id() < TILE ? Stage::Keys::ROW_BYTES : Stage::Values::ROW_BYTES;
       for (int at = 0; at < bytes; at += 64) prefetch(store.data.at(found, row, key_head()) + at);
       if (store.scales.data) prefetch(store.scales.at(found, row, key_head()));
@@ -340,23 +303,15 @@ struct Recent {
   using Ring = Rings<Stage, SEVERAL ? 4 : 3, 1>;
   static constexpr bool CENTRING = false;
   const Arguments& a;
-  const int request;
-  Tokens tokens{a, request};
+  Tokens tokens;
   int seat, length, skipped, count, begin = 0, end;  // skipped: the keys between the first tokens and the latest
   Head fresh;
 
-  __device__ Recent(const Arguments& a, int request) : a(a), request(request) {}
-
-  __device__ Indices locate() {
-    const Indices found = indices();
-    tokens = Tokens(a, request), seat = found.seat, length = found.length;
+  __device__ Recent(const Arguments& a, int request)
+      : a(a), tokens(a, request), seat(seat_of(a, request)), length(length_of(a, request)) {
     skipped = max(length - (EXACT ? tokens.size() - 1 : 0) - int(a.latest) - int(a.first), 0);
     count = length - skipped, end = (count + TILE - 1) / TILE;
-    return found;
   }
-
-  __device__ Indices indices() const { return {length_of(a, request), seat_of(a, request), 0, false}; }
-  __device__ bool busy() const { return tokens.has(0); }
 
   __device__ int key(int tile, int row) const { return tile * TILE + row + (tile * TILE + row < int(a.first) ? 0 : skipped); }
   __device__ int page(int) const { return seat; }
@@ -383,7 +338,7 @@ struct Recent {
     }
   }
 
-  __device__ void prefetch_start(int) const {
+  __device__ static void prefetch_start(const Arguments& a, int seat) {
     if (CENTRED && threadIdx.x < SIZE) prefetch(a.value_mean + a.channels(seat, key_head()) + threadIdx.x);
     for (int i = threadIdx.x; EXACT && i < int(a.exact_rows) * GROUPS; i += 32 * WARPS) {
       prefetch(a.exact_keys.at(seat, i / GROUPS, key_head()) + i % KEY_GROUPS * 64);
@@ -448,9 +403,29 @@ struct Recent {
   }
 };
 
+// Between two steps a model's weights push everything else out of the L2, so a block that starts early prefetches. The
+// kernel before may still be writing the indices then, and they are read again afterwards.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS) attend_parts(const __grid_constant__ Arguments a) {
-  if (const int request = blockIdx.y - a.recent_part(0); RECENT && request >= 0) attend(a, Recent(a, request));
-  else attend(a, Piece(a));
+  if (const int request = blockIdx.y - a.recent_part(0); RECENT && request >= 0) {
+    if (PREFETCHING) Recent::prefetch_start(a, seat_of(a, request));
+    await_previous_kernel(), admit_next_kernel();
+    Recent source(a, request);
+    attend(a, source);
+    return;
+  }
+  if (!PREFETCHING) await_previous_kernel(), admit_next_kernel();
+  Piece source(a);
+  _Pragma("unroll 1") for (bool settled = !PREFETCHING;; settled = true) {
+    const int length = length_of(a, lane_id());
+    source.take(find_work<false>(a, blockIdx.y, length));
+    if (settled) break;
+    source.prefetch_start();
+    await_previous_kernel(), admit_next_kernel();
+    if (SEATED) source.seat = source.own_seat();
+    const bool changed = length != length_of(a, lane_id()) || source.table != source.table_start();
+    if (!__any_sync(ALL_LANES, changed || int(a.requests) > 32 || (SEVERAL && a.query_starts))) break;
+  }
+  if (__any_sync(ALL_LANES, source.request >= 0)) attend(a, source);
 }
 
 // The head of the parts that a block of the merge joins.
