@@ -16,6 +16,7 @@ from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.lora import Adapter
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import block_paths, stored_names
+from tailbite.checkpoint.narrow_embedding import NarrowEmbedding, narrow_tables
 from tailbite.checkpoint.placement import Device, DeviceMap, Placement, enclosing, place, requested
 from tailbite.checkpoint.quantizer import mark_quantized
 from tailbite.checkpoint.skeleton import DELICATE, auto_class, empty_model
@@ -67,15 +68,22 @@ def _default_dtype(config: PreTrainedConfig, on_gpu: bool) -> torch.dtype:
     return torch.float16 if config.dtype == torch.float16 else torch.bfloat16
 
 
-def _loaded_bytes(name: str, stored: torch.Tensor, dtype: torch.dtype) -> int:
-    keeps_type = not stored.is_floating_point() or name.endswith((".suh", ".svh"))
-    return stored.nbytes if keeps_type else stored.numel() * dtype.itemsize
+def _loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
+    """By stored name."""
+    files, narrow = checkpoint.tensors, set[str]()
+    if dtype == torch.float32 and any(name.endswith(".trellis") for name in files.meta):
+        narrow.update(narrow_tables(empty_model(checkpoint.config, dtype), files).values())
+
+    def size(name: str, stored: torch.Tensor) -> int:
+        keeps_type = not stored.is_floating_point() or name.endswith((".suh", ".svh")) or name in narrow
+        return stored.nbytes if keeps_type else stored.numel() * dtype.itemsize
+
+    return {name: size(name, stored) for name, stored in files.meta.items()}
 
 
 def weight_bytes(checkpoint: Checkpoint, dtype: torch.dtype, prefix: str = "") -> int:
     """The memory that the weights take once loaded, or those whose names start with `prefix`."""
-    tensors = checkpoint.tensors.meta.items()
-    return sum(_loaded_bytes(name, stored, dtype) for name, stored in tensors if name.startswith(prefix))
+    return sum(size for name, size in _loaded_bytes(checkpoint, dtype).items() if name.startswith(prefix))
 
 
 def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
@@ -84,9 +92,9 @@ def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
     if not (blocks := block_paths(model)):
         count = model.config.get_text_config().num_hidden_layers
         raise UnsupportedError(f"{type(model).__name__} has no list of {count} blocks to spread; give one device")
-    sizes = dict.fromkeys(["", *blocks], 0)
+    sizes, loaded = dict.fromkeys(["", *blocks], 0), _loaded_bytes(checkpoint, dtype)
     for name, stored in stored_names(model, checkpoint.tensors).items():
-        sizes[enclosing(name, sizes)] += _loaded_bytes(name, checkpoint.tensors.meta[stored], dtype)
+        sizes[enclosing(name, sizes)] += loaded[stored]
     return sizes
 
 
@@ -122,8 +130,12 @@ def load_checkpoint(
 
 def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> PreTrainedModel:
     model = empty_model(checkpoint.config, dtype)
+    narrow = narrow_tables(model, checkpoint.tensors) if dtype == torch.float32 else {}
     matching = Matching(model, checkpoint.tensors)
+    matching.others |= {name: matching.meta[name] for name in narrow}  # so that they are read in their stored type
     fill(model, matching, placement, dtype)
+    for path in (name.removesuffix(".weight") for name in narrow):
+        NarrowEmbedding.take_over(model.get_submodule(path))
     mark_quantized(model, checkpoint.quantization, keeps_names=matching.keeps_names)
     return model
 
