@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from tailbite.checkpoint.narrow_embedding import weight_like
 from tailbite.families.lengths import rotary_follows_length
 from tailbite.hosted import cached_text
 from tailbite.hosted.forward import Forward
@@ -28,7 +29,7 @@ class OwnCode:
     pages_in_use = captures = 0
 
     def __init__(self, model: PreTrainedModel, cache: Cache, padded: tuple[Tensor, Tensor] | None = None) -> None:
-        self._forward, self.device = Forward(model, cache), model.get_input_embeddings().weight.device
+        self._forward, self.device = Forward(model, cache), weight_like(model.get_input_embeddings()).device
         self._prompts = None if padded is None else padded[0]
         self._mask = None if padded is None else padded[1].to(self.device)
         self._whole = rotary_follows_length(model.config) or restarts(model, cache)

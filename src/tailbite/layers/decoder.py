@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
+from tailbite.checkpoint.narrow_embedding import weight_like
 from tailbite.layers.block import Block
 from tailbite.layers.draft import DraftLayer
 from tailbite.layers.linear import Linear, joined
@@ -33,7 +34,7 @@ class Decoder:
     @property
     def device(self) -> torch.device:
         """Of the embedding and the head."""
-        return self.embedding.weight.device
+        return weight_like(self.embedding).device
 
     @property
     def vocabulary(self) -> int:
@@ -49,7 +50,7 @@ class Decoder:
         return list(dict.fromkeys(rope for block in self.blocks for rope in block.mixer.ropes))
 
     def needs(self, *, packed: bool) -> list[Needs]:
-        weight = self.embedding.weight
+        weight = weight_like(self.embedding)
         likes = {device: weight.new_empty(0, weight.shape[1], device=device) for device in self.devices}
         placed = zip(self.blocks, self.devices, strict=True)
         needs = [block.needs(likes[device], packed=packed) for block, device in placed]

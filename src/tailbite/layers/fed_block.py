@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from tailbite.checkpoint.narrow_embedding import weight_like
 from tailbite.layers.block import Block
 from tailbite.layers.linear import Linear, joined
 from tailbite.layers.norm import Norm
@@ -34,7 +35,7 @@ class BlockEmbeddings:
         return made[number].to(x.device)
 
     def _made(self, x: Tensor, step: Step) -> Tensor:
-        device = self.table.weight.device
+        device = weight_like(self.table).device
         ids = step.ids.to(device)
         ids = ids if step.images is None else ids.index_fill(0, step.images.rows.to(device), self.padding)
         projected = joined(self.projection([x.to(device)])) * self.projection_scale
