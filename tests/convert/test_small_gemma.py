@@ -12,6 +12,7 @@ from tiny_models import write_tiny_model
 
 import tailbite
 from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.placement import module_bytes
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.model import Source
 
@@ -88,6 +89,8 @@ def test_it_converts_as_it_is_published(tmp_path, monkeypatch, device):
     next(tailbite.generate(model, tokens[:, :60], cache=cache, max_new_tokens=1))
     last = model(tokens[:, 60:], past_key_values=cache, logits_to_keep=2).logits.float().cpu()
     assert (last - found[:, -2:]).norm() < 0.03 * found[:, -2:].norm()
+    tables = model.get_decoder().embed_tokens, model.get_decoder().embed_tokens_per_layer
+    assert {module_bytes(each) // (each.num_embeddings * each.embedding_dim) for each in tables} == {2}
 
 
 @pytest.mark.parametrize("field", BOTH)
