@@ -24,6 +24,7 @@ SIZES = (64, 128, 256, 512)
 MOST_QUERIES = 16
 # These kernels start sooner than Triton's, which reads 5% faster: they win up to so many bytes for each processor.
 PLAIN_BYTES, PACKED_BYTES = 160 << 10, 1280 << 10
+WRITING_BYTES = 4 << 20  # of 16-bit pages, where they also spare the launch of the write
 _WARPS, _TILE, _PLAIN, _WIDEST_CHUNK = 8, 16, 16, 8
 _MOST_ROWS = 32768  # (query, head) pairs, each of which has its parts in scratch memory
 _KINDS = {None: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
@@ -49,7 +50,7 @@ def suits(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfe
     bits = (keys.bits or _PLAIN) + (values.bits or _PLAIN)
     if keys.bits and values.bits and depth <= 2 and (transfer is not None or {5, 7} & {keys.bits, values.bits}):
         return True  # they spare the write's launch, and Triton reads rows of 5 or 7 bits in too many pieces
-    most = PACKED_BYTES if keys.bits and values.bits else PLAIN_BYTES
+    most = PACKED_BYTES if keys.bits and values.bits else PLAIN_BYTES if transfer is None else WRITING_BYTES
     return depth * _room(problem) * heads * keys.size * bits // 8 <= most * card.processors
 
 
