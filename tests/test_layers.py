@@ -6,7 +6,7 @@ import tailbite
 # From the bottom up; packages of one entry are peers, and do not import each other.
 LAYERS = ["errors", "runtime", "rowwise", "trellis", "cache", "attention", "recurrent", "deepseek_v4", "memory"]
 LAYERS += ["checkpoint", "layers", "families", "hosted", "engine", "server", "convert", "evaluate"]
-LAYERS += ["vllm_plugin", "bench", "compat", "cli"]
+LAYERS += ["vllm_plugin", "compat", "bench", "cli"]
 HEIGHT = {package: height for height, names in enumerate(LAYERS) for package in names.split()}
 
 

@@ -10,8 +10,9 @@ import ctypes
 import functools
 import struct
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NewType
+from typing import Any
 
 import torch
 
@@ -19,8 +20,15 @@ from tailbite.runtime import toolchain
 from tailbite.runtime.nvrtc import Program, checked, compile_program
 
 Argument = torch.Tensor | int | float | bytes | tuple[Any, ...] | list[Any] | None
-Address = NewType("Address", int)  # a pointer into a tensor, for which a view would cost the host more
 _NESTED, _WORD, _DOUBLE = (tuple, list), struct.Struct("q"), struct.Struct("d")
+# While `replay` records, each launch adds its kernel, its grid and its arguments.
+launched: ContextVar[list[tuple[Any, tuple[int, ...], Sequence[Argument]]] | None] = ContextVar(
+    "launched", default=None
+)
+
+
+class Address(int):
+    """A pointer into a tensor, for which a view would cost the host more."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +47,25 @@ class Kernel:
             _loaded(self, device)
 
     def launch(self, device: torch.device, grid: tuple[int, ...], *arguments: Argument) -> None:
-        _launch(self, device, (*grid, 1, 1)[:3], _pack(arguments))
+        grid = (*grid, 1, 1)[:3]
+        _launch(self, device, grid, _pack(arguments))
+        if (notes := launched.get()) is not None:
+            notes.append((self, grid, arguments))
+
+    def configured(self, device: torch.device, grid: tuple[int, ...]) -> tuple[Any, Any]:
+        """The driver's function, and its launch settings but for the stream. Needs the card's context."""
+        function, attributes = _loaded(self, device)
+        config = toolchain.driver().CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes = self.shared_bytes
+        if attributes:
+            config.attrs, config.numAttrs = attributes, len(attributes)
+        return function, config
+
+    def parameters(self, arguments: Sequence[Argument]) -> tuple[bytes, range]:
+        """The packed arguments, and the byte at which each of the function's parameters begins."""
+        return _pack(arguments), range(1)
 
 
 def _pack(arguments: Sequence[Argument]) -> bytes:
@@ -64,7 +90,7 @@ def _flatten(fields: Sequence[Any], words: list[int]) -> bool:
             mapped |= _flatten(value, words)
         elif kind is float:
             words += _WORD.unpack(_DOUBLE.pack(value))
-        elif kind is bytes:
+        elif isinstance(value, bytes):
             words += memoryview(value).cast("q")
             mapped = True
         else:
@@ -73,7 +99,7 @@ def _flatten(fields: Sequence[Any], words: list[int]) -> bool:
 
 
 @functools.cache
-def _context(index: int) -> Any:
+def primary_context(index: int) -> Any:
     """The context that torch uses on a card. Launching inside it works from any thread, whichever card is current."""
     return checked(toolchain.driver().cuDevicePrimaryCtxRetain(checked(toolchain.driver().cuDeviceGet(index))))
 
@@ -81,7 +107,7 @@ def _context(index: int) -> Any:
 @contextlib.contextmanager
 def current_context(device: torch.device) -> Iterator[None]:
     """For other calls of the driver that need the card's context."""
-    checked(toolchain.driver().cuCtxPushCurrent(_context(device.index)))
+    checked(toolchain.driver().cuCtxPushCurrent(primary_context(device.index)))
     try:
         yield
     finally:
@@ -112,16 +138,10 @@ def _loaded(kernel: Kernel, device: torch.device) -> tuple[Any, list[Any]]:
 
 def _launch(kernel: Kernel, device: torch.device, grid: tuple[int, ...], fields: bytes) -> None:
     driver = toolchain.driver()
-    checked(driver.cuCtxPushCurrent(_context(device.index)))
+    checked(driver.cuCtxPushCurrent(primary_context(device.index)))
     try:
-        function, attributes = _loaded(kernel, device)
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-        config.sharedMemBytes = kernel.shared_bytes
+        function, config = kernel.configured(device, grid)
         config.hStream = torch._C._cuda_getCurrentRawStream(device.index)
-        if attributes:
-            config.attrs, config.numAttrs = attributes, len(attributes)
         parameters = ctypes.c_char_p(fields)  # its address is that of a list of one pointer
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
     finally:
