@@ -7,15 +7,16 @@ import torch
 from torch import Tensor
 
 from tailbite.attention import ops
-from tailbite.attention.checks import KV, describe
+from tailbite.attention.checks import KV, describe, inputs_of
 from tailbite.attention.decode import launch as decode
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import PagedKV
 from tailbite.cache.formats import MAX_HEAD_SIZE
 from tailbite.cache.transfer import Rotary
 from tailbite.errors import InputError
-from tailbite.runtime.checks import FLOATS, check_not_expanded
+from tailbite.runtime.checks import FLOATS, check_not_expanded, checks_gpu_indices
 from tailbite.runtime.device import card
+from tailbite.runtime.replay import is_eager, replayed
 
 
 @overload
@@ -51,6 +52,16 @@ def attend(
 
     A query that sees no key gives 0, with an LSE of -inf.
     """
+    if not is_eager(q) or checks_gpu_indices():
+        return _attend(q, kv, out, lse, return_lse, options)
+    inputs = (q, *inputs_of(kv, options), return_lse, out, lse)
+    key: tuple[object, ...] = (_attend, type(kv), *options)
+    return replayed(key, inputs, lambda: _attend(q, kv, out, lse, return_lse, options))
+
+
+def _attend(
+    q: Tensor, kv: KV, out: Tensor | None, lse: Tensor | None, return_lse: bool, options: dict[str, Any]
+) -> Tensor | tuple[Tensor, Tensor]:
     problem = describe(q, kv, **options)
     out, shape = _output(problem, out), q.shape
     if lse is None:

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 from numbers import Integral
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -99,6 +99,32 @@ def describe(
         alibi is not None and bool(alibi_from_row), ahead if causal else None, value_queries,
         None if most_queries is None else int(most_queries),
     )  # fmt: skip
+
+
+def inputs_of(kv: KV, options: dict[str, Any]) -> list[Any]:
+    """All the tensors and numbers that `describe` finds in these, in a fixed order."""
+    inputs: list[Any]
+    if type(kv) is PagedKV:
+        keys, values, exact, centring = kv.pages.keys, kv.pages.values, kv.exact, kv.centring
+        inputs = [keys.data, keys.scales, keys.size, values.data, values.scales, values.size]
+        inputs += kv.table, kv.table_starts, kv.lengths, kv.seats
+        inputs += (
+            (None,) if exact is None else (exact.pages.keys.data, exact.pages.values.data, exact.first, exact.latest)
+        )
+        inputs += (None,) if centring is None else (*centring.tensors, *centring.gains)
+    elif type(kv) is RaggedKV:
+        inputs = [kv.keys, kv.values, kv.starts]
+    else:
+        inputs = list(kv) if isinstance(kv, tuple | list) else [kv]
+    for value in options.values():
+        kind = type(value)
+        if kind is Mask:
+            inputs += Mask, value.data, value.starts
+        elif kind is Rope:
+            inputs += Rope, value.theta, value.scale
+        else:
+            inputs.append(value)
+    return inputs
 
 
 def _text(tensor: Tensor) -> str:

@@ -67,7 +67,11 @@ def check_count(name: str, value: int, least: int, most: int) -> None:
 def checks_indices(device: torch.device) -> bool:
     """Whether to check the contents of index tensors, for which the host must wait on a GPU."""
     if device.type == "cuda":
-        return os.environ.get("TAILBITE_CHECK_INDICES") == "1" and not torch.cuda.is_current_stream_capturing()
+        return checks_gpu_indices()
     if device.type != "cpu":
         raise UnsupportedError(f"tailbite has no attention for {device.type} tensors: move them to cpu or cuda")
     return True
+
+
+def checks_gpu_indices() -> bool:
+    return os.environ.get("TAILBITE_CHECK_INDICES") == "1" and not torch.cuda.is_current_stream_capturing()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -14,18 +15,25 @@ MAX_STRIDE = 2**40 - 16  # in bytes
 UNSIGNED_TYPES, SWIZZLE_128, PROMOTION_128 = {1: 0, 2: 1, 4: 2}, 3, 2
 
 
+class TensorMap(bytes):
+    address: int
+    moved: Callable[[int], "TensorMap"]  # the map of such a tensor at another address
+
+
 @functools.lru_cache(maxsize=4096)  # some maps for each layer of a model
 def tensor_map(
     device: torch.device, address: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...],
     *, swizzled: bool = True,
-) -> bytes:  # fmt: skip
+) -> TensorMap:  # fmt: skip
     """A kernel's TensorMap argument. Axes come innermost first, up to five, and may overlap in memory.
 
     Strides are in bytes: the first is the item's size, 1, 2 or 4, and the others and `address` are multiples of 16.
     A swizzled box is 128 bytes wide.
     """
     ones = (1,) * (AXES - len(sizes))
-    return _encode(device, address, sizes + ones, strides + (16,) * len(ones), box + ones, swizzled)
+    made = TensorMap(_encode(device, address, sizes + ones, strides + (16,) * len(ones), box + ones, swizzled))
+    made.address, made.moved = address, lambda other: tensor_map(device, other, sizes, strides, box, swizzled=swizzled)
+    return made
 
 
 def _encode(

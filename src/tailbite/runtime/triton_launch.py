@@ -5,7 +5,8 @@ constants. Triton's own launcher would compile again for an int that happens to 
 miss that a stride of 12 words keeps rows aligned. Here only types and the alignment of Strided views pick a binary.
 """
 
-from collections.abc import Hashable
+import struct
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,7 +18,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tailbite.runtime.device import Card
-from tailbite.runtime.toolchain import building_launcher
+from tailbite.runtime.launch import launched
+from tailbite.runtime.toolchain import building_launcher, driver
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -69,7 +71,10 @@ class Launch(NamedTuple):
         else:
             kinds, values = _bind(self.arguments)
             stream = torch._C._cuda_getCurrentRawStream(device.index)
-            self._binary(device, card, kinds)[self.grid](values, self.settings, stream=stream)
+            binary = self._binary(device, card, kinds)
+            binary[self.grid](values, self.settings, stream=stream)
+            if (notes := launched.get()) is not None:
+                notes.append((_Loaded(binary), self.grid, _passed(self.arguments)))
 
     def load(self, device: torch.device, card: Card) -> None:
         """Does all that a first run would do, short of launching."""
@@ -115,6 +120,38 @@ class Launch(NamedTuple):
                 binary[self.grid]  # loads it
             _binaries[key] = binary
         return binary
+
+
+class _Loaded(NamedTuple):
+    """What `replay` needs to start a binary without Triton's launcher."""
+
+    binary: Any
+
+    def configured(self, _device: torch.device, grid: tuple[int, ...]) -> tuple[Any, Any] | None:
+        facts, config = self.binary.metadata, driver().CUlaunchConfig()
+        if facts.global_scratch_size or facts.profile_scratch_size:  # a profiler's build needs that launcher's memory
+            return None
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * facts.num_warps, 1, 1
+        config.sharedMemBytes = facts.shared
+        if facts.launch_pdl:
+            overlap = driver().CUlaunchAttribute()
+            overlap.id = driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        return self.binary.function, config
+
+    def parameters(self, arguments: Sequence[Any]) -> tuple[bytes, range]:
+        """Each begins a word of 8 bytes. The pointers to the launcher's memory follow, and are null."""
+        layout = "".join("f4x" if type(value) is float else "q" for value in arguments) + "16x"
+        fields = struct.pack(layout, *(value.data_ptr() if isinstance(value, Tensor) else value for value in arguments))
+        return fields, range(0, len(fields), 8)
+
+
+def _passed(arguments: tuple[Any, ...]) -> list[Any]:
+    """The parameters of the compiled function."""
+    given = [value if type(value) is Strided else (value,) for value in arguments if value is not None]
+    return [part for value in given for part in value]
 
 
 def _bind(arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

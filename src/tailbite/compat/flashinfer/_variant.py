@@ -39,7 +39,8 @@ class Variant:
             raise InputError(f"window_left must be a whole number, or -1 for no window, not {window_left!r}")
         if logits_soft_cap is not None and not 0 <= logits_soft_cap < math.inf:
             raise InputError(f"logits_soft_cap must be positive, or 0 or None for no cap, not {logits_soft_cap}")
-        self.causal, self.scale, self.soft_cap = causal, sm_scale, logits_soft_cap or None
+        self.causal, self.scale = bool(causal), None if sm_scale is None else float(sm_scale)
+        self.soft_cap = float(logits_soft_cap) if logits_soft_cap else None
         self.window_left = max(int(window_left), -1)
         self.alibi, self.rope = pos_encoding_mode == "ALIBI", None
         if pos_encoding_mode == "ROPE_LLAMA":
@@ -47,6 +48,10 @@ class Variant:
                 theta=1e4 if rope_theta is None else float(rope_theta),
                 scale=1.0 if rope_scale is None else float(rope_scale),
             )
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.causal, self.window_left, self.scale, self.soft_cap, self.alibi, self.rope
 
     def attend(
         self, q: Tensor, kv: KV, out_type: torch.dtype, *, query_starts: Tensor | None = None, mask: Mask | None = None,
@@ -62,7 +67,6 @@ class Variant:
                 raise InputError(f"out must be {out_type}, as o_data_type says, not {out.dtype}")
         elif out_type != q.dtype:
             out = q.new_empty(*q.shape[:2], _keys_and_values(kv)[1].shape[-1], dtype=out_type)
-        choice("lse_base", lse_base, ("log2", "ln"))
         by_head = choice("lse_layout", lse_layout, ("NH", "HN")) == "HN"
         # FlashInfer measures ALiBi from the query's row, not its position, which lifts all of a row's scores alike.
         # Unless a cap bends them, that is added afterwards: in a long context it would cost the scores their precision.

@@ -1,5 +1,6 @@
 """What the three batch wrappers share: a plan on the device, in the caller's buffers when CUDA graphs replay it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tailbite.attention import Mask, PagedKV, RaggedKV
+from tailbite.attention.checks import KV
 from tailbite.compat.flashinfer._arguments import (
     LAYOUTS,
     Cache,
@@ -19,8 +21,10 @@ from tailbite.compat.flashinfer._arguments import (
     unpaged,
 )
 from tailbite.compat.flashinfer._batch import Array, Batch, Shapes
-from tailbite.compat.flashinfer._variant import Variant, capturing
+from tailbite.compat.flashinfer._variant import LOG2_E, Variant, capturing
 from tailbite.errors import InputError
+from tailbite.runtime.checks import checks_gpu_indices
+from tailbite.runtime.replay import is_eager, replayed
 
 
 class PlannedBatch(NamedTuple):
@@ -89,7 +93,8 @@ class Wrapper:
             for role, array in batch.arrays.items():
                 tensors[role][: len(array)].copy_(_tensor(array), non_blocking=isinstance(array, np.ndarray))
         else:
-            tensors = _upload(batch.arrays, self.device)
+            tensors = _upload(_with_room(batch.arrays), self.device)
+        tensors.pop("last_page_len", None)  # the lengths say it
         mask = Mask(tensors["mask"], tensors["mask_indptr"]) if "mask" in tensors else None
         self._planned = PlannedBatch(batch, shapes, variant, split, tensors, mask)
 
@@ -123,18 +128,25 @@ class Wrapper:
         self._planned = self._plan()._replace(variant=variant)
 
     def _run_paged(self, q: Tensor, cache: Cache, window_left: int | None, **options: Any) -> Result:
-        plan, pages = self._plan(), pages_of(cache, self._layout)
+        plan = self._plan()
         if window_left is not None and max(window_left, -1) != plan.variant.window_left:
             raise InputError(f"window_left is {window_left}, but was planned as {plan.variant.window_left}")
+        parts = cache if type(cache) is tuple and len(cache) == 2 else (cache,)
+        return self._run(q, parts, 0, lambda: self._paged(cache), options)
+
+    def _paged(self, cache: Cache) -> PagedKV:
+        plan, pages = self._plan(), pages_of(cache, self._layout)
         shapes, tensors = plan.shapes, plan.tensors
         self._check_cache("paged_kv_cache", pages.keys.data, pages.values.data, (shapes.page_size, shapes.kv_heads))
-        kv = PagedKV(pages, tensors["indices"], tensors["lengths"], table_starts=tensors["kv_indptr"])
-        return self._run(q, kv, options)
+        return PagedKV(pages, tensors["indices"], tensors["lengths"], table_starts=tensors["kv_indptr"])
 
     def _run_ragged(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Result:
+        return self._run(q, (k, v), LAYOUTS.index(self._layout), lambda: self._ragged(k, v), options)
+
+    def _ragged(self, k: Tensor, v: Tensor) -> RaggedKV:
         plan, (k, v) = self._plan(), unpaged(k, v, self._layout)
         self._check_cache("k and v", k, v, (plan.shapes.kv_heads,))
-        return self._run(q, RaggedKV(k, v, plan.tensors["kv_indptr"]), options)
+        return RaggedKV(k, v, plan.tensors["kv_indptr"])
 
     def _check_cache(self, name: str, k: Tensor, v: Tensor, middle: tuple[int, ...]) -> None:
         """k and v: [count, *middle, size]."""
@@ -152,7 +164,31 @@ class Wrapper:
         if self._buffers and capturing(self.device):
             self._captured_count = count
 
-    def _run(self, q: Tensor, kv: PagedKV | RaggedKV, options: dict[str, Any]) -> Result:
+    def _run(
+        self, q: Tensor, cache: tuple[Any, ...], axis: int, view: Callable[[], KV], options: dict[str, Any]
+    ) -> Result:
+        """`view` checks the cache's tensors, whose `axis` counts their pages or tokens."""
+        batch, shapes, variant, split, tensors, _ = self._plan()
+        # The base is changed last, since a replay holds kernels alone.
+        in_base_2 = choice("lse_base", options.pop("lse_base", "log2"), ("log2", "ln")) == "log2"
+        graphed = bool(self._buffers)
+        if (
+            is_eager(q)
+            and not checks_gpu_indices()
+            and not (graphed and capturing(self.device))
+            and _has_room(cache, axis, batch.reach)
+        ):
+            key = (type(self), self._layout, graphed, batch.rows, shapes, variant.key, split, *tensors)
+            inputs = (q, *cache, *tensors.values(), *options.values())
+            result = replayed(key, inputs, lambda: self._attend(q, view(), options))
+        else:
+            result = self._attend(q, view(), options)
+        lse = options["lse"] if isinstance(result, Tensor) else result[1]
+        if lse is not None and in_base_2:
+            lse *= LOG2_E
+        return result
+
+    def _attend(self, q: Tensor, kv: KV, options: dict[str, Any]) -> Result:
         batch, shapes, variant, split, tensors, mask = self._plan()
         query_starts = tensors.get("qo_indptr")
         shape = (batch.rows, shapes.qo_heads, shapes.key_size)
@@ -163,7 +199,15 @@ class Wrapper:
                 raise InputError(f"q must be {list(shape)}, as planned, not {shown(q)}")
         if q.dtype != shapes.q_type:
             raise InputError(f"q is {q.dtype}, but q_data_type was planned as {shapes.q_type}")
-        return variant.attend(q, kv, shapes.out_type, query_starts=query_starts, mask=mask, split=split, **options)
+        return variant.attend(
+            q, kv, shapes.out_type, query_starts=query_starts, mask=mask, split=split, lse_base="ln", **options
+        )
+
+
+def _has_room(cache: tuple[Any, ...], axis: int, reach: int) -> bool:
+    """The one check of a cache that differs between plans of one shape."""
+    shape = cache[0].shape if cache and isinstance(cache[0], Tensor) else ()
+    return len(shape) > axis and shape[axis] >= reach
 
 
 def may_split(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
@@ -173,6 +217,16 @@ def may_split(fixed_split_size: int | None, disable_split_kv: bool) -> bool:
 
 def _tensor(array: Array) -> Tensor:
     return torch.from_numpy(array.astype(np.int32)) if isinstance(array, np.ndarray) else array
+
+
+def _with_room(arrays: dict[str, Array]) -> dict[str, Array]:
+    """A decode's table is rounded up by at most a sixteenth, so that step after step has the shapes of one replay."""
+    if "qo_indptr" in arrays:
+        return arrays
+    table = arrays["indices"]
+    spare = -len(table) % (1 << max(len(table).bit_length() - 5, 0))
+    padded = np.pad(table, (0, spare)) if isinstance(table, np.ndarray) else torch.nn.functional.pad(table, (0, spare))
+    return arrays | {"indices": padded}
 
 
 def _upload(arrays: dict[str, Array], device: torch.device) -> dict[str, Tensor]:

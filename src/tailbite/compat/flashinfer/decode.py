@@ -122,7 +122,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
             raise InputError(f"q_len_per_req is {q_len_per_req}, but was planned as {self._queries}")
         rows = self._plan().batch.rows
         check_rank("q", q, "requests * q_len_per_req", "heads", "size")
-        if len(q) != rows:
+        if q.shape[0] != rows:
             raise InputError(
                 f"q has {len(q)} rows, but the plan has {len(self._plan().batch.lengths)} requests with q_len_per_req="
                 f"{self._queries}; pass {rows} rows, or plan with the q_len_per_req that q has"

@@ -1,10 +1,12 @@
 """The linear layer on trellis-coded weights, and the torch operator behind it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tailbite.errors import InputError
+from tailbite.runtime.replay import is_eager, replayed
 from tailbite.trellis.format.codebooks import MULTIPLIER, check_codebook
 from tailbite.trellis.format.packing import TILE, check_rate, rate_of
 from tailbite.trellis.format.reference import decode_weight
@@ -112,13 +114,21 @@ class TrellisLinear(PackedModule):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         buffers = self._buffers  # a dictionary is ten times quicker than Module.__getattr__
+        weights = buffers["trellis"], buffers["suh"], buffers["svh"], buffers["bias"]
+        if is_eager(x):
+            sizes = self.codebook, self.in_features, self.out_features
+            y = replayed(sizes, (x, *weights), lambda: self._multiply(linear_cuda.linear, x, weights))
+        else:
+            y = self._multiply(_trellis_linear, x, weights)
+        return refusing_gradient(y, x) if x.requires_grad else y
+
+    def _multiply(
+        self, product: Callable[..., torch.Tensor], x: torch.Tensor, weights: tuple[Any, ...]
+    ) -> torch.Tensor:
         if x.shape[-1:] != (self.in_features,):
             raise InputError(f"the layer takes [..., {self.in_features}], not {list(x.shape)}")
-        rows = checked_input(x.detach(), buffers["trellis"].device).reshape(-1, self.in_features)  # type: ignore[union-attr]
-        y = _trellis_linear(
-            rows, buffers["trellis"], buffers["suh"], buffers["svh"], buffers["bias"], self.codebook, self.out_features
-        )
-        return refusing_gradient(y, x).view(*x.shape[:-1], self.out_features)
+        rows = checked_input(x.detach(), weights[0].device).reshape(-1, self.in_features)
+        return product(rows, *weights, self.codebook, self.out_features).view(*x.shape[:-1], self.out_features)
 
     def weight_matrix(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """W, decoded: [k, n] with its padding."""
