@@ -12,6 +12,7 @@ from attention.batches import paged_batch, random_mask, seated
 from tailbite.attention import Rope, alibi_slopes
 from tailbite.attention.checks import describe
 from tailbite.attention.portable import launch as attention_gpu
+from tailbite.attention.portable.unpacking import plan_slots
 from tailbite.cache import gpu as cache_gpu
 from tailbite.cache.transfer import PageSlots, Rotary, Transfer
 from tailbite.runtime.device import Card
@@ -70,5 +71,6 @@ else:
     place = PageSlots(kv.pages.keys, kv.pages.values, kv.lengths)
     compiled(cache_gpu.plan(False, Transfer(place, q[:2, :2], q[:2, :2]), card))
 compiled(merge)
+compiled(plan_slots(describe(q[:0], kv), kv.table.long(), kv.table))
 lses = q[None, ..., 0].float()
 compiled(attention_gpu.plan_merge(q[None], lses, q, lses))

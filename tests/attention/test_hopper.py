@@ -109,6 +109,13 @@ def test_heads_of_512_are_summed_in_halves(where, window):
     check(q, kv, **options)
 
 
+@pytest.mark.parametrize(("bits", "flat_table"), [(("fp8", "fp8"), True), ((16, torch.float8_e5m2), False)])
+def test_fp8_pages_are_widened_for_it(where, monkeypatch, bits, flat_table):
+    monkeypatch.setattr(unpacking, "LEAST_ROWS", 40)
+    q, kv, options = paged_batch(where, [30, 9], [70, 9], bits=bits, heads=1, flat_table=flat_table, **PLAIN)
+    check(q, kv, k_scale=0.5, v_scale=2.0, **options)
+
+
 def test_packed_pages_are_unpacked_for_it(where, monkeypatch):
     monkeypatch.setattr(unpacking, "LEAST_ROWS", 40)
     q, kv, options = paged_batch(where, [20], [70], bits=(4, 4), heads=1, exact=(4, 32), centred=True, **PLAIN)

@@ -1,9 +1,10 @@
 """Attention and the cache's writer and reader: 32 query and 8 key heads of 128, on shuffled pages."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,12 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from tailbite.attention import ExactTokens, PagedKV, append_and_attend, attend
 from tailbite.attention.checks import describe
 from tailbite.attention.hopper import launch as hopper
-from tailbite.attention.portable.unpacking import in_parts
 from tailbite.attention.reference import attend_reference
 from tailbite.bench.results import Result, Rival, checked, peer
-from tailbite.bench.timing import copies, microseconds
+from tailbite.bench.timing import copies, eager, microseconds
 from tailbite.cache import Centring, Pages, Rotary, codes
 from tailbite.cache.formats import Width
+from tailbite.compat import flashinfer as compat
 from tailbite.runtime.device import card
 
 HEADS, KEY_HEADS, SIZE, PAGE = 32, 8, 128, 16
@@ -85,12 +86,33 @@ def _rotated(kv: PagedKV) -> list[PagedKV]:
     return [kv, *(replace(kv, pages=kv.pages.resized(kv.pages.count)) for _ in range(count - 1))]
 
 
-def _attention(case: str, q: Tensor, kv: PagedKV, rivals: tuple[Rival, ...], flops: int = 0) -> Result:
-    error = _error(case, q, kv, attend(q, kv))
-    views = _rotated(kv)
-    time = microseconds([partial(attend, q, view) for view in views * (1 if flops else -(-8 // len(views)))], q.device)
+def _attention(
+    case: str, q: Tensor, kv: PagedKV, rivals: tuple[Rival, ...], flops: int = 0,
+    calls: Sequence[Callable[[], Tensor]] = (),
+) -> Result:  # fmt: skip
+    """`calls` attend to copies of kv; by default they are `attend`."""
+    calls = list(calls) or [partial(attend, q, view) for view in _rotated(kv)]
+    error = _error(case, q, kv, calls[0]())
+    time = microseconds(calls * (1 if flops else -(-8 // len(calls))), q.device)
     note = f"{flops / time / 1e6:.3g} TFLOP/s" if flops else f"{kv.pages.nbytes / time / 1e6:.3g} TB/s"
-    return Result(case, time, error, kv.pages.nbytes + 2 * q.nbytes, flops, rivals, note)
+    return Result(case, time, error, kv.pages.nbytes + 2 * q.nbytes, flops, rivals, note, eager(calls, q.device, time))
+
+
+def wrapped(q: Tensor, kv: PagedKV) -> list[Callable[[], Tensor]]:
+    """The same attention through our FlashInfer wrappers, on copies of the cache in their default layout."""
+    assert kv.table_starts is not None
+    workspace, queries = q.new_empty(0), len(q) // len(kv.lengths)
+    layout = (kv.table_starts, kv.table, (kv.lengths - 1) % PAGE + 1, HEADS, KEY_HEADS, SIZE, PAGE)
+    types: dict[str, Any] = {"q_data_type": q.dtype, "kv_data_type": kv.pages.keys.data.dtype}
+    wrapper: Any
+    if queries == 1:
+        wrapper = compat.BatchDecodeWithPagedKVCacheWrapper(workspace)
+        wrapper.plan(*layout, **types)
+    else:
+        wrapper = compat.BatchPrefillWithPagedKVCacheWrapper(workspace)
+        wrapper.plan(torch.arange(0, len(q) + 1, queries), *layout, causal=True, **types)
+    count = copies(kv.pages.nbytes, q.device)
+    return [partial(wrapper.run, q, torch.stack(kv.pages.tensors, 1).contiguous()) for _ in range(count)]
 
 
 def _prefill(case: str, q: Tensor, kv: PagedKV, rivals: tuple[Rival, ...], flops: int) -> Result:
@@ -99,13 +121,14 @@ def _prefill(case: str, q: Tensor, kv: PagedKV, rivals: tuple[Rival, ...], flops
     if not q.is_cuda:
         return result
     from tailbite.attention.portable import launch as gpu  # Triton is missing where there is no GPU
+    from tailbite.attention.portable.unpacking import in_parts
 
     facts, out = card(q.device), torch.empty_like(q)
-    if not isinstance(gpu.choose(*next(in_parts(describe(q, kv), out, None)), facts)[0], hopper.Prefill):
+    if not isinstance(gpu.choose(*next(in_parts(describe(q, kv), out, None, facts)), facts)[0], hopper.Prefill):
         return replace(result, note=f"{result.note}, portable kernel")
 
     def portable(view: PagedKV) -> None:
-        for part in in_parts(describe(q, view), out, None):
+        for part in in_parts(describe(q, view), out, None, replace(facts, capability=(8, 9))):  # it widens no FP8
             for launch in gpu.plan(*part, facts):
                 launch.run(q.device, facts)
 
@@ -168,8 +191,10 @@ def decode(device: torch.device) -> Iterator[Result]:
         )
         plain = (_torch(requests, 1, length, device), *fp16)
         name = f"{requests} x {length}"
-        yield _attention(f"{name}, not packed", q, random_cache(lengths, 16, device), plain)
-        yield _attention(f"{name}, FP8", q, random_cache(lengths, "fp8", device), fp8)
+        for form, width, others in zip(("not packed", "FP8"), PEER_FORMATS, (plain, fp8), strict=True):
+            kv = random_cache(lengths, width, device)
+            yield _attention(f"{name}, {form}", q, kv, others)
+            yield _attention(f"{name}, {form}, wrapper", q, kv, others, calls=wrapped(q, kv))
         for bits in range(8, 1, -1) if shape == (32, 8192) else [4]:
             rivals = plain + peer("ExLlamaV3", "exllamav3", device, None, EXLLAMA_DECODE.get(shape, {}).get(bits))
             yield _attention(f"{name}, {bits} bits", q, model_cache(requests, length, bits, device), rivals)
@@ -188,7 +213,10 @@ def prefill(device: torch.device) -> Iterator[Result]:
         for backend, rate in zip(("fa2", "fa3"), FLASHINFER_PREFILL.get((requests, length), ()), strict=False):
             measure = partial(_flashinfer, q, lengths, 16, backend)
             rivals += peer(f"FlashInfer {backend}", "flashinfer", device, measure, flops / rate / 1e6)
-        yield _prefill(f"{requests} x {length}, not packed", q, random_cache(lengths, 16, device), rivals, flops)
+        name, kv = f"{requests} x {length}", random_cache(lengths, 16, device)
+        yield _prefill(f"{name}, not packed", q, kv, rivals, flops)
+        yield _attention(f"{name}, not packed, wrapper", q, kv, rivals, flops, wrapped(q, kv))
+        yield _prefill(f"{name}, FP8", q, random_cache(lengths, "fp8", device), (), flops)
     for size in (64, 256) if device.type == "cuda" else ():
         q, kv = _random(8192, HEADS, device, size), random_cache([8192], 16, device, size=size)
         rivals = (_torch(1, 8192, 8192, device, size),)

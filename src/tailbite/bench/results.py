@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tailbite.bench.timing import Ceilings
+from tailbite.bench.timing import Ceilings, Eager
 from tailbite.errors import TailbiteError
 from tailbite.runtime.device import card
 
@@ -29,6 +29,7 @@ class Result:
     flops: int = 0
     rivals: tuple[Rival, ...] = ()
     note: str = ""  # the figure in the job's own unit, or which kernel ran
+    eager: Eager | None = None
 
     def share(self, limits: Ceilings) -> float | None:
         """The time that bytes or arithmetic would take at the ceiling, whichever is longer, over the time taken."""

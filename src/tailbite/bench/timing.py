@@ -1,6 +1,7 @@
 """Timing, and the ceilings that times are compared with."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-_REPEATS = 7
+_REPEATS, _EAGER_REPEATS = 7, 3
+_EAGER_MICROSECONDS, _MOST_EAGER_CALLS = 3000, 100  # with many more, the host would wait for room in the card's queue
 _ROTATED_BYTES = {"cuda": 400 << 20, "cpu": 128 << 20}  # several times the largest caches
 
 
@@ -27,6 +29,35 @@ def microseconds(calls: Sequence[Callable[[], object]], device: torch.device) ->
     run()
     seconds = _replayed(run, device) if device.type == "cuda" else [_seconds(run) for _ in range(_REPEATS)]
     return statistics.median(seconds) * 1e6 / len(calls)
+
+
+@dataclass(frozen=True)
+class Eager:
+    """One call outside a CUDA graph, in microseconds."""
+
+    total: float  # when calls follow each other
+    host: float  # until the call returns
+
+
+def eager(calls: Sequence[Callable[[], object]], device: torch.device, expected: float) -> Eager | None:
+    """The medians of a few short runs of calls that take about `expected` microseconds. A CPU has no other way."""
+    if device.type != "cuda":
+        return None
+    count, turns = min(max(round(_EAGER_MICROSECONDS / expected), 2), _MOST_EAGER_CALLS), itertools.cycle(calls)
+    totals, hosts = [], []
+    for _ in range(_EAGER_REPEATS):
+        first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for call in itertools.islice(turns, 2):  # the card starts, and the call has been seen twice
+            call()
+        first.record()
+        start = time.perf_counter()
+        for call in itertools.islice(turns, count):
+            call()
+        hosts.append((time.perf_counter() - start) * 1e6)
+        last.record()
+        last.synchronize()
+        totals.append(first.elapsed_time(last) * 1e3)
+    return Eager(statistics.median(totals) / count, statistics.median(hosts) / count)
 
 
 def _seconds(run: Callable[[], None]) -> float:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from tailbite.bench.results import Result, Rival, checked, peer
-from tailbite.bench.timing import copies, microseconds
+from tailbite.bench.timing import copies, eager, microseconds
 from tailbite.trellis.format.codebooks import decode_states
 from tailbite.trellis.format.packing import POSITIONS, TILE, pack_states, unpack_states
 from tailbite.trellis.format.reference import linear_reference
@@ -82,12 +82,14 @@ def _linear_case(codebook: str, bits: int, rows: int, k: int, n: int, device: to
     x = torch.randn(rows, k, device=device, dtype=torch.float16 if device.type == "cuda" else torch.float32)
     error = _linear_error(case, layer, x)
     layers = [copy.deepcopy(layer) for _ in range(copies(layer.trellis.nbytes, device) if rows <= 64 else 2)]
-    time = microseconds([partial(each, x) for each in layers], device)
+    calls = [partial(each, x) for each in layers]
+    time = microseconds(calls, device)
+    outside = eager(calls, device, time)
     recorded = dict(zip(_SHAPES, _RECORDED_LINEAR[codebook, bits, rows], strict=False)).get((k, n))
     rivals = [_torch_dense(x, n), *([_torch_int4(x, n)] if x.is_cuda and bits == 4 and rows <= 16 else [])]
     rivals += peer("ExLlamaV3", "exllamav3", device, partial(_exllamav3_linear, layers, x), recorded)
     moved = layer.trellis.nbytes + rows * (k + n) * x.element_size()
-    return Result(case, time, error, moved, 2 * rows * k * n, tuple(rivals))
+    return Result(case, time, error, moved, 2 * rows * k * n, tuple(rivals), eager=outside)
 
 
 def linear(device: torch.device) -> Iterator[Result]:

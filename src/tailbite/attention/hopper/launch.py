@@ -57,8 +57,9 @@ class Prefill(NamedTuple):
             self.kernel.launch(device, (self.blocks,), arguments)
 
 
-def takes(problem: Problem, out: Tensor, card: Card) -> bool:
-    q, pages, centring, sources = problem.q, problem.pages, problem.centring, _sources(problem)
+def computes(problem: Problem, card: Card) -> bool:
+    """Whether it has the call's sizes and options, however the keys are stored."""
+    q, pages, centring = problem.q, problem.pages, problem.centring
     if not card.is_hopper or q.shape[2] not in SHAPES or q.dtype == torch.float32 or not problem.requests:
         return False
     if any(
@@ -66,15 +67,22 @@ def takes(problem: Problem, out: Tensor, card: Card) -> bool:
         for option in (problem.mask, problem.alibi, problem.rope, problem.ahead, problem.value_queries)
     ):
         return False
-    if not 1e-30 < problem.scale < 1e30:
-        return False
     if centring is not None and (problem.exact is None or any(t.data_ptr() % 8 for t in centring.tensors)):
         return False
+    return (
+        1e-30 < problem.scale < 1e30
+        and pages.values.size == q.shape[2]
+        and (problem.table is None or pages.page_size >= LEAST_PAGE)
+    )
+
+
+def takes(problem: Problem, out: Tensor, card: Card) -> bool:
+    q, pages, sources = problem.q, problem.pages, _sources(problem)
     # The kernel counts rows, and the copy engine its coordinates, in 32 bits.
     counts = [q.shape[0] * q.shape[1], pages.count, *((pages.heads - 1) * t.stride(2) for t in sources)]
     return (
-        max(counts) <= MAX_LENGTH
-        and (problem.table is None or pages.page_size >= LEAST_PAGE)
+        computes(problem, card)
+        and max(counts) <= MAX_LENGTH
         and all(
             t.dtype == q.dtype and t.shape[-1] == q.shape[2] and t.numel() and _aligned(t) for t in (q, out, *sources)
         )

@@ -128,7 +128,7 @@ def _for_merge(settings: Settings) -> Settings:
 
 
 def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card) -> None:
-    for part in in_parts(problem, out, lse):
+    for part in in_parts(problem, out, lse, card):
         for launch in choose(*part, card):
             launch.run(problem.pages.device, card)
         del part, launch  # its scratch memory serves the next
@@ -158,7 +158,7 @@ def _sorts_requests(problem: Problem) -> bool:
 def load(problem: Problem, out: Tensor, lse: Tensor | None, card: Card) -> None:
     """Readies what `run` would launch for any number of queries."""
     launches: list[Launch | hopper.Prefill] = [*plan(problem, out, lse, card, few_rows=True)]
-    for part in [problem, unpack(problem, slice(0, 1), entries=1)] if can_unpack(problem) else [problem]:
+    for part in [problem, unpack(problem, slice(0, 1), card, entries=1)] if can_unpack(problem, card) else [problem]:
         launches += plan(part, out, lse, card, few_rows=False)
         if hopper.takes(part, out, card):
             launches.append(hopper.plan(part, out, lse, card))
