@@ -7,6 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tailbite.cli import main
+from tailbite.runtime import replay
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -45,6 +46,11 @@ def shared():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def unrecorded():
+    replay.forget()  # another test may have patched the choice of kernels
 
 
 @pytest.fixture

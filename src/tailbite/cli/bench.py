@@ -25,8 +25,9 @@ def _line(result: "Result", share: float | None) -> str:
         for rival in result.rivals
     ]
     remarks = "; ".join(filter(None, [result.note, *rivals]))
+    eager = "-" if result.eager is None else f"{result.eager.total:.1f}"
     ceiling = "-" if share is None else f"{share:.0%}"
-    return f"{result.case:<46}{result.microseconds:>11.1f}{ceiling:>9}{result.error:>10.2e}  {remarks}"
+    return f"{result.case:<46}{result.microseconds:>11.1f}{eager:>9}{ceiling:>9}{result.error:>10.2e}  {remarks}"
 
 
 def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, device: Device = None) -> None:
@@ -55,7 +56,7 @@ def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, 
     speeds = f"{limits.bytes_per_second / 1e9:.0f} GB/s copied, {limits.flops_per_second / 1e12:.3g} TFLOP/s"
     show(f"{hardware}, torch {torch.__version__}. Ceilings: {speeds}.")
     for name in names:
-        show(f"\n{name:<46}{'us':>11}{'ceiling':>9}{'error':>10}  speed against others")
+        show(f"\n{name:<46}{'us':>11}{'eager':>9}{'ceiling':>9}{'error':>10}  speed against others")
         torch.manual_seed(0)
         with torch.inference_mode():
             for result in shaped[name](where, shapes) if name in shaped else SUITES[name](where):
