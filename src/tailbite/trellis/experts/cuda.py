@@ -8,7 +8,7 @@ import torch
 
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import Card, card
-from tailbite.runtime.launch import Kernel
+from tailbite.runtime.launch import Argument, Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.experts import plain as experts_plain
 from tailbite.trellis.experts.plain import RULES, Choice, Experts, Router, Shared, Stack
@@ -53,15 +53,25 @@ def route_kernel(dtype: torch.dtype, wide: bool, count: int, rule: str, hashed: 
     return Kernel(program, "route", 128, size, card.is_hopper)
 
 
-def _dense(tensor: torch.Tensor) -> torch.Tensor:
+def dense(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous, and aligned for loads of four values."""
     usable = tensor.is_contiguous() and tensor.data_ptr() % (4 * tensor.itemsize) == 0
     return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def router_arguments(router: Router, norm: Norm | None, tokens: torch.Tensor | None) -> tuple[Argument, ...]:
+    """The struct of router.cuh."""
+    weight, top_k, normalize, rule, gate, lists_shared = router
+    return (
+        *(dense(weight), None if gate is None else dense(gate), *(norm or (None, 0.0, 0.0))),
+        *(weight.shape[1], weight.shape[0], top_k, int(normalize), int(lists_shared)),
+        *(rule.numbers, rule.groups, rule.top_groups, float(rule.scale), float(rule.cap), rule.table, tokens),
+    )
+
+
 def route(x: torch.Tensor, router: Router, norm: Norm | None, tokens: torch.Tensor | None = None) -> Choice:
     """As `experts_plain.route`. `tokens` are int32 and contiguous."""
-    (rows, hidden), (weight, top_k, normalize, rule, gate, lists_shared) = x.shape, router
+    rows, (weight, top_k, _, rule, gate, lists_shared) = len(x), router
     readable = weight.dtype in (x.dtype, torch.float32) and (gate is None or gate.dtype == weight.dtype)
     if not (readable and 0 < rows <= _ROUTED_ROWS):
         return experts_plain.route(x, router, norm, tokens)
@@ -75,10 +85,7 @@ def route(x: torch.Tensor, router: Router, norm: Norm | None, tokens: torch.Tens
     ).launch(
         x.device,
         (blocks, rows),
-        *(_dense(x), _dense(weight), None if gate is None else _dense(gate), norm.weight if norm else None),
-        *(ids, weights, gates, mail, hidden, count, top_k, int(normalize), int(lists_shared)),
-        *(norm[1:] if norm else (0.0, 0.0)),
-        *(rule.numbers, rule.groups, rule.top_groups, float(rule.scale), float(rule.cap), rule.table, tokens),
+        *(router_arguments(router, norm, tokens), dense(x), ids, weights, gates, mail),
     )
     return ids, weights, gates
 
@@ -165,8 +172,8 @@ def mix(
 ) -> torch.Tensor:
     """As `experts_plain.mix`. `trusted` ids come from `route`, so they need no check."""
     (rows, hidden), top_k, stacks, extra = x.shape, ids.shape[1], experts.stacks, experts.extra
-    x, weights, y = _dense(x), weights.float().contiguous(), x.new_empty(rows, hidden)
-    addends = [None if tensor is None else _dense(tensor) for tensor in (*(shared or (None, None)), residual)]
+    x, weights, y = dense(x), weights.float().contiguous(), x.new_empty(rows, hidden)
+    addends = [None if tensor is None else dense(tensor) for tensor in (*(shared or (None, None)), residual)]
     alike = len({(stack.codebook, stack.trellis.shape) for stack in stacks[:-1]}) == 1
     firsts, last = [slice(0, len(stacks) - 1)] if alike else [slice(0, 1), slice(1, 2)], slice(len(stacks) - 1, None)
     count = experts.up.trellis.shape[0]
