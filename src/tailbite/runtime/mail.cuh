@@ -26,7 +26,7 @@ struct Mailbox {
 
   struct Letter {
     uint4 a, b;
-    __device__ bool arrived() const { return a.y == STAMP && a.w == STAMP && b.y == STAMP && b.w == STAMP; }
+    __device__ bool arrived() const { return (a.y == STAMP) & (a.w == STAMP) & (b.y == STAMP) & (b.w == STAMP); }
   };
 
   __device__ void post(float4 v) {
@@ -42,3 +42,25 @@ struct Mailbox {
     return {__uint_as_float(letter.a.x), __uint_as_float(letter.a.z), __uint_as_float(letter.b.x), __uint_as_float(letter.b.z)};
   }
 };
+
+// Waits for the letters in `count` boxes that lie `apart`, and adds them to v in that order.
+__device__ inline void collect(float (&v)[4], Mailbox* boxes, int apart, int count) {
+  constexpr int AT_ONCE = 4;
+#pragma unroll 1
+  for (; count > 0; count -= AT_ONCE, boxes += AT_ONCE * apart) {
+    Mailbox::Letter letters[AT_ONCE] = {};
+    Patience patience;
+    bool waiting;
+    do {
+      waiting = false;
+      UNROLL for (int i = 0; i < AT_ONCE; i++)
+        if (i < count) letters[i] = boxes[i * apart].look();
+      UNROLL for (int i = 0; i < AT_ONCE; i++) waiting |= (i < count) & !letters[i].arrived();
+    } while (waiting && patience.lasts());
+    UNROLL for (int i = 0; i < AT_ONCE; i++) {
+      if (i >= count) break;
+      const float4 term = boxes[i * apart].take(letters[i]);
+      v[0] += term.x, v[1] += term.y, v[2] += term.z, v[3] += term.w;
+    }
+  }
+}

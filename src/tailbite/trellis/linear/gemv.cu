@@ -3,24 +3,30 @@
 // No weight is ever formed. Each is a sum (format.cuh), whose terms go to the tensor core as they are, against an
 // activation repeated for each term: a weight costs one bit field, one multiply and, but for mul1, one mask. Under
 // mul1 the terms are bytes, and an activation keeps 16 bits as a high and a low int8 column.
+//
+// WARPS multipliers rotate the inputs and take the weights. One more warp for each row, its ender, takes their sums of
+// each panel to the output. All that can be done before the last sums arrive, it does while they multiply.
 // Constants: those of product.cuh; ROUNDS, the runs of 128 inputs that one warp rotates; PASS, the panels
-// that a pass takes; ADAPTED, whether the matrices have low-rank updates.
+// whose sums can wait for the enders; ADAPTED, whether the matrices have low-rank updates.
 #include "runtime/mail.cuh"
 #include "trellis/linear/low_rank.cuh"
 #include "trellis/linear/product.cuh"
 
 // The inputs that a block needs are scaled to this peak, which fits int16 (with the low byte's carry) and fp16 alike.
 constexpr float PEAK = 32000.f;
+constexpr int MULTIPLIERS = 32 * WARPS, THREADS = MULTIPLIERS + 32 * ROWS;
+
+// The barriers. The first two are among the multipliers, and there is one of each of the last two for each turn.
+enum { ROTATED = 1, STORED, TOTALLED, FILLED, EMPTIED = FILLED + PASS };
 
 struct Memory {
   WeightStream::Ring rings[WARPS];
-  Partials partials[2][PASS * ROWS][LAYERS];  // passes take turns, so one barrier ends each
-  // The inputs of the block's first unit and on, round the end of k if need be. 32 bytes for each 16 inputs: fp16
-  // numbers, or 16 high bytes and then 16 low ones.
+  Partials partials[PASS][ROWS][LAYERS];  // panels take turns
+  // The inputs from step `origin` on, round the end of k if need be. 32 bytes for each 16 inputs: fp16 numbers, or 16
+  // high bytes and then 16 low ones.
   u8 activations[ROWS][ROUNDS * WARPS * 256 + 16];
   int totals[ROWS][ROUNDS * WARPS];  // of each 128 activations
   u32 peaks[ROWS][WARPS];
-  float squares[ROWS][WARPS];
 };
 static_assert(sizeof(Memory) == SHARED_BYTES, "plan.py must agree");
 
@@ -38,60 +44,82 @@ __device__ inline float peak_of(const Memory& memory, int row) {
   return __uint_as_float(__reduce_max_sync(ALL_LANES, memory.peaks[row][lane_id() % WARPS]));
 }
 
-// Leaves the block's part of (x * suh) P in shared memory.
-__device__ void prepare_activations(const Product& p, const Share& share, WeightStream& stream, Memory& memory) {
-  const int warp = stream.warp;
-  const u32 k = p.k, size = min(share.last - share.first, share.panel_steps) * 64;
-  const u32 first = (share.first - share.first_panel * share.panel_steps) * 64;
-  auto needed = [&](int round) { return (round * WARPS + warp) * 128 < size; };
-  auto place = [&](int round) { return round * WARPS * 128 + threadIdx.x * 4; };
-  auto source = [&](int round) { return first + place(round) - (first + place(round) < k ? 0 : k); };
-  Factors factors[ROUNDS];
-  UNROLL for (int round = 0; round < ROUNDS; round++)
-    if (needed(round)) factors[round].load(p, share.matrix.suh + share.expert * p.k, source(round));
-  await_previous_kernel();
-  Inputs inputs[ROWS][ROUNDS];
-  UNROLL for (int i = 0; i < ROWS * ROUNDS; i++) {
-    const int row = p.output_row(blockIdx.y, i / ROUNDS);
-    if (needed(i % ROUNDS) && row >= 0) inputs[i / ROUNDS][i % ROUNDS].load(p, p.input(row), source(i % ROUNDS));
-  }
-  float v[ROWS][ROUNDS][4];
-  UNROLL for (int row = 0; row < ROWS; row++) {
-    if (NORMED && p.output_row(blockIdx.y, row) >= 0)
-      memory.squares[row][warp] = sum_of_squares<WARPS * 32>(p, p.input(p.output_row(blockIdx.y, row)));
-    u32 peak = magnitude(1e-30f);
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
-      if (ROUNDS == 1 && !needed(0)) break;
-      inputs[row][round].scale(v[row][round], p, factors[round]);
-      butterflies(v[row][round]);
-      UNROLL for (int i = 0; i < 4; i++) peak = max(peak, magnitude(v[row][round][i]));
-    }
-    memory.peaks[row][warp] = __reduce_max_sync(ALL_LANES, peak);
-  }
-  stream.fill();
-  __syncthreads();
-  UNROLL for (int row = 0; row < ROWS; row++) {
-    if (!needed(0)) break;
-    const float scale = __fdividef(PEAK, peak_of(memory, row));
-    UNROLL for (int round = 0; round < ROUNDS; round++) {
-      const u32 at = place(round);
-      float(&four)[4] = v[row][round];
-      UNROLL for (int i = 0; i < 4; i++) four[i] *= scale;
-      if constexpr (MUL1) {
-        int q[4];
-        UNROLL for (int i = 0; i < 4; i++) q[i] = __float2int_rn(four[i]);
-        memory.totals[row][at / 128] = __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]);
-        // The low byte counts as signed, so the high one takes a carry.
-        const u32 early = __byte_perm(q[0] + 128, q[1] + 128, 0x5140), late = __byte_perm(q[2] + 128, q[3] + 128, 0x5140);
-        u32* to = (u32*)(memory.activations[row] + at / 16 * 32 + at % 16);
-        to[0] = __byte_perm(early, late, 0x7632), to[4] = __byte_perm(early, late, 0x5410) ^ 0x80808080;
-      } else {
-        *(uint2*)(memory.activations[row] + at * 2) = to_pairs(four);
-      }
-    }
-  }
-  __syncthreads();
+// The step that has the first activations, as seen from a panel. A block that needs all of k holds it in order.
+__device__ inline int origin(const Share& share, int panel) {
+  return share.last - share.first < share.panel_steps ? share.first : panel * share.panel_steps;
 }
+
+// A multiplier's part of the block's inputs. Making it starts the loads of the constants.
+struct Activations {
+  const int warp, units;
+  u32 sources[ROUNDS];
+  Factors factors[ROUNDS];
+  Inputs inputs[ROWS][ROUNDS];
+
+  __device__ Activations(const Product& p, const Share& share, int warp)
+      : warp(warp), units(min(share.last - share.first, share.panel_steps) / 2) {
+    const u32 first = (origin(share, share.first_panel) - share.first_panel * share.panel_steps) * 64 + threadIdx.x * 4;
+    UNROLL for (int round = 0; round < ROUNDS; round++) {
+      const u32 place = first + round * WARPS * 128;
+      sources[round] = min(place, place - u32(p.k));
+      if (needs(round)) factors[round].load(p, share.matrix.suh + share.expert * p.k, sources[round]);
+    }
+  }
+
+  __device__ bool needs(int round) const { return round * WARPS + warp < units; }
+
+  __device__ void load(const Product& p) {
+    UNROLL for (int i = 0; i < ROWS * ROUNDS; i++) {
+      const int row = p.output_row(blockIdx.y, i / ROUNDS), round = i % ROUNDS;
+      if (needs(round) && row >= 0) inputs[i / ROUNDS][round].load(p, p.input(row), sources[round]);
+    }
+  }
+
+  // Leaves the block's part of (x * suh) P in shared memory.
+  __device__ void share(const Product& p, Memory& memory) const {
+    const bool busy = ROUNDS > 1 || needs(0);
+    float v[ROWS][ROUNDS][4];
+    UNROLL for (int row = 0; row < ROWS; row++) {
+      u32 peak = magnitude(1e-30f);
+      UNROLL for (int round = 0; round < ROUNDS; round++) {
+        if (!busy) break;
+        inputs[row][round].scale(v[row][round], p, factors[round]);
+        butterflies(v[row][round]);
+        UNROLL for (int i = 0; i < 4; i++) peak = max(peak, magnitude(v[row][round][i]));
+      }
+      memory.peaks[row][warp] = __reduce_max_sync(ALL_LANES, peak);
+    }
+    sync_named(ROTATED, MULTIPLIERS);
+    int totals[ROWS][ROUNDS] = {};
+    UNROLL for (int row = 0; row < ROWS; row++) {
+      if (!busy) break;
+      const float scale = __fdividef(PEAK, peak_of(memory, row));
+      UNROLL for (int round = 0; round < ROUNDS; round++)
+        totals[row][round] = store(memory.activations[row] + round * WARPS * 256, v[row][round], scale);
+    }
+    sync_named(STORED, MULTIPLIERS);
+    UNROLL for (int i = 0; i < ROWS * ROUNDS * MUL1; i++) memory.totals[i / ROUNDS][i % ROUNDS * WARPS + warp] = totals[i / ROUNDS][i % ROUNDS];
+    arrive_named(TOTALLED, THREADS);
+  }
+
+  // A thread's four of a round. Under mul1 it gives the warp's total.
+  __device__ static int store(u8* round, float (&v)[4], float scale) {
+    if constexpr (MUL1) {
+      // Adding 1.5 * 2^23 leaves a whole number in the low bits. The low byte counts as signed, so 128 more carry into the high one.
+      constexpr u32 SHIFT = 0x4b400080;
+      u32 q[4];
+      UNROLL for (int i = 0; i < 4; i++) q[i] = __float_as_uint(fmaf(v[i], scale, __uint_as_float(SHIFT)));
+      const u32 early = __byte_perm(q[0], q[1], 0x5140), late = __byte_perm(q[2], q[3], 0x5140);
+      u32* to = (u32*)round + threadIdx.x * 2 - threadIdx.x % 4;
+      to[0] = __byte_perm(early, late, 0x7632), to[4] = __byte_perm(early, late, 0x5410) ^ 0x80808080;
+      return __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]) - 128 * SHIFT;
+    } else {
+      UNROLL for (int i = 0; i < 4; i++) v[i] *= scale;
+      ((uint2*)round)[threadIdx.x] = to_pairs(v);
+      return 0;
+    }
+  }
+};
 
 __device__ void multiply_step(Accumulator<MUL1>::type (&sums)[COLUMNS][4], const u8* activations, WeightStream& stream) {
   u32 stored[MUL1 ? 4 : 8], repeated[16];
@@ -111,101 +139,99 @@ __device__ void multiply_step(Accumulator<MUL1>::type (&sums)[COLUMNS][4], const
   stream.refill();
 }
 
-// Where a step of a panel has its activations, in steps.
-__device__ inline int activation_step(const Share& share, int panel, int step) {
-  const int place = step - share.first - max(0, panel - share.first_panel - 1) * share.panel_steps;
-  return place < share.panel_steps ? place : place - share.panel_steps;
-}
-
-// The row of a panel that a warp ends in a pass, if any. Making it starts the loads that the output needs.
-struct Duty {
-  const int index, panel, row;
-  bool busy;
-  Outputs outputs;
-
-  __device__ Duty(const Product& p, const Share& share, int first_panel, int end_panel, int index)
-      : index(index), panel(first_panel + index / ROWS), row(index % ROWS) {
-    const int output_row = p.output_row(blockIdx.y, row);
-    busy = panel < end_panel && share.reaches(panel) && output_row >= 0;
-    if (!busy) return;
-    outputs = Outputs(p, share.matrix, share.expert, panel, output_row);
-    prefetch((u8*)mailbox(p) + lane_id() * 32);  // a look at a box that is not in the L2 would wait for memory
-    if (ADAPTED && share.first <= panel * share.panel_steps) prefetch_update(adapted(p), share.index, panel);
-  }
-
-  __device__ Mailbox* mailbox(const Product& p) const {
-    return (Mailbox*)p.sums + (i64(blockIdx.y) * gridDim.x + blockIdx.x) * ROWS + row;
-  }
-};
-
-// A warp posts its row's sums to the block that has the panel's first unit; or it is that block, and writes outputs.
-__device__ void end_pass(const Product& p, const Share& share, const Memory& memory, const Duty& duty, int turn) {
-  const int panel = duty.panel, row = duty.row;
-  float scale, offset = 0, v[4] = {}, update[4] = {};
-  if (duty.busy) {
-    scale = peak_of(memory, row) * (ROTATION_NORM / PEAK);
-    if (NORMED) scale *= inverse_rms(p, warp_sum(lane_id() < WARPS ? memory.squares[row][lane_id()] : 0.f));
-    int total = 0;
-#pragma unroll 1
-    for (int step = share.first_in(panel) + 2 * lane_id(); MUL1 && step < share.last_in(panel); step += 64)
-      total += memory.totals[row][activation_step(share, panel, step) / 2];
-    if (MUL1) offset = MUL1_OFFSET * __reduce_add_sync(ALL_LANES, total);
-    if (ADAPTED && share.first <= panel * share.panel_steps) add_update(update, adapted(p), share.index, panel, row);
-  }
-  __syncthreads();
-  if (!duty.busy) return;
-  add_layers(v, memory.partials[turn][duty.index], 1);
-  UNROLL for (int i = 0; i < 4; i++) v[i] = (MUL1 ? v[i] * MUL1_SLOPE + offset : v[i]) * scale;
-
-  Mailbox* const mail = duty.mailbox(p);
-  if (share.first > panel * share.panel_steps) return mail->post({v[0], v[1], v[2], v[3]});
-  constexpr int AT_ONCE = 4;
-  auto helps = [&](int other) { return share.start(share.rank + other) < (panel + 1) * share.panel_steps; };
-#pragma unroll 1
-  for (int other = 1; helps(other); other += AT_ONCE) {
-    Mailbox::Letter letters[AT_ONCE];
-    Patience patience;
-    bool waiting;
-    do {
-      waiting = false;
-      UNROLL for (int i = 0; i < AT_ONCE; i++)
-        if (helps(other + i)) letters[i] = mail[-(other + i) * ROWS].look();
-      UNROLL for (int i = 0; i < AT_ONCE; i++) waiting |= helps(other + i) && !letters[i].arrived();
-    } while (waiting && patience.lasts());
-    UNROLL for (int i = 0; i < AT_ONCE; i++)
-      if (helps(other + i)) add(v, mail[-(other + i) * ROWS].take(letters[i]));
-  }
-  duty.outputs.write(v, ADAPTED ? update : nullptr);
-}
-
-extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) gemv(const __grid_constant__ Arguments p) {
-  Memory& memory = shared_memory<Memory>();
+__device__ void multiply(const Product& p, const Share& share, Memory& memory, int warp) {
   const int g = lane_id() / 4, t = lane_id() % 4;
-  if (ROUTED && !ACTIVATED) await_previous_kernel();  // so the activated product that follows finds the routes ready
-  admit_next_kernel();
-  if (ADAPTED && blockIdx.x < adapted(p).updates.helpers) return help(adapted(p));
-  const Share share(p);
-  if (share.idle()) return await_previous_kernel();
+  Activations own(p, share, warp);
   WeightStream stream(share, memory.rings);
-  prepare_activations(p, share, stream, memory);
+  await_previous_kernel();
+  own.load(p);
+  own.share(p, memory);
+  stream.fill();
 
   // Columns 2r and 2r + 1 of the tensor core's B operand belong to row r.
-  const u8* activations = memory.activations[g / 2 % ROWS] + t * 32 + (MUL1 ? g % 2 * 16 : 0);
-  for (int panel = share.first_panel, step = share.first + stream.layer, turn = 0; share.reaches(panel); turn ^= 1) {
-    // Another block waits for the sums of a panel that it began, so they get a pass of their own.
-    const int end_panel = panel + (share.first > panel * share.panel_steps ? 1 : PASS);
-    const Duty duty(p, share, panel, end_panel, WARPS - 1 - stream.warp);  // the late layers have the fewest steps
+  const int place = g / 2 % ROWS * sizeof memory.activations[0] + t * 32 + (MUL1 ? g % 2 * 16 : 0);
 #pragma unroll 1
-    for (int held = 0; panel < end_panel && share.reaches(panel); held++, panel++) {
-      Accumulator<MUL1>::type sums[COLUMNS][4] = {};
+  for (int panel = share.first_panel, turn = 0; share.reaches(panel); panel++, turn = turn == PASS - 1 ? 0 : turn + 1) {
+    Accumulator<MUL1>::type sums[COLUMNS][4] = {};
+    const int later = __shfl_sync(ALL_LANES, share.last - share.last_in(panel), 0), end = opaque(place + (share.last - origin(share, panel)) * 128);
 #pragma unroll 1
-      for (; step < share.last_in(panel); step += LAYERS)
-        multiply_step(sums, activations + activation_step(share, panel, step) * 128, stream);
-      UNROLL for (int i = 0; i < 2 * COLUMNS; i++) {
-        const float high = sums[i / 2][i % 2 * 2], low = sums[i / 2][i % 2 * 2 + 1];
-        if (t < ROWS) memory.partials[turn][held * ROWS + t][stream.layer][stream.first_column + i * 8 + g] = MUL1 ? 256.f * high + low : high;
-      }
+    while (stream.unread() > later) multiply_step(sums, memory.activations[0] + (end - stream.unread() * 128), stream);
+    if (panel - share.first_panel >= PASS) sync_named(EMPTIED + turn, THREADS);
+    UNROLL for (int i = 0; i < 2 * COLUMNS; i++) {
+      const float high = sums[i / 2][i % 2 * 2], low = sums[i / 2][i % 2 * 2 + 1];
+      if (t < ROWS) memory.partials[turn][t][stream.layer][stream.first_column + i * 8 + g] = MUL1 ? 256.f * high + low : high;
     }
-    end_pass(p, share, memory, duty, turn);
+    arrive_named(FILLED + turn, THREADS);
   }
+}
+
+// One warp's sum of a row's squares: the diagonal of a tensor core's product.
+__device__ inline float squares_of(const Product& p, const u16* row) {
+  constexpr int AT_ONCE = BLOCKS == 1 ? 32 : 16;
+  float sums[2][4] = {};
+#pragma unroll 1
+  for (int start = 0; start < int(p.in_features); start += AT_ONCE * 128) {
+    Inputs inputs[AT_ONCE];
+    UNROLL for (int i = 0; i < AT_ONCE; i++) inputs[i].load(p, row, start + i * 128 + lane_id() * 4);
+    UNROLL for (int i = 0; i < AT_ONCE; i++) {
+      const uint2 x = inputs[i].x;
+      mma<IN_BF16>(sums[i % 2], {x.x, x.x, x.y, x.y}, x.x, x.y);
+    }
+  }
+  const int g = lane_id() / 4, t = lane_id() % 4;
+  return warp_sum(g / 2 != t ? 0 : g % 2 ? sums[0][1] + sums[1][1] : sums[0][0] + sums[1][0]);
+}
+
+// The sum of a row's activations over the steps that the block has of a panel.
+__device__ inline float total_of(const Share& share, const Memory& memory, int row, int panel) {
+  int total = 0;
+#pragma unroll 1
+  for (int step = share.first_in(panel) + 2 * lane_id(); step < share.last_in(panel); step += 64)
+    total += memory.totals[row][u32(step - origin(share, panel)) / 2];
+  return __reduce_add_sync(ALL_LANES, total);
+}
+
+// The block that has a panel's first unit owns it, and writes its outputs. The others post their sums to that one.
+__device__ void end_row(const Product& p, const Share& share, const Memory& memory, int row) {
+  Mailbox* const mail = (Mailbox*)p.sums + (i64(blockIdx.y) * gridDim.x + blockIdx.x) * ROWS + row;
+  const int first_owned = share.first_panel + (share.first > share.first_panel * share.panel_steps);
+  prefetch((u8*)mail + lane_id() * 32);  // a look at a box that is not in the L2 would wait for memory
+  await_previous_kernel();
+  const int output_row = p.output_row(blockIdx.y, row);
+  const bool busy = output_row >= 0;
+  const float norm = NORMED && busy && share.reaches(first_owned) ? inverse_rms(p, squares_of(p, p.input(output_row))) : 1;
+  sync_named(TOTALLED, THREADS);
+  const float scale = peak_of(memory, row) * (ROTATION_NORM / PEAK);
+#pragma unroll 1
+  for (int panel = share.first_panel, turn = 0; share.reaches(panel); panel++, turn = turn == PASS - 1 ? 0 : turn + 1) {
+    const bool owned = busy && panel >= first_owned;
+    const float offset = MUL1 ? MUL1_OFFSET * total_of(share, memory, row, panel) * scale : 0;
+    float v[4] = {offset, offset, offset, offset}, sums[4] = {}, update[4] = {};
+    Outputs outputs;
+    if (owned) {
+      outputs = Outputs(p, share.matrix, share.expert, panel, output_row);
+      if (ADAPTED) prefetch_update(adapted(p), share.index, panel), add_update(update, adapted(p), share.index, panel, row);
+      int others = 0;
+      while (share.start(share.rank + others + 1) < (panel + 1) * share.panel_steps) others++;
+      collect(v, mail - ROWS, -ROWS, others);
+    }
+    sync_named(FILLED + turn, THREADS);
+    add_layers(sums, memory.partials[turn][row], 1);
+    UNROLL for (int i = 0; i < 4; i++) v[i] = fmaf(sums[i], MUL1 ? scale * MUL1_SLOPE : scale, v[i]) * (owned ? norm : 1);
+    if (owned) outputs.write(v, ADAPTED ? update : nullptr);
+    else if (busy) mail->post({v[0], v[1], v[2], v[3]});
+    if (share.reaches(panel + PASS)) arrive_named(EMPTIED + turn, THREADS);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) gemv(const __grid_constant__ Arguments p) {
+  Memory& memory = shared_memory<Memory>();
+  const int warp = warp_id();
+  if (ROUTED && !ACTIVATED) await_previous_kernel();  // so the activated product that follows finds the routes ready
+  admit_next_kernel();
+  if (ADAPTED && blockIdx.x < adapted(p).updates.helpers) return warp < WARPS ? help(adapted(p)) : void();
+  const Share share(p);
+  if (share.idle()) await_previous_kernel();
+  else if (warp < WARPS) multiply(p, share, memory, warp);
+  else end_row(p, share, memory, ROWS == 1 ? 0 : warp - WARPS);
 }

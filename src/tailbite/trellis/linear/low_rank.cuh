@@ -82,7 +82,7 @@ __device__ inline void help(const Adapted& p) {
   await_previous_kernel();
   for_own_ranks(p.updates, [&](int matrix, int rank) {
     sum_four_ranks(p, down(matrix, rank), shared);
-    __syncthreads();
+    sync_named(1, 32 * WARPS);
     UNROLL for (int row = 0; row < ROWS; row++) {
       float sums[5];
       UNROLL for (int i = 0; i < 4 + NORMED; i++) sums[i] = warp_sum(lane_id() < WARPS ? shared[row][i][lane_id()] : 0.f);
@@ -92,7 +92,7 @@ __device__ inline void help(const Adapted& p) {
       for (int panel = threadIdx.x / 32; panel < p.matrices[matrix].n / 128; panel += WARPS)
         p.box(matrix, panel, row).post({sums[0] * scale, sums[1] * scale, sums[2] * scale, sums[3] * scale});
     }
-    __syncthreads();
+    sync_named(1, 32 * WARPS);
   });
 }
 

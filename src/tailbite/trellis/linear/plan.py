@@ -56,11 +56,15 @@ class Tiling:
     blocks: int  # that fit a processor
     rounds: int
     stages: int = 3
-    held: int = 8  # rows (gemm.cu) or panels (gemv.cu) whose partial sums are added up in one pass
+    held: int = 8  # rows (gemm.cu) or panels (gemv.cu) whose partial sums shared memory holds
 
     @property
     def kernel(self) -> str:
         return "gemv" if self.rows <= GEMV_ROWS else "gemm_hopper" if self.columns == 1 else "gemm"
+
+    @property
+    def threads(self) -> int:
+        return 32 * (self.warps + {"gemv": self.rows, "gemm": 0, "gemm_hopper": 4}[self.kernel])
 
     def shared_bytes(self, bits: float) -> int:
         def stage(tiles: int) -> int:
@@ -72,7 +76,7 @@ class Tiling:
         partials = self.warps * self.columns // 8 * 132 * 4
         if self.kernel == "gemm":
             return rings + self.held * partials
-        return rings + self.rows * (2 * self.held * partials + self.rounds * self.warps * 260 + 16 + 8 * self.warps)
+        return rings + self.rows * (self.held * partials + self.rounds * self.warps * 260 + 16 + 4 * self.warps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +129,7 @@ def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tupl
         ADAPTED=form.adapted,
         SHARED_BYTES=shared,
     )
-    product = Kernel(program, name, 32 * (tiling.warps + 4 * (name == "gemm_hopper")), shared, overlap)
+    product = Kernel(program, name, tiling.threads, shared, overlap)
     if name == "gemv":
         return None, product, None
     return Kernel(program, "prepare", 512, 128, overlap), product, Kernel(program, "finish", 256, 0, overlap)
@@ -156,12 +160,12 @@ def _tilings(rows: int, k: int, units: int, form: Format, card: Card) -> list[Ti
     most = _MOST_ROTATIONS * (2 if blocks == 1 and input_kind(form.input) != ACTIVATED else 1)
     tilings = []
     shapes = [(8, 4, 3), (16, 4, 3), (16, 2, 3)] if form.routed else [(16, 4, 2), (16, 2, 3), (8, 2, 3)]
-    if units <= 8 and not form.routed:
+    if units < 8 and not form.routed:
         del shapes[0]  # so short a run is shared better in narrower steps
     for warps, columns, stages in shapes:
         rounds = -(-min(units, k // BLOCK) // warps)
         if rows <= GEMV_ROWS and rounds <= _MOST_ROTATIONS and rows * rounds <= most:
-            tilings.append(Tiling(rows, warps, columns, blocks, rounds, stages, held=2))
+            tilings.append(Tiling(rows, warps, columns, blocks, rounds, stages, held=3))
     rows, rounds = max(8, rows), _prepare_rounds(k)
     if rows <= 16:
         tilings.append(Tiling(rows, 16, 4, 1, rounds, held=rows))

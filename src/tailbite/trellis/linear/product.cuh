@@ -66,7 +66,7 @@ struct Factors {
 
   __device__ void load(const Product& p, const u16* all_suh, int at) {
     suh = *(const uint2*)(all_suh + at);
-    if (NORMED && at < p.in_features) norm = *(const uint2*)(p.norm + at);
+    if (NORMED && at < int(p.in_features)) norm = *(const uint2*)(p.norm + at);
   }
 };
 
@@ -75,7 +75,7 @@ struct Inputs {
   uint2 x = {}, up = {};
 
   __device__ void load(const Product& p, const u16* row, int at) {
-    if (at >= p.in_features) return;
+    if (at >= int(p.in_features)) return;
     x = __ldcg((const uint2*)(row + at));
     if (GATED) up = __ldcg((const uint2*)(row + p.in_features + at));
   }
@@ -135,40 +135,50 @@ struct Share {
   __device__ bool idle() const { return first == last || expert < 0; }
 };
 
+// The value, which the compiler must then keep and cannot work out again in each turn of a loop. Nor can it split off
+// a part that the whole warp shares: with such a target, ptxas 13.0 compiles copy_async_once to an illegal instruction.
+__device__ inline u32 opaque(u32 value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
+
 // Rows of tiles that lie 32 past a multiple of 128 bytes apart share no bank.
 constexpr int bank_stride(int bytes) { return (bytes + 95) / 128 * 128 + 32; }
 
 // A warp's weights, copied STAGES steps ahead into shared memory of its own, so that no barrier joins the warps.
 struct WeightStream {
-  static constexpr int BYTES = COLUMNS * TILE_BYTES;
+  static constexpr int BYTES = COLUMNS * TILE_BYTES, STAGE_BYTES = 4 * bank_stride(BYTES);
   using Ring = u8[STAGES][4][bank_stride(BYTES)];
 
-  const int warp = warp_id(), layer = warp / ACROSS, first_column = warp % ACROSS * COLUMNS * 16;
-  Ring& ring;
+  const int warp = warp_id(), layer = u32(warp) / ACROSS, first_column = u32(warp) % ACROSS * COLUMNS * 16;
+  const u8* rings;
   const u8* source;  // the lane's place in the first step of the panel being fetched
   u32 step_bytes;
-  int panel_steps, in_panel, unfetched, stage = 0;
+  u32 first_target, target;  // the lane's place in the first stage, and in the one that is next
+  int to_row;                // from `target` to the row that the lane reads, as an offset in `rings`
+  int panel_steps, in_panel, unfetched;
 
-  __device__ WeightStream(const Share& share, Ring* rings) : ring(rings[warp]), panel_steps(share.panel_steps) {
+  __device__ WeightStream(const Share& share, Ring* rings) : rings(rings[0][0][0]), panel_steps(share.panel_steps) {
     const int panel = share.first_panel;
-    step_bytes = int(share.matrix.n) / 4 * TILE_BYTES;
+    step_bytes = u32(share.matrix.n) / 4 * TILE_BYTES;
     source = share.matrix.trellis + i64(share.expert) * panel_steps * step_bytes + lane_id() / 8 * (step_bytes / 4);
     source += (panel * 8 + first_column / 16) * TILE_BYTES + lane_id() % 8 * 16;
     in_panel = share.first - panel * panel_steps + layer, unfetched = share.last - share.first - layer;
+    target = first_target = opaque(shared_address(rings[warp][0][lane_id() / 8] + lane_id() % 8 * 16));
+    to_row = opaque(warp * sizeof(Ring) + lane_id() % 4 * bank_stride(BYTES) - target);
     refill();
   }
 
   // Starts the other stages. That is more than memory serves at once, and every other load on the card waits behind it.
   __device__ void fill() {
-#pragma unroll 1
-    for (int i = 1; i < STAGES; i++) refill();
+    UNROLL for (int i = 1; i < STAGES; i++) refill();
   }
+
+  // The block's steps from the warp's next one on, once the stream is filled.
+  __device__ int unread() const { return unfetched + STAGES * LAYERS; }
 
   // The lane's row of tiles in the next step.
   __device__ const u32* next() const {
     await_copies<STAGES - 1>();
     __syncwarp();
-    return (const u32*)ring[stage][lane_id() % 4];
+    return (const u32*)(rings + int(target + to_row));
   }
 
   // Gives up the step just read for a later one.
@@ -178,12 +188,12 @@ struct WeightStream {
 #pragma unroll 1
       while (in_panel >= panel_steps) in_panel -= panel_steps, source += 8 * TILE_BYTES;
       const u8* from = source + u32(in_panel) * (unsigned long long)step_bytes;
-      u8* to = ring[stage][lane_id() / 8] + lane_id() % 8 * 16;
       UNROLL for (int at = 0; at < BYTES; at += 128)
-        if (at + 128 <= BYTES || at + lane_id() % 8 * 16 < BYTES) copy_async_once(to + at, from + at);
+        if (at + 128 <= BYTES || at + lane_id() % 8 * 16 < BYTES) copy_async_once(target + at, from + at);
     }
     commit_copies();
-    in_panel += LAYERS, unfetched -= LAYERS, stage = stage == STAGES - 1 ? 0 : stage + 1;
+    in_panel += LAYERS, unfetched -= LAYERS;
+    target = target == first_target + (STAGES - 1) * STAGE_BYTES ? first_target : target + STAGE_BYTES;
   }
 };
 
