@@ -5,6 +5,7 @@ It checks their logic: indexing, barriers, alignment and waits. It says nothing 
 
 import ctypes
 import functools
+import math
 import platform
 import re
 import shutil
@@ -62,6 +63,8 @@ def emulate(monkeypatch, card):
     def run(kernel, _device, grid, fields):
         assert kernel.shared_bytes <= card.shared_bytes
         shape = (ctypes.c_int * 6)(*grid, kernel.threads, kernel.shared_bytes, len(fields))
+        assert not kernel.together or math.prod(grid) <= card.processors
+        ctypes.c_bool.in_dll(library(kernel.program), "together").value = kernel.together
         assert getattr(library(kernel.program), f"run_{kernel.name}")(fields, shape) == 0
 
     monkeypatch.setattr(launch, "_launch", run)

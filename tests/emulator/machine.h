@@ -1,4 +1,5 @@
 // Runs a CUDA grid on one CPU thread: a block at a time, in order, each of its threads a coroutine that yields at barriers.
+// A block that looks in vain for what others send, and calls let_others_run, is set aside until more has been sent.
 #pragma once
 #include <ucontext.h>
 
@@ -6,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <list>
 #include <memory>
 #include <numeric>
 #include <tuple>
@@ -28,7 +30,7 @@ struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };
 
 static void yield();
-static i64 progress;
+static i64 progress, posts;
 
 struct Barrier {
   int size = 0, arrived = 0, phase = 0;
@@ -42,8 +44,8 @@ struct Barrier {
   void sync() { wait(arrive()); }
 };
 
-enum Status { DONE, STUCK, WRONG_SIZE, TRAPPED };  // WRONG_SIZE: the arguments do not match the kernel's struct
-struct Block { dim3 index; Barrier barrier; std::unique_ptr<u8[]> shared; Barrier named[16]; Status status; int looks; };
+enum Status { DONE, STUCK, WRONG_SIZE, TRAPPED, LOOKING };  // WRONG_SIZE: the arguments do not match the kernel's struct
+struct Block { dim3 index; Barrier barrier; std::unique_ptr<u8[]> shared; Barrier named[16]; Status status; int looks; bool looking; };
 struct Warp { Barrier barrier{32}; alignas(16) u8 slots[2][32 * 32]; };
 using Copies = std::vector<std::pair<uint4*, uint4>>;
 using SmallCopies = std::vector<std::tuple<size_t, u32*, u32>>;  // words, each with the number of its group
@@ -81,34 +83,53 @@ template <typename T> const T* exchange(T value) {
 static void (*entry)();
 extern "C" { bool backwards; }  // a test sets it to start the blocks in the order that no card has used
 
-static Status run_block(dim3 index, int size, int shared_bytes) {
-  constexpr int STACK = 32 << 10;
-  static std::unique_ptr<u8[]> stacks(new u8[1024 * STACK]);
-  std::vector<Thread> threads(size);
-  std::vector<Warp> warps(size / 32);
-  block = {index, {size}, std::unique_ptr<u8[]>(new u8[shared_bytes])};
-  std::memset(block.shared.get(), 0xff, shared_bytes);
-  for (int i = 0; i < size; i++) {
-    Thread& t = threads[i];
-    t.index = {u32(i), 0, 0}, t.warp = &warps[i / 32];
-    getcontext(&t.context);
-    t.context.uc_stack.ss_sp = &stacks[i * STACK], t.context.uc_stack.ss_size = STACK, t.context.uc_link = &scheduler;
-    makecontext(&t.context, [] { entry(), thread->done = true, progress++; }, 0);
+// A block that has started. While it runs, its state is in `block`.
+struct Resident {
+  static constexpr int STACK = 32 << 10;
+  static inline std::vector<std::unique_ptr<u8[]>> spare_stacks;
+  std::unique_ptr<u8[]> stacks;
+  std::vector<Thread> threads;
+  std::vector<Warp> warps;
+  Block state;
+
+  Resident(dim3 index, int size, int shared_bytes)
+      : threads(size), warps(size / 32), state{index, {size}, std::unique_ptr<u8[]>(new u8[shared_bytes])} {
+    if (spare_stacks.empty()) spare_stacks.emplace_back(new u8[1024 * STACK]);
+    stacks = std::move(spare_stacks.back()), spare_stacks.pop_back();
+    std::memset(state.shared.get(), 0xff, shared_bytes);
+    for (int i = 0; i < size; i++) {
+      Thread& t = threads[i];
+      t.index = {u32(i), 0, 0}, t.warp = &warps[i / 32];
+      getcontext(&t.context);
+      t.context.uc_stack.ss_sp = &stacks[i * STACK], t.context.uc_stack.ss_size = STACK, t.context.uc_link = &scheduler;
+      makecontext(&t.context, [] { entry(), thread->done = true, progress++; }, 0);
+    }
   }
+  ~Resident() { spare_stacks.push_back(std::move(stacks)); }
+
+  Status resume() {
+    std::swap(block, state);
+    const Status status = advance();
+    std::swap(block, state);
+    return status;
+  }
+
   // Each warp runs as far as it can before the next one starts, which brings out a missing barrier between them.
-  for (i64 before = -1; before != progress;) {
-    before = progress;
-    for (size_t warp = 0; warp < warps.size(); warp++)
-      for (i64 seen = -1; seen != progress;) {
-        seen = progress;
-        for (thread = &threads[warp * 32]; thread != &threads[warp * 32] + 32; thread++) {
-          if (!thread->done) swapcontext(&scheduler, &thread->context);
-          if (block.status) return block.status;
+  Status advance() {
+    for (i64 before = -1; before != progress;) {
+      before = progress, block.looking = false;
+      for (size_t warp = 0; warp < warps.size(); warp++)
+        for (i64 seen = -1; seen != progress;) {
+          seen = progress;
+          for (thread = &threads[warp * 32]; thread != &threads[warp * 32] + 32; thread++) {
+            if (!thread->done) swapcontext(&scheduler, &thread->context);
+            if (block.status) return block.status;
+          }
         }
-      }
+    }
+    return std::all_of(threads.begin(), threads.end(), [](const Thread& t) { return t.done; }) ? DONE : block.looking ? LOOKING : STUCK;
   }
-  return std::all_of(threads.begin(), threads.end(), [](const Thread& t) { return t.done; }) ? DONE : STUCK;
-}
+};
 
 template <typename Arguments> int run(void (*kernel)(Arguments), const void* fields, const int* shape) {
   const auto [x, y, z, size, shared_bytes, field_bytes] = *reinterpret_cast<const int(*)[6]>(shape);
@@ -117,9 +138,18 @@ template <typename Arguments> int run(void (*kernel)(Arguments), const void* fie
   static void (*function)(Arguments);
   std::memcpy(&arguments, fields, sizeof arguments), function = kernel, entry = [] { function(arguments); };
   gridDim = {u32(x), u32(y), u32(z)};
+  std::list<Resident> residents;
   for (u32 n = 0; n < x * y * z; n++) {
     const u32 i = backwards ? x * y * z - 1 - n : n;
-    if (Status status = run_block({i % x, i / x % y, i / x / y}, size, shared_bytes)) return status;
+    residents.emplace_front(dim3{i % x, i / x % y, i / x / y}, size, shared_bytes);
+    for (i64 before = -1; before != posts;) {
+      before = posts;
+      for (auto each = residents.begin(); each != residents.end();) {
+        const Status status = each->resume();
+        if (status != DONE && status != LOOKING) return status;
+        each = status == DONE ? residents.erase(each) : std::next(each);
+      }
+    }
   }
-  return DONE;
+  return residents.empty() ? DONE : STUCK;
 }

@@ -40,6 +40,7 @@ class Kernel:
     threads: int
     shared_bytes: int = 0
     overlap: bool = False  # may start before the kernel ahead of it ends, and awaits it itself (sm_90)
+    together: bool = False  # all its blocks run at once, so any of them may wait for any other
 
     def load(self, device: torch.device) -> None:
         """Compiles and loads it ahead of its first launch."""
@@ -133,6 +134,10 @@ def _loaded(kernel: Kernel, device: torch.device) -> tuple[Any, list[Any]]:
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
         attributes.append(overlap)
+    if kernel.together:
+        together = driver.CUlaunchAttribute()
+        together.id, together.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        attributes.append(together)
     return function, attributes
 
 

@@ -121,11 +121,13 @@ inline void arrive_named(int name, int threads) { block.named[name].size = threa
 inline void sync_named(int name, int threads) { block.named[name].size = threads, block.named[name].sync(); }
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
+extern "C" { bool together; }  // the launch has all its blocks on the card at once
 inline uint4 load_coherent(const uint4* from) {
   if (++block.looks == 1 << 30) halt(STUCK);
+  if (together && block.looks % 64 == 0) block.looking = true, yield();
   return *from;
 }
-inline void store_coherent(uint4* to, uint4 v) { *to = v; }
+inline void store_coherent(uint4* to, uint4 v) { *to = v, posts++, progress++; }
 inline void trap() { halt(TRAPPED); }
 inline void prefetch(const void*) {}
 

@@ -8,7 +8,7 @@ constexpr int TILE_WORDS = 4 * HALF_BITS, TILE_BYTES = 4 * TILE_WORDS;
 constexpr float MUL1_SLOPE = 887.f / 131072.f, MUL1_OFFSET = 1024.f * MUL1_SLOPE - 1329.f / 128.f;
 
 // Ring bits that `positions` positions add, starting from an even one.
-constexpr int ring_bits(int positions) { return positions * HALF_BITS / 2; }
+constexpr int ring_bits(int positions, int halves = HALF_BITS) { return positions * halves / 2; }
 
 // A weight as a sum in one register: of four bytes under mul1, of two fp16 numbers under the other codebooks.
 __device__ inline u32 summands(u32 state) {
@@ -26,8 +26,9 @@ __device__ inline pair decode_pair(u32 low_state, u32 high_state) {
 }
 
 // The bits behind COUNT consecutive positions of a tile, shifted so that each state lies at a place known when compiling.
-template <int COUNT> struct Run {
-  static constexpr int BITS = ring_bits(COUNT), WORDS = (BITS + 16 - ring_bits(1) + 31) / 32;
+template <int COUNT, int HALVES = HALF_BITS> struct Run {
+  static constexpr int TILE_WORDS = 4 * HALVES;
+  static constexpr int BITS = ring_bits(COUNT, HALVES), WORDS = (BITS + 16 - ring_bits(1, HALVES) + 31) / 32;
   u32 words[WORDS];  // the run ends with the last word
 
   // Positions index * COUNT and on.
@@ -46,7 +47,7 @@ template <int COUNT> struct Run {
   // States a whole number of bytes apart share one funnel shift, and then take one instruction each. Shifts and masks
   // share one pipe, which would be the limit, so the upper half is taken by a dot product on the multiplier's pipe.
   __device__ u32 state(int position) const {
-    const int after = BITS - ring_bits(position + 1), at = WORDS - 1 - after / 32, shift = after % 32;
+    const int after = BITS - ring_bits(position + 1, HALVES), at = WORDS - 1 - after / 32, shift = after % 32;
     const int byte = shift / 8 % 3;
     const u32 window = __funnelshift_r(words[at], at ? words[at - 1] : 0, shift - 8 * byte);
     return byte == 0 ? window & 0xffff : byte == 1 ? __byte_perm(window, 0, 0x4421) : __dp2a_lo(window, 0x0100u, 0u);
