@@ -12,10 +12,12 @@ from tailbite.layers.norm import Norm, call
 from tailbite.memory.step import Step
 from tailbite.rowwise.kernels import is_aligned
 from tailbite.rowwise.reference import Norm as RmsNorm
+from tailbite.runtime.device import card
 from tailbite.trellis.experts.cuda import MAX_EXPERTS
 from tailbite.trellis.experts.module import TrellisExperts
 from tailbite.trellis.experts.ops import mix, route
 from tailbite.trellis.experts.plain import Experts, Router, Shared, Stack
+from tailbite.trellis.experts.whole import launch as whole
 from tailbite.trellis.linear.module import TrellisLinear
 
 _LISTED_ROWS = 32  # beyond this, one pass over a shared expert's weights saves more than its own launches cost
@@ -58,10 +60,18 @@ class Mixture:
         seen, through = (given, self.router_norm) if self.router_norm else (x, inner_norm)
         tokens = step.ids if step and self.router.rule.table is not None else None
         assert self.router.rule.table is None or (tokens is not None and len(tokens) == len(x)), "a row for each token"
-        if x.is_cuda and x.shape[0] <= _LISTED_ROWS and self._with_shared:
+        listed = self._with_shared if x.is_cuda and x.shape[0] <= _LISTED_ROWS else None
+        outputs = self.shared(x, step, norm=norm if inner_norm else None) if self.shared and not listed else None
+        if x.is_cuda and x.shape[0] <= whole.MOST_ROWS and seen is x:
+            experts = listed or self.experts.stacks()[0]
+            if plan := whole.plan(len(x), x.dtype, self.router, experts, card(x.device)):
+                return whole.run(
+                    plan, x, self.router, experts, router_norm=through, norm=inner_norm, tokens=tokens, shared=outputs,
+                    residual=residual,
+                )  # fmt: skip
+        if listed:
             ids, weights, _ = route(seen, self.router._replace(lists_shared=True), norm=through, tokens=tokens)
-            return mix(x, ids, weights, self._with_shared, norm=inner_norm, residual=residual, trusted=True)
-        outputs = self.shared(x, step, norm=norm if inner_norm else None) if self.shared else None
+            return mix(x, ids, weights, listed, norm=inner_norm, residual=residual, trusted=True)
         ids, weights, gates = route(seen, self.router, norm=through, tokens=tokens)
         shared = None if outputs is None else Shared(outputs, gates)
         for bank in self.experts.stacks():

@@ -1,0 +1,1 @@
+"""A whole mixture in one launch, for few rows on a GPU."""
