@@ -18,6 +18,7 @@ from tailbite.attention.latent import Expansion
 from tailbite.attention.portable import unpacking
 from tailbite.attention.reference import attend_reference
 from tailbite.cache import Pages
+from tailbite.runtime import replay
 from tailbite.runtime.device import card
 from tailbite.runtime.nvrtc import compile_program
 
@@ -228,6 +229,7 @@ def test_a_large_batch_is_as_accurate_as_the_portable_kernels(size, dtype, monke
     ours = [check(q, kv, **options)[0] for q in queries]
     assert torch.equal(ours[0], attend(q, kv, **options))
     monkeypatch.setattr(hopper, "takes", lambda *_: False)
+    replay.forget()
     for q, out in zip(queries, ours, strict=True):
         expected = attend_reference(q, kv, **options)[0]
         assert (out - expected).norm() <= 1.2 * (attend(q, kv, **options) - expected).norm()
