@@ -12,7 +12,7 @@ from torch import Tensor
 from tailbite.attention.hopper import launch as hopper
 from tailbite.attention.portable import kernel, merge
 from tailbite.attention.portable.tiling import FEW_ROWS, Tiling, choose_tiling
-from tailbite.attention.portable.unpacking import can_unpack, in_parts, unpack
+from tailbite.attention.portable.unpacking import can_unpack, in_parts, make_room, unpack
 from tailbite.attention.problem import Problem
 from tailbite.attention.views import ExactTokens
 from tailbite.cache.tiles import as_bytes, tile_size
@@ -131,7 +131,7 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card) -> None:
     for part in in_parts(problem, out, lse, card):
         for launch in choose(*part, card):
             launch.run(problem.pages.device, card)
-        del part, launch  # its scratch memory serves the next
+        del launch  # its scratch memory serves the next part
 
 
 def choose(problem: Problem, out: Tensor, lse: Tensor | None, card: Card) -> list[Launch | hopper.Prefill]:
@@ -158,7 +158,10 @@ def _sorts_requests(problem: Problem) -> bool:
 def load(problem: Problem, out: Tensor, lse: Tensor | None, card: Card) -> None:
     """Readies what `run` would launch for any number of queries."""
     launches: list[Launch | hopper.Prefill] = [*plan(problem, out, lse, card, few_rows=True)]
-    for part in [problem, unpack(problem, slice(0, 1), card, entries=1)] if can_unpack(problem, card) else [problem]:
+    parts = [problem]
+    if problem.table is not None and can_unpack(problem, card):
+        parts.append(unpack(problem, slice(0, 1), make_room(problem, 1, min(problem.table.numel(), 1)), card))
+    for part in parts:
         launches += plan(part, out, lse, card, few_rows=False)
         if hopper.takes(part, out, card):
             launches.append(hopper.plan(part, out, lse, card))

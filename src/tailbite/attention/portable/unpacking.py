@@ -45,15 +45,15 @@ def in_parts(
     if table is not None and is_long and pays and can_unpack(problem, card):
         head_bytes = table.numel() * pages.page_size * (pages.keys.size + pages.values.size) * q.itemsize
         heads = head_bytes and SCRATCH_BYTES // head_bytes
-    if not heads:
+    if table is None or not heads:
         yield problem, out, lse
         return
     heads = -(-pages.heads // -(-pages.heads // heads))  # as many parts, of even sizes
+    room = make_room(problem, heads, table.numel())
     for first in range(0, pages.heads, heads):
         members = slice(first * group, (first + heads) * group)
-        part = unpack(problem, slice(first, first + heads), card)
+        part = unpack(problem, slice(first, first + heads), room, card)
         yield part, out[:, members], None if lse is None else lse[:, members]
-        del part  # its scratch memory serves the next
 
 
 def _heads(pages: Pages, heads: slice) -> Pages:
@@ -61,15 +61,21 @@ def _heads(pages: Pages, heads: slice) -> Pages:
     return Pages(keys, values)
 
 
-def unpack(problem: Problem, heads: slice, card: Card, *, entries: int | None = None) -> Problem:
-    """The problem of these key heads, with a page of plain numbers for each entry of the table (or the first few)."""
+def make_room(problem: Problem, heads: int, entries: int) -> list[Tensor]:
+    """Plain keys and values for the table's first entries. The parts share them, so one replay can hold all."""
+    pages = problem.pages
+    return [problem.q.new_empty(entries, pages.page_size, heads, store.size) for store in (pages.keys, pages.values)]
+
+
+def unpack(problem: Problem, heads: slice, room: list[Tensor], card: Card) -> Problem:
+    """The problem of these key heads, with a page of plain numbers for each entry of the table that has room."""
     q, table, exact, centring = problem.q, problem.table, problem.exact, problem.centring
     assert table is not None
     source, group = _heads(problem.pages, heads), q.shape[1] // problem.pages.heads
-    slots = q.new_empty(min(entries or table.numel(), table.numel()), source.page_size, dtype=torch.int64)
+    slots = q.new_empty(room[0].shape[:2], dtype=torch.int64)
     numbers = q.new_empty(table.shape, dtype=torch.int32)
     plan_slots(problem, slots, numbers).run(q.device, card)
-    keys, values = (q.new_empty(*slots.shape, source.heads, store.size) for store in (source.keys, source.values))
+    keys, values = (each[:, :, : source.heads] for each in room)
     source.read(slots.flatten(), out=(keys.flatten(0, 1), values.flatten(0, 1)))
     members = slice(heads.start * group, heads.stop * group)
     return replace(
