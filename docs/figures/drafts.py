@@ -2,14 +2,22 @@
 
 Without a drafter, MODEL rewrites a file with a small edit, with and without lookup. With one, it answers questions,
 and the drafts are as long as on a GPU, so on a CPU only their acceptance says anything.
+
+`drafts.py MODEL FILE.json` saves the rewrite's tokens. `drafts.py SHAPE FILE.json` makes a shape of the benchmarks give
+them again, in the same steps, on a machine that lacks the checkpoint.
 """
 
+import json
 import sys
+from pathlib import Path
 
 from transformers import AutoTokenizer
 
 import tailbite
+from tailbite.bench.shapes import SHAPES, random_model, shape_config
 from tailbite.engine.drafts.costs import Costs
+from tailbite.engine.request import Request
+from tailbite.runtime.device import resolve_device
 
 FILE = """def read_scores(path):
     scores = {}
@@ -51,22 +59,50 @@ def measure(engine, prompts, **options):
     accepted, drafted = sum(each.accepted for each in answers), sum(each.drafted for each in answers)
     print(f"{tokens} tokens, {pace:.1f} a second, {tokens / (tokens - accepted):.2f} a step", end="; ")
     print(f"{accepted} of {drafted} drafts accepted", flush=True)
+    return answers
+
+
+def rewrite(model, tokenizer, prompt, **options):
+    for draft in None, "lookup":
+        with tailbite.Engine(model, tokenizer, cache_tokens=2048, max_batch=1, draft=draft) as engine:
+            engine.warm_up()
+            engine.generate([prompt], temperature=0, **options | {"max_new_tokens": 48})
+            print(f"Drafts {draft}", end=": ")
+            (answer,) = measure(engine, [prompt], temperature=0, **options)
+            tokens = engine.tokenize(prompt, **options)
+    return tokens, answer.tokens
+
+
+def replay(shape, file):
+    (prompt, answer), draw = json.loads(Path(file).read_text()), Request.draw
+
+    def forced(request, row, mask, drafts=()):
+        return draw(request, row, mask, drafts)._replace(forced=answer[request.written + len(drafts)])
+
+    Request.draw = forced
+    rewrite(
+        random_model(shape_config(shape), resolve_device()), None, prompt, max_new_tokens=len(answer), stop_tokens=()
+    )
+
+
+def questions(model, tokenizer, drafter):
+    Costs.of = lambda _: Costs(0.04, 0.15)
+    with tailbite.Engine(model, tokenizer, max_batch=1, draft=tailbite.load(drafter)) as engine:
+        for temperature in 0, 0.7:
+            print(f"Temperature {temperature}", end=": ")
+            chats = [[{"role": "user", "content": each}] for each in QUESTIONS]
+            measure(engine, chats, temperature=temperature, seed=0, max_new_tokens=80)
+
+
+def main(name, second=""):
+    if name in SHAPES and second.endswith(".json"):
+        return replay(name, second)
+    model, tokenizer = tailbite.load(name), AutoTokenizer.from_pretrained(name)
+    if second and not second.endswith(".json"):
+        return questions(model, tokenizer, second)
+    tokens = rewrite(model, tokenizer, REWRITE, continue_final_message=True, stop="```", max_new_tokens=300)
+    return second and Path(second).write_text(json.dumps(tokens))
 
 
 if __name__ == "__main__":
-    model, tokenizer = tailbite.load(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
-    if sys.argv[2:]:
-        Costs.of = lambda _: Costs(0.04, 0.15)
-        with tailbite.Engine(model, tokenizer, max_batch=1, draft=tailbite.load(sys.argv[2])) as engine:
-            for temperature in 0, 0.7:
-                print(f"Temperature {temperature}", end=": ")
-                chats = [[{"role": "user", "content": each}] for each in QUESTIONS]
-                measure(engine, chats, temperature=temperature, seed=0, max_new_tokens=80)
-    else:
-        options = {"temperature": 0, "continue_final_message": True, "stop": "```"}
-        for draft in None, "lookup":
-            with tailbite.Engine(model, tokenizer, cache_tokens=2048, max_batch=1, draft=draft) as engine:
-                engine.warm_up()
-                engine.generate([REWRITE], max_new_tokens=48, **options)
-                print(f"Drafts {draft}", end=": ")
-                measure(engine, [REWRITE], max_new_tokens=300, **options)
+    main(*sys.argv[1:])

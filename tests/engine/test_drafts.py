@@ -22,10 +22,10 @@ import tailbite
 from tailbite import Engine, InputError, KVCache, UnsupportedError
 from tailbite.convert.effort import EFFORTS
 from tailbite.engine import runner
+from tailbite.engine.awaited import Awaited
 from tailbite.engine.buckets import Buckets
 from tailbite.engine.drafts import lookup
 from tailbite.engine.drafts.costs import Costs
-from tailbite.engine.drafts.drafting import Drafting
 from tailbite.engine.drafts.lookup import longest_match
 from tailbite.engine.runner import FusedRunner
 from tailbite.families.choice import fused
@@ -50,6 +50,10 @@ def stepping(request, monkeypatch, device):
         return
     if device.type == "cuda":
         pytest.skip("a GPU does so by itself")
+    as_on_a_gpu(monkeypatch)
+
+
+def as_on_a_gpu(monkeypatch):
     begin = FusedRunner.__init__
 
     def like_a_gpu(self, decoder, memory, *, batch, longest, drafts=0):
@@ -144,6 +148,52 @@ def test_a_seed_gives_the_same_answer_with_any_drafter(free, options):
             assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
 
+def foresee(monkeypatch, texts):
+    """`lookup` then knows these texts, but for every seventh token."""
+
+    def guess(search, count):
+        known = search._tokens.tolist()
+        whole = next((each for each in texts if each[: len(known)] == known), []) + [0] * (len(known) + count)
+        return [whole[n] * bool(n % 7) for n in range(len(known), len(known) + count)]
+
+    monkeypatch.setattr(lookup._Search, "guess", guess)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "fields", "options"),
+    [
+        ("gemma3_text", {"sliding_window": 50}, {"repetition_penalty": 1.1, "dry_multiplier": 0.05, **FEW}),
+        ("qwen3_5_text", {}, {"stop": ["ef", "ddd"], "min_new_tokens": 15, **FEW}),
+        ("qwen3_5_text", {}, {"stop_tokens": [71], "min_new_tokens": 11, **FEW}),
+        ("llama", {}, {"json_schema": SCHEMA, **FEW}),
+        ("llama", {"rope_parameters": LONG_ROPE | {"original_max_position_embeddings": 70}}, {}),
+    ],
+)
+def test_steps_run_ahead_of_the_drafts_that_stand(device, free, monkeypatch, architecture, fields, options):
+    if device.type == "cpu":
+        as_on_a_gpu(monkeypatch)
+    model = packed(tiny_model(architecture, head_dim=64 if architecture != "llama" else 32, **fields), device)
+    prompts, found = [text(0, 55), text(1, 45), text(2, 62)], []
+    options = {"max_new_tokens": 40, "seed": 5, "temperature": 0.8, "logprobs": 0, **options}
+    for draft in None, "lookup":
+        with Engine(model, tiny_tokenizer(), cache_bits=8, draft=draft) as engine:
+            answers = engine.generate(prompts, **options)
+            texts = [prompt + answer.tokens for prompt, answer in zip(prompts, answers, strict=True)]
+            found.append(
+                answers + engine.generate([[*each, 9] for each in texts], max_new_tokens=2, logprobs=0, **GREEDY)
+            )
+            assert_idle(engine)
+        foresee(monkeypatch, texts)
+    assert sum(answer.accepted for answer in found[1]) > 10
+    assert "stop_tokens" not in options or all(a.cached_tokens >= a.prompt_tokens - 2 for a in found[1][3:])
+    tolerance = 2e-3 if device.type == "cpu" else 0.05
+    for plain, drafted in list(zip(*found, strict=True))[: None if device.type == "cpu" else 3]:
+        count = next((n for n, token in enumerate(plain.tokens) if token != drafted.tokens[n]), 99)  # a near tie
+        assert device.type != "cpu" or (drafted.tokens, drafted.text) == (plain.tokens, plain.text)
+        scores = [[each.logprob for each in answer.logprobs[:count]] for answer in (drafted, plain)]
+        assert scores[0] == pytest.approx(scores[1], abs=tolerance)
+
+
 def chi_squared(model, monkeypatch, bias):
     """Of the second and third token, among four, against the model's own odds: 15 degrees of freedom."""
     prompt, allowed, count = text(0, 40), [70, 71, 72, 73], 640
@@ -152,17 +202,16 @@ def chi_squared(model, monkeypatch, bias):
         steps = model(ids).logits[:, -3:, allowed].softmax(-1)
     firsts, seconds = steps[0, 0], steps[::4, 1]
     expected = count * torch.einsum("a,ab,abc->bc", firsts, seconds, steps[:, 2].view(4, 4, 4)).flatten()
-    check = Drafting.check
+    read = Awaited.read
 
-    def biased(self, requests, depth, sampler):
+    def biased(self):
         """Now and then a token stands that was not drawn."""
-        wait = check(self, requests, depth, sampler)
-        return lambda: [
-            [own[0]._replace(token=allowed[0])] if request.history.seed % 6 == 0 else own
-            for request, own in zip(requests, wait(), strict=True)
+        return [
+            (request, [own[0]._replace(token=allowed[0])] if self.drafted and request.history.seed % 6 == 0 else own)
+            for request, own in read(self)
         ]
 
-    monkeypatch.setattr(Drafting, "check", biased if bias else check)
+    monkeypatch.setattr(Awaited, "read", biased if bias else read)
     drafter, options = shaken(model, 0.05), {"temperature": 1, "logit_bias": dict.fromkeys(allowed, 100)}
     with Engine(model, max_batch=16, draft=drafter) as engine:
         waves = (engine.streams([prompt], 16, seed=seed, max_new_tokens=3, **options) for seed in range(0, count, 16))
@@ -191,7 +240,10 @@ def test_a_stop_inside_accepted_drafts_leaves_only_what_was_seen(device, free, a
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
-def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(free, architecture):
+@pytest.mark.parametrize("kind", ["model", "lookup"])
+def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(free, monkeypatch, architecture, kind):
+    if kind == "lookup":
+        as_on_a_gpu(monkeypatch)
     model, ids, mask = tiny_model(architecture), TOKENS[:3, :50], torch.ones(3, 50, dtype=torch.long)
     mask[1, :7] = 0
 
@@ -200,36 +252,45 @@ def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(fre
         return torch.stack([tokens for _, tokens in zip(range(count), steps, strict=False)], 1)
 
     plain = run(None, KVCache(model, bits=4), ids, mask, 30, stop_tokens=())
-    cache, drafter = KVCache(model, bits=4), shaken(model)
+    foresee(monkeypatch, [ids[row, mask[row] > 0].tolist() + plain[row].tolist() for row in range(3)])
+    cache, drafter = KVCache(model, bits=4), shaken(model) if kind == "model" else kind
     first = run(drafter, cache, ids, mask, 11, stop_tokens=())
     assert cache.get_seq_length() == 60
     rest = run(drafter, cache, torch.cat([ids, first], 1), torch.cat([mask, first * 0 + 1], 1), 19, stop_tokens=())
     assert torch.equal(torch.cat([first, rest], 1), plain)
     stop = [int(plain[row, place]) for row, place in enumerate((3, 9, 6))]
-    assert torch.equal(*(run(draft, None, ids, mask, 30, stop_tokens=stop) for draft in (None, model)))
+    assert torch.equal(
+        *(run(draft, None, ids, mask, 30, stop_tokens=stop) for draft in (None, model if kind == "model" else kind))
+    )
     assert torch.equal(*(run(d, None, ids, mask, 9, stop_tokens=[int(plain[0, 0])]) for d in (None, "lookup")))
 
 
 @pytest.mark.parametrize("place", ["propose", "step"])
 def test_requests_go_on_without_drafts_that_fail(free, monkeypatch, place):
-    model, prompt = tiny_model("qwen3_5_text"), text(0, 45)
+    model, prompt, calls = tiny_model("qwen3_5_text"), text(0, 45), []
+    as_on_a_gpu(monkeypatch)
     owner, name = (FusedRunner, "check") if place == "step" else (lookup.Lookup, place)
     work = getattr(owner, name)
 
     def failing(*given):
-        work(*given)
-        raise torch.OutOfMemoryError
+        calls.append(work(*given))
+        if len(calls) == {"propose": 1, "step": 2}[place]:  # the second is queued before the first has been read
+            raise torch.OutOfMemoryError
+        return calls[-1]
 
     monkeypatch.setattr(owner, name, failing)
     with Engine(model, draft="lookup") as engine:
-        (answer,) = engine.generate([prompt], max_new_tokens=6, **GREEDY)
+        (answer,) = engine.generate([prompt], max_new_tokens=12, **GREEDY)
         assert_idle(engine)
-    assert (answer.finish_reason, len(answer.tokens)) == ("length", 6)
+    assert (answer.finish_reason, len(answer.tokens)) == ("length", 12)
     assert_greedy(model, prompt, answer)
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
-def test_a_wrong_draft_that_gives_nan_changes_nothing(free, monkeypatch, architecture):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_a_wrong_draft_that_gives_nan_changes_nothing(free, monkeypatch, architecture, ahead):
+    if ahead:
+        as_on_a_gpu(monkeypatch)
     model, prompt, found = tiny_model(architecture, tie_word_embeddings=False), TOKENS[:1, :45].clamp(max=250), []
     model.get_input_embeddings().weight[258] = torch.nan
     monkeypatch.setattr(lookup._Search, "guess", lambda _, count: [258] * count)
@@ -352,14 +413,13 @@ def reference_drafts(model, tokens, count):
 
 
 def assert_drafts_as_the_reference(folder, monkeypatch):
-    model, seen, check = tailbite.load(folder, device="cpu"), [], FusedRunner.check
+    model, seen, checking = tailbite.load(folder, device="cpu"), [], Awaited.checking
 
-    def watched(self, chunks, drafts):
-        logits, fetched = check(self, chunks, drafts)
-        seen.extend((chunk.start, own) for chunk, own in zip(chunks, fetched().tolist(), strict=True))
-        return logits, fetched
+    def watched(rows, *given):
+        seen.extend((len(request.tokens) - 1, drafts) for request, (_, drafts) in rows.items() if drafts)
+        return checking(rows, *given)
 
-    monkeypatch.setattr(FusedRunner, "check", watched)
+    monkeypatch.setattr(Awaited, "checking", watched)
     monkeypatch.setitem(runner.CHUNK_ROWS, "cpu", 29)
     with Engine(model, draft="mtp") as engine:
         prompt = text(0, 64)

@@ -10,8 +10,10 @@ from tailbite.convert.rounding import wavefront_cuda
 from tailbite.deepseek_v4.caches import cuda as cache_cuda
 from tailbite.deepseek_v4.indexer import gpu as indexer_gpu
 from tailbite.deepseek_v4.sparse import gpu as sparse_gpu
+from tailbite.engine import unread
 from tailbite.recurrent import serial
 from tailbite.recurrent.rule import Sizes
+from tailbite.rowwise import drafts, inputs
 from tailbite.rowwise import kernels as rowwise
 from tailbite.rowwise.choice import cuda as choice_cuda
 from tailbite.rowwise.reference import Activation
@@ -56,8 +58,14 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         sparse_gpu.portable_kernels(True, True).attend,
         rowwise.kernel("gate", dtype, Activation("silu", limit=7.0), True),
         streams_cuda.kernels(dtype, card)["project"],
-        *(serial.kernel(sizes, dtype, dtype, not prompts, False, prompts, prompts) for prompts in (False, True)),
+        *(
+            serial.kernel(sizes, dtype, dtype, 4096 * (not prompts), False, prompts, prompts)
+            for prompts in (False, True)
+        ),
         *choice_cuda._kernels(card.is_hopper),
+        drafts.kernel("join", dtype, True),
+        inputs.kernel("turn", True),
+        unread.KERNEL,
         wavefront_cuda.kernels()[0],
     ]
     files = {file.relative_to(PACKAGE).as_posix() for file in PACKAGE.rglob("*.cu")}

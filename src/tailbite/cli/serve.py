@@ -36,7 +36,9 @@ def serve(
 ) -> None:  # fmt: skip
     """Answer OpenAI's and Anthropic's clients over HTTP."""
     from tailbite.engine.api import Engine
+    from tailbite.engine.drafts.choice import drafts_for
     from tailbite.engine.sizing import fitting_size
+    from tailbite.families.choice import decoder_of
     from tailbite.server.access import Access
     from tailbite.server.app import App
     from tailbite.server.exchange import Served
@@ -50,7 +52,7 @@ def serve(
     with listen(host, port, may_be_public=no_api_key or key is not None) as listener:
         loader = Loader(model, loading)
         loaded = loader.load()
-        draft = loader.load_draft(loaded)
+        draft = drafts_for(loaded, decoder_of(loaded), loader.load_draft(loaded))
         tokens, batch = fitting_size(loaded, loader.cache_bits, loader.cache_tokens, max_batch, draft)
         with Engine(
             loaded, loader.tokenizer, cache_bits=loader.cache_bits, cache_tokens=tokens, max_batch=batch, draft=draft

@@ -1,6 +1,7 @@
 """What a step's logits are to give: tokens and scores that the device has been asked for, and the host has not read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, repeat, takewhile
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from tailbite.engine.grammar import masks_of
 from tailbite.engine.planning import Work
 from tailbite.engine.request import Request
-from tailbite.engine.sampler import Choice, Chosen, Sampler
+from tailbite.engine.sampler import Choice, Chosen, Draw, Sampler
 from tailbite.engine.scores import Scores, score
 
 
@@ -16,6 +17,8 @@ class Awaited(NamedTuple):
     requests: Sequence[Request] = ()
     choice: Choice | None = None
     scores: Sequence[tuple[Request, int, Scores]] = ()  # with the position of the first row
+    drafted: int = 0  # for each request, in the step
+    drafts: Sequence[Sequence[int]] = ()  # those of each that have a draw
 
     @classmethod
     def queued(cls, works: list[Work], logits: Tensor, sampler: Sampler) -> "Awaited":
@@ -37,11 +40,45 @@ class Awaited(NamedTuple):
         draws = [request.draw(row, masks.get(request)) for request, row in rows.items()]
         choice = sampler.choose(logits, draws) if draws else None
         for place, request in enumerate(rows):
-            request.awaited = place
+            request.awaited, request.awaited_drafts = place, 0
         return cls(list(rows), choice, scores)
 
-    def read(self) -> list[tuple[Request, Chosen]]:
-        """Waits for these, but not for what has been queued since. The requests get their scores."""
+    @classmethod
+    def checking(cls, rows: Mapping[Request, tuple[int, list[int]]], logits: Tensor, sampler: Sampler) -> "Awaited":
+        """Of a step in which each request has a first row, and drafts in the rows that follow."""
+        own = {request: _draws(request, *each) for request, each in rows.items()}
+        choice = sampler.choose(logits, [draw for draws in own.values() for draw in draws])
+        for (request, draws), place in zip(own.items(), accumulate(map(len, own.values()), initial=0), strict=False):
+            request.awaited, request.awaited_drafts = place, len(draws) - 1
+        drafted = max((len(drafts) for _, drafts in rows.values()), default=0)
+        return cls(list(own), choice, (), drafted, [draws[-1].drafts for draws in own.values()])
+
+    def read(self) -> list[tuple[Request, list[Chosen]]]:
+        """Waits for these, but not for what has been queued since. The requests get their scores.
+
+        A request's tokens go up to the first that is not its draft.
+        """
         for request, start, found in self.scores:
             request.scores += found.wait()[len(request.scores) - start :]  # one that was set back scores some twice
-        return list(zip(self.requests, self.choice.wait() if self.choice else [], strict=True))
+        chosen = self.choice.wait() if self.choice else []
+        return [
+            (request, _standing(chosen[request.awaited : request.awaited + len(drafts) + 1], drafts))
+            for request, drafts in zip(self.requests, self.drafts or repeat(()), strict=False)
+        ]
+
+
+def _draws(request: Request, first_row: int, drafts: list[int]) -> list[Draw]:
+    """None follows a forced token, or a draft that would end the answer or break its grammar."""
+    drafts = list(takewhile(lambda token: request.forced is None and token not in request.stop_tokens, drafts))
+    masks = request.constraint.along(drafts) if request.constraint else [None] * (len(drafts) + 1)
+    return [request.draw(first_row + count, mask, drafts[:count]) for count, mask in enumerate(masks)]
+
+
+def _standing(chosen: list[Chosen], drafts: Sequence[int]) -> list[Chosen]:
+    """As `take_unread` counts them. A later token's fault is left to the next step, as the caller may stop sooner."""
+    count = 1
+    while count < len(chosen) and chosen[count - 1].token == drafts[count - 1]:
+        if chosen[count - 1].fault or chosen[count].fault:
+            break
+        count += 1
+    return chosen[:count]

@@ -23,12 +23,13 @@ from tailbite.hosted.own_code import OwnCode
 from tailbite.hosted.rewinding import rewind
 from tailbite.layers.decoder import Decoder
 from tailbite.memory.sequence import Sequence
+from tailbite.memory.sequences import Memory
 
 _RESERVED_STEPS = 1024  # growing the cache moves it, and the step must then be captured again
 
 
 class Lockstep:
-    """A sequence may be a step ahead of the caller, and its accepted drafts. The cache counts only what was given.
+    """A sequence may be ahead of the caller by accepted drafts and one more step. The cache counts only what was given.
 
     `keeps_cache` says that the cache outlives the loop, so that a step run ahead may have to be taken back.
     """
@@ -99,9 +100,7 @@ class Lockstep:
                 raise InputError("the cache was changed between two tokens; call generate again with the whole text")
             with torch.inference_mode():
                 if batch and step == steps.start + 1:  # the prompt needs no log, and so can have no drafts
-                    # One token more is taken back for a step that ran ahead, or one whose drafts gave NaN.
-                    more = bool(drafting) or (runs_ahead and self._keeps_cache)
-                    batch.memory.allow_undo(batch.memory.undo_for(self._most_drafts) + more)
+                    batch.memory.allow_undo(self._undo(batch.memory, runs_ahead))
                     scheduler.drafting = drafting
                 if batch and step > steps.start and (step - steps.start) % _RESERVED_STEPS == 0:
                     self._reserve(requests, steps.stop - step)
@@ -121,6 +120,12 @@ class Lockstep:
                 (int(cache.get_seq_length()), cached_text.record_of(cache), batch and batch.uses),
             )
             yield [history.tokens[history.prompt_length + step] for history in histories]
+
+    def _undo(self, memory: Memory, runs_ahead: bool) -> int:
+        """The tokens that a sequence may have to take back: a step's rows, and those of one that ran ahead."""
+        if not self._drafts:
+            return int(runs_ahead and self._keeps_cache)
+        return memory.undo_for(self._most_drafts) + 1 + runs_ahead * (self._most_drafts + 1)
 
     def _advance(self, scheduler: Scheduler, requests: list[Request], step: int) -> None:
         try:

@@ -48,6 +48,7 @@ class Request:
     # The scheduler's.
     sequence: Sequence | None = None
     awaited: int = -1  # the place of its next token among those that have been chosen but not yet read
+    awaited_drafts: int = 0  # so many more may follow that one
     scores: list[Logprobs] = field(default_factory=list)  # of the prompt's tokens from the second on
     cached_tokens: int | None = None
     drafted: int = 0
@@ -77,7 +78,7 @@ class Request:
 
     @property
     def length(self) -> int:
-        """Of its text, with the token that is awaited."""
+        """Of its text, with the token that is awaited, and none of the drafts."""
         return len(self.history.tokens) + (self.awaited >= 0)
 
     @property

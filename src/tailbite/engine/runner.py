@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,11 @@ from tailbite.cache import Bits
 from tailbite.cache.formats import parse_bits
 from tailbite.engine.buckets import MIXED_PROMPTS, MIXED_ROWS, Buckets
 from tailbite.engine.images.placed import inputs_with_images
+from tailbite.engine.sampler import Choice
+from tailbite.engine.unread import take_unread
 from tailbite.layers.decoder import Decoder
+from tailbite.layers.draft import DraftLayer
+from tailbite.memory.page_table import pages_for
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
 from tailbite.memory.shared import SharedMemory
@@ -42,7 +47,7 @@ def _without_autocast() -> Iterator[None]:
 class _Bucket:
     step: Step  # whose buffer is filled anew for each run
     replay: Callable[[], Tensor] | None = None
-    draft: Callable[[], None] | None = None  # the graph of Decoder.write_drafts
+    drafts: dict[bool, Callable[[], None]] = field(default_factory=dict)  # by whether they use the whole head
     replayable: bool | None = None  # None until it is known
 
 
@@ -72,31 +77,30 @@ class FusedRunner:
         return max(rows - singles, rows // 2), MIXED_PROMPTS
 
     @_without_autocast()
-    def forward(self, chunks: Sequence[Chunk], chosen: Tensor | None, depth: int = 1) -> Tensor:
+    def forward(self, chunks: Sequence[Chunk], choice: Choice | None, depth: int = 1) -> Tensor:
         """With a `depth`, all chunks have so many tokens."""
         has_images = any(chunk.images for chunk in chunks)
-        step, bucket = self._described(chunks, depth, replayed=not has_images)
-        if unseen := [row for row, chunk in enumerate(chunks) if chunk.source >= 0]:
-            assert chosen is not None
-            _take_chosen(step, chosen, unseen)
+        step, bucket = self._described(chunks, Shape.fitting(chunks, depth), replayed=not has_images)
+        self._take_unread(step, chunks, choice, None)
         if has_images:
             return self._decode(*inputs_with_images(self.decoder, step, chunks))
         return self._run(step) if bucket is None else self._replay(bucket)
 
     @_without_autocast()
-    def check(self, chunks: Sequence[Chunk], drafts: Tensor | None) -> tuple[Tensor, Callable[[], Tensor]]:
-        """Runs chunks of one length, with `drafts` in place of all tokens but their first, or else the draft layer's.
+    def check(
+        self, chunks: Sequence[Chunk], choice: Choice | None, guesses: Tensor | None, furthest: int
+    ) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Runs chunks of one length, whose tokens after the first are drafts: of `guesses`, or else the draft layer's.
 
-        Gives the logits of all rows, and a wait for the drafts that does not wait for the logits.
+        The device moves them on, as `take_unread` says, and none then ends past `furthest`. Gives the logits of all
+        rows, and a wait for the rows' tokens that does not wait for the logits.
         """
         depth = len(chunks[0].tokens)
-        step, bucket = self._described(chunks, depth)
-        places = step.ids.view(-1, depth)[: len(chunks), 1:]
-        if self.decoder.draft:
+        step, bucket = self._described(chunks, Shape.fitting(chunks, depth)._replace(width=pages_for(furthest)))
+        self._take_unread(step, chunks, choice, guesses)
+        if self.decoder.draft and depth > 1:
             self._draft(step, bucket)
-        if drafts is not None:
-            places.copy_(drafts)
-        fetched = fetch(places.clone())
+        fetched = fetch(step.ids.view(-1, depth)[: len(chunks)])
         return self._run(step) if bucket is None else self._replay(bucket), fetched
 
     @_without_autocast()
@@ -110,8 +114,14 @@ class FusedRunner:
                 self._replay(bucket)
         self.is_warm = True
 
-    def _described(self, chunks: Sequence[Chunk], depth: int, *, replayed: bool = True) -> tuple[Step, _Bucket | None]:
-        shape = Shape.fitting(chunks, depth)
+    def _take_unread(self, step: Step, chunks: Sequence[Chunk], choice: Choice | None, guesses: Tensor | None) -> None:
+        unread = [number for number, chunk in enumerate(chunks, 1) if chunk.source >= 0 or guesses is not None]
+        if unread:
+            take_unread(step, unread[-1], tuple(table.page_size for table in self.memory.pools.tables), choice, guesses)
+
+    def _described(
+        self, chunks: Sequence[Chunk], shape: Shape, *, replayed: bool = True
+    ) -> tuple[Step, _Bucket | None]:
         if (bucket := self._bucket_for(shape) if replayed else None) is None:
             return self.memory.describe(chunks, shape).on(self.device), None
         step = bucket.step
@@ -123,9 +133,9 @@ class FusedRunner:
         if bucket is None or not (self.runs_ahead and bucket.replayable and self._has_drafted):
             self._has_drafted = True  # no other step runs the draft layer's MLP, which makes its constants at first use
             return work()
-        if bucket.draft is None:
-            bucket.draft, self.captures = capture.capture(work, self.device), self.captures + 1
-        return bucket.draft()
+        if (whole_head := cast(DraftLayer, self.decoder.draft).shortlist.is_whole) not in bucket.drafts:
+            bucket.drafts[whole_head], self.captures = capture.capture(work, self.device), self.captures + 1
+        return bucket.drafts[whole_head]()
 
     def _bucket_for(self, shape: Shape) -> _Bucket | None:
         holding = self._shapes.holding(shape) if self._undivided else None
@@ -197,13 +207,3 @@ def shared_memory(decoder: Decoder, bits: Bits, tokens: int | None, batch: int, 
     with torch.inference_mode():
         needs = decoder.needs(packed=parse_bits(bits) != (16, 16))
     return SharedMemory(needs, bits=bits, tokens=tokens, batch=batch, chunk=CHUNK_ROWS[decoder.device.type], undo=undo)
-
-
-def _take_chosen(step: Step, chosen: Tensor, rows: list[int]) -> None:
-    """Gives these rows the tokens that the device has chosen. In a step of answers alone they are its first."""
-    sources = step.singles.sources[: rows[-1] + 1]
-    if len(rows) == len(sources):
-        torch.index_select(chosen, 0, sources, out=step.ids[: len(rows)])
-    else:
-        ids = step.ids[: len(sources)]
-        ids.copy_(chosen[sources].where(sources >= 0, ids))

@@ -10,7 +10,7 @@ from torch import Tensor
 from tailbite.engine.sampling import Sampling
 from tailbite.errors import InputError
 from tailbite.rowwise.choice import cuda
-from tailbite.rowwise.choice.records import Packed, Record, pack, unpack, upload
+from tailbite.rowwise.choice.records import DRAFT_WORD, ROW_WORDS, Packed, Record, pack, unpack, upload
 from tailbite.rowwise.choice.rules import LARGEST_VOCABULARY, Chosen, Draw, Text
 from tailbite.runtime.transfer import fetch
 
@@ -30,7 +30,11 @@ class History(Text):
 
 
 class Choice(NamedTuple):
-    tokens: Tensor  # int32 [draws] on the device; an id of the vocabulary even with a fault
+    """Its tensors are int32 [draws], on the device."""
+
+    tokens: Tensor  # ids of the vocabulary, even with a fault
+    faults: Tensor  # not 0 where there is one
+    drafts: Tensor  # the last of each draw's, or -1; it has a stride
     wait: Callable[[], list[Chosen]]  # for this choice, and not for what has been queued since
 
 
@@ -55,7 +59,8 @@ class Sampler:
         self._check(logits, draws)
         draws, count, known = tuple(draws), len(draws), self._records
         if not count:
-            return Choice(logits.new_empty(0, dtype=torch.int32), list)
+            none = logits.new_empty(0, dtype=torch.int32)
+            return Choice(none, none, none, list)
         records = [known.get(draw.history) or self._admit(draw.history) for draw in draws]
         packed = pack(draws, records)
         if self._sent is None or self._sent[0] != packed.words:  # greedy rows are the same at every step
@@ -65,7 +70,10 @@ class Sampler:
         for draw, record in zip(draws, records, strict=True):
             record.stored = len(draw.history.tokens)
         fetched = fetch(results)
-        return Choice(results[:count], lambda: unpack(fetched(), draws, packed.report_words))
+        drafts = self._sent[1][DRAFT_WORD : count * ROW_WORDS : ROW_WORDS]
+        return Choice(
+            results[:count], results[count : 2 * count], drafts, lambda: unpack(fetched(), draws, packed.report_words)
+        )
 
     def forget(self, history: Text) -> None:
         """Frees what the device holds for it, if anything."""

@@ -2,7 +2,7 @@
 
 In that order a GPU always has a step to work on while the host reads tokens, makes text and computes grammars' masks.
 A step takes its input tokens from the device, so a request that ends has been run one token further, in vain.
-A step that checks drafts is read at once, because the next one starts where the accepted drafts end.
+After a step with drafts, the device also works out where the next one starts.
 """
 
 import logging
@@ -19,7 +19,7 @@ from tailbite.engine.awaited import Awaited
 from tailbite.engine.drafts.drafting import Drafting
 from tailbite.engine.planning import Work, plan
 from tailbite.engine.request import Request
-from tailbite.engine.sampler import Chosen, Sampler
+from tailbite.engine.sampler import Choice, Chosen, Sampler
 from tailbite.errors import CapacityError, InputError
 from tailbite.memory.sequence import Chunk, Sequence
 
@@ -52,7 +52,7 @@ class Runner(Protocol):
         `deepest` is how far the oldest prompt has come, and `scoring` says that all rows may need logits.
         """
 
-    def forward(self, chunks: Items[Chunk], chosen: Tensor | None) -> Tensor:
+    def forward(self, chunks: Items[Chunk], choice: Choice | None) -> Tensor:
         """The logits that the chunks ask for, in their order. They last until the next call."""
 
     def warm_up(self) -> None: ...
@@ -111,9 +111,7 @@ class Scheduler:
             if self.admissions is not None:
                 for request, error in self.admissions.admit(self.running):
                     self.end(request, "error", error)
-            if self.drafting is not None and (depth := self._depth(self.drafting)) > 1:
-                involved = [request for request in self.running if request.wants_more]
-                self._check_drafts(self.drafting, involved, depth)
+            if self.drafting is not None and self._step_with_drafts(self.drafting):
                 return
             works = self._with_room(plan(self.running, self.runner.limits, self.runner.memory.most_at_once))
             involved = [work.request for work in works]
@@ -129,41 +127,39 @@ class Scheduler:
                 raise
             self._recover(self.admissions, involved, error)
 
-    def _depth(self, drafting: Drafting) -> int:
-        """How many rows each request brings to the next step. If that is several, they have their pages."""
-        depth = drafting.depth(self.running)
-        if depth > 1 and self._awaited.requests:  # drafts go on from tokens that the host has seen
+    def _step_with_drafts(self, drafting: Drafting) -> bool:
+        """Whether it has taken one, or has read the tokens without which the next step cannot be planned."""
+        depth, awaited = drafting.depth(self.running), self._awaited
+        if depth < 2 and not awaited.drafted:
+            return False
+        if depth and (drafting.runs_ahead or not awaited.requests) and drafting.find_room(self.running, depth):
+            self._check_drafts(drafting, [request for request in self.running if request.wants_more], depth)
+        elif awaited.drafted or (awaited.requests and not drafting.runs_ahead):
             self._read()
-            depth = drafting.depth(self.running)
-        return depth if depth > 1 and drafting.find_room(self.running, depth) else 1
+        else:
+            return False
+        return True
 
     def _check_drafts(self, drafting: Drafting, requests: list[Request], depth: int) -> None:
         """No request fails for the sake of drafts: one whose step fails takes it again without them."""
         try:
-            wait = drafting.check(requests, depth, self._sampler)
+            choose = drafting.check(requests, depth, self._awaited.choice)
             self._settle_all()
-            found = wait()
+            self._read()
+            self._awaited = choose(self._sampler)
         except Exception as error:
             if self.admissions is None:
                 raise
             logging.getLogger("tailbite").warning("drafts have failed, so their requests go on without: %r", error)
             for request in reversed(requests):
                 self._give_up_drafts(drafting, request)
-            return
-        for request, tokens in zip(requests, found, strict=True):
-            if tokens[0].fault:  # a wrong draft's NaN may reach the rows before it
-                self._give_up_drafts(drafting, request)
-                continue
-            before = len(request.tokens)
-            reason = self._take(request, tokens)
-            if not request.ended:
-                drafting.keep(request, depth - 1, len(request.tokens) - before)
-                self._settle_soon(request, reason)
+        if not drafting.runs_ahead:
+            self._read()
 
     def _give_up_drafts(self, drafting: Drafting, request: Request) -> None:
-        """It has kept no row of the step, and takes that again."""
-        drafting.bar(request)
-        if self.admissions is not None:
+        if not request.ended:
+            drafting.bar(request)
+        if self.admissions is not None and request in self.running:
             self.running.remove(request)
             self.admissions.set_back(request, crowded=False)
 
@@ -204,8 +200,8 @@ class Scheduler:
         return works
 
     def _queue(self, works: list[Work]) -> Tensor:
-        chunks, choice = [work.chunk for work in works], self._awaited.choice
-        logits = self.runner.forward(chunks, None if choice is None else choice.tokens)
+        chunks = [work.chunk for work in works]
+        logits = self.runner.forward(chunks, self._awaited.choice)
         self.runner.memory.commit([chunk.sequence for chunk in chunks], [len(chunk.tokens) for chunk in chunks])
         for work in works if self.admissions is not None else ():
             if work.end in work.request.snapshots:
@@ -213,10 +209,17 @@ class Scheduler:
         return logits
 
     def _read(self) -> None:
-        found, self._awaited = self._awaited.read(), Awaited()
-        for request, chosen in found:
-            request.awaited, request.suspect = -1, False
-            reason = self._take(request, [chosen])
+        found, drafted, self._awaited = self._awaited.read(), self._awaited.drafted, Awaited()
+        drafting = self.drafting if drafted else None
+        for request, tokens in found:
+            request.awaited, request.awaited_drafts, request.suspect = -1, 0, False
+            if drafting and tokens[0].fault:  # a wrong draft's NaN may reach the rows before it
+                self._give_up_drafts(drafting, request)
+                continue
+            before = len(request.tokens)
+            reason = self._take(request, tokens)
+            if drafting and not request.ended:
+                drafting.keep(request, drafted, len(tokens) - 1, len(request.tokens) - before - 1)
             if not request.ended:
                 self._settle_soon(request, reason)
 
@@ -254,7 +257,7 @@ class Scheduler:
         involved = [r for r in dict.fromkeys([*involved, *self._awaited.requests]) if not r.ended]
         involved = involved or self.running[:1] or list(admissions.waiting)[:1]
         for request in self._awaited.requests:
-            request.awaited = -1
+            request.awaited, request.awaited_drafts = -1, 0
         self._awaited = Awaited()
         if len(involved) == 1:
             self.end(involved[0], "error", error)

@@ -46,7 +46,7 @@ def fitting_size(
     drafts = drafts_for(model, decoder, draft)  # it reads a draft layer, so it comes before the free memory is counted
     decoder, undo = (drafts.decoder, drafts.most) if drafts else (decoder, 0)
     memories = [shared_memory(decoder, bits, None, 1, undo)]
-    memories += [shared_memory(drafts.smaller, bits, None, 1, undo + 1)] if drafts and drafts.smaller else []
+    memories += [drafts.own_memory(bits, None, 1)] if drafts and drafts.own_memory else []
 
     def nbytes(tokens: int, batch: int) -> int:
         return sum(memory.bytes_if_fixed(tokens, batch, chunk) for memory in memories)

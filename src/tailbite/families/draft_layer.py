@@ -13,6 +13,7 @@ from tailbite.families.choice import fused
 from tailbite.families.parts import NotFused, Parts
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.draft import DraftLayer
+from tailbite.layers.shortlist import Shortlist
 
 draft_layers: "WeakKeyDictionary[PreTrainedModel, PreTrainedModel]" = WeakKeyDictionary()  # by model
 
@@ -33,4 +34,9 @@ def with_draft_layer(model: PreTrainedModel, decoder: Decoder) -> Decoder:
     (block,), norms = own.blocks, (parts.norm(draft.embedding_norm), parts.norm(draft.state_norm))
     mixer: Any = block.mixer
     block = replace(block, mixer=replace(mixer, rope=decoder.ropes[0]))
-    return replace(decoder, draft=DraftLayer(*norms, parts.linear(draft.joint), block, parts.norm(draft.model.norm)))
+    joint, norm, shortlist = (
+        parts.linear(draft.joint),
+        parts.norm(draft.model.norm),
+        Shortlist(decoder.head, decoder.device),
+    )
+    return replace(decoder, draft=DraftLayer(*norms, joint, block, norm, shortlist))

@@ -53,7 +53,7 @@ class OwnCode:
             else (256 if scoring else CHUNK_ROWS[self.device.type], 1)
         )
 
-    def forward(self, chunks: Items[Chunk], chosen: Tensor | None) -> Tensor:
+    def forward(self, chunks: Items[Chunk], choice: object) -> Tensor:
         model, cache, wanted = self._forward.model, self._forward.cache, max(chunk.logits for chunk in chunks)
         cached, seats = int(cache.get_seq_length()), [chunk.sequence.seat for chunk in chunks]
         tokens, self._prompts = None if self._prompts is None else self._prompts[:, cached:], None

@@ -17,6 +17,7 @@ from tailbite.layers.rope import Rope
 from tailbite.memory.needs import Needs
 from tailbite.memory.state import LayerState
 from tailbite.memory.step import Step
+from tailbite.rowwise.inputs import embed
 
 
 @dataclass(eq=False)
@@ -57,11 +58,11 @@ class Decoder:
         return [*needs, self.draft.needs(likes[self.device], packed=packed)] if self.draft else needs
 
     def inputs(self, step: Step) -> list[Tensor]:
-        """What torch computes before the blocks: the embeddings, and each RoPE's cos and sin."""
-        return [
-            self.embedding(step.ids),
-            *(half for rope in self.ropes for half in rope(step.positions, step.horizons)),
-        ]
+        """What is computed before the blocks: the embeddings, and each RoPE's cos and sin."""
+        return [embed(self.embedding, step.ids), *self._turns(step)]
+
+    def _turns(self, step: Step) -> list[Tensor]:
+        return [half for rope in self.ropes for half in rope(step.positions, step.horizons)]
 
     def __call__(self, inputs: Sequence[Tensor], step: Step, states: Sequence[LayerState]) -> Tensor:
         """[the step's logit rows, vocabulary], before the cap."""
@@ -77,13 +78,7 @@ class Decoder:
     def write_drafts(self, step: Step, states: Sequence[LayerState]) -> None:
         """Fills in all of each single's ids but the first with the likeliest tokens of the draft layer."""
         assert self.draft is not None
-        depth, before = step.shape.depth, None
-        for number in range(depth - 1):
-            own = step.at_depth(number)
-            embeddings, *turns = self.inputs(own)
-            before = self.draft.state_before(own, states[-1]) if before is None else before
-            before = self.draft.guess(embeddings, before, self._turned(own, turns), states[-1])
-            step.ids[number + 1 :: depth] = joined(self.head([before])).argmax(1)
+        self.draft.write(self.embedding, self._turned(step, self._turns(step)), states[-1])
 
     def _turned(self, step: Step, turns: Sequence[Tensor]) -> Step:
         pairs = zip(turns[::2], turns[1::2], strict=True)

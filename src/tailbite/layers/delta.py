@@ -58,18 +58,18 @@ class DeltaRule:
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
         batch = batch_of(step)
-        gates = self._gates(x, norm, batch)
+        gates = self._gates(x, norm, batch, state)
         widths = [self.key_size] * 2 + [self._sizes.group * self.value_size] * 2
         tokens = Tokens(*self._parts(self.inputs([x], norm=norm), widths))
         out = advance(self._rule, tokens, gates, States(**state.recurrent), batch, state.log)
         del tokens  # a prompt's are large
         return joined(self.output([out], residual=residual))
 
-    def _gates(self, x: Tensor, norm: Norm | None, batch: Batch) -> Gates | GateWeights:
+    def _gates(self, x: Tensor, norm: Norm | None, batch: Batch, state: LayerState) -> Gates | GateWeights:
         layers, widths = self.gates.layers, [self._sizes.group] * 2
         weights = [cast(Tensor, layer.weight) for layer in layers if type(layer) is nn.Linear and layer.bias is None]
         inner_norm = norm.fusable(x) if norm else None
-        if len(weights) == len(layers) and (inner_norm or not norm) and takes_weights(x, weights, batch):
+        if len(weights) == len(layers) and (inner_norm or not norm) and takes_weights(x, weights, batch, state.log):
             b, a = self._parts([weight.t() for weight in weights], widths)
             if b.stride(0) == a.stride(0) == 1:  # neither is a copy that joins two layers
                 return GateWeights(x, inner_norm, b.permute(1, 2, 0), a.permute(1, 2, 0))

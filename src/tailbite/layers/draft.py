@@ -5,16 +5,20 @@ after its norm. So its keys depend on no later token, and are shared, set back a
 """
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tailbite.layers.block import Block
 from tailbite.layers.linear import Linear, joined
 from tailbite.layers.norm import Norm
+from tailbite.layers.shortlist import Shortlist
 from tailbite.memory.needs import Needs
 from tailbite.memory.state import LayerState
 from tailbite.memory.step import Step
+from tailbite.rowwise import drafts
+from tailbite.rowwise.drafts import Kept
+from tailbite.rowwise.inputs import embed
 
 KEPT_STATES = 8  # of each sequence, in a cycle; a further row takes those that are not kept
 
@@ -26,6 +30,7 @@ class DraftLayer:
     joint: Linear
     block: Block
     norm: Norm
+    shortlist: Shortlist
 
     def needs(self, like: Tensor, *, packed: bool) -> Needs:
         states = (KEPT_STATES + 1, like.shape[1]), like.dtype
@@ -33,19 +38,24 @@ class DraftLayer:
 
     def follow(self, embeddings: Tensor, states: Tensor, step: Step, state: LayerState) -> None:
         """Stores the keys of a step's tokens, given the model's state at each."""
-        is_first = step.remaining.roll(1) <= 0
-        before = torch.where(is_first[:, None], self.state_before(step, state), states.roll(1, 0))
-        places = (step.positions % KEPT_STATES).where(step.remaining // KEPT_STATES == 0, KEPT_STATES)
-        state.recurrent["states"][step.seats, places] = states
-        self.block(self._joined(embeddings, before), step, state, rows=step.logit_rows[:0])
+        x = self._joined(embeddings, states, _kept(step, state))
+        self.block(x, step, state, rows=step.logit_rows[:0])
 
-    def state_before(self, step: Step, state: LayerState) -> Tensor:
-        """The model's, for each row that is the first of its sequence."""
-        return state.recurrent["states"][step.seats, (step.positions - 1) % KEPT_STATES]
+    def write(self, embedding: nn.Embedding, step: Step, state: LayerState) -> None:
+        """Fills in all of each single's ids but the first with its likeliest tokens."""
+        states = None  # its guess of the model's
+        for own, following in pairwise(step.by_depth()):
+            x = self._joined(embed(embedding, own.ids), states, _kept(own, state) if states is None else None)
+            states = self.norm(self.block(x, own, state))
+            self.shortlist.write_likeliest(states, following.ids)
 
-    def guess(self, embeddings: Tensor, before: Tensor, step: Step, state: LayerState) -> Tensor:
-        """Its guess of the model's state at these tokens."""
-        return self.norm(self.block(self._joined(embeddings, before), step, state))
-
-    def _joined(self, embeddings: Tensor, before: Tensor) -> Tensor:
+    def _joined(self, embeddings: Tensor, states: Tensor | None, kept: Kept | None) -> Tensor:
+        norms = [each for norm in (self.embedding_norm, self.state_norm) if (each := norm.fusable(embeddings))]
+        if len(norms) == 2 and drafts.fits_kernels(embeddings):
+            return joined(self.joint([drafts.join(embeddings, states, kept, norms)]))
+        before = drafts.states_before(states, kept)
         return joined(self.joint([self.embedding_norm(embeddings), self.state_norm(before)]))
+
+
+def _kept(step: Step, state: LayerState) -> Kept:
+    return Kept(state.recurrent["states"], step.seats, step.positions, step.remaining)

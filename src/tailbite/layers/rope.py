@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tailbite.memory.centring import key_drift
+from tailbite.rowwise.inputs import turn
 
 
 @dataclass(eq=False)
@@ -23,9 +24,8 @@ class Rope:
 
     def __call__(self, positions: Tensor, horizons: Tensor) -> tuple[Tensor, Tensor]:
         """fp32 [rows, 2n] each. `horizons` is the length of each token's whole text."""
-        angles = (positions[:, None] if positions.ndim == 1 else positions[:, self.axes]) * self._rates_at(horizons)
-        cos, sin = angles.cos(), angles.sin_()
-        return (cos, sin) if self.gain == 1 else (cos.mul_(self.gain), sin.mul_(self.gain))
+        by_channel = positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
+        return turn(by_channel, self._rates_at(horizons), self.gain)
 
     def drift(self, size: int, device: torch.device) -> Tensor:
         """One tensor for all layers that turn alike, which then get their statistics together."""

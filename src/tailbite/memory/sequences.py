@@ -108,12 +108,16 @@ class Memory:
 
     def describe(self, chunks: Items[Chunk], shape: Shape) -> Step:
         """The step on the host."""
-        if self.ring is not None:
-            for sequence, start, tokens, *_ in chunks:
-                sequence.oldest_exact = max(sequence.oldest_exact, start + len(tokens) - self.ring.cycle)
-        for sequence, start, tokens, *_ in chunks if self.recurrent else ():
-            sequence.settled = max(sequence.settled, start + len(tokens) - self.logged)
+        for sequence, start, tokens, *_ in chunks:
+            self.note_written(sequence, start + len(tokens))
         return describe(chunks, shape, self.ring, self.pools.tables)
+
+    def note_written(self, sequence: Sequence, end: int) -> None:
+        """A step writes up to `end`, and so over what the ring and the log held of earlier tokens."""
+        if self.ring is not None:
+            sequence.oldest_exact = max(sequence.oldest_exact, end - self.ring.cycle)
+        if self.recurrent:
+            sequence.settled = max(sequence.settled, end - self.logged)
 
     def commit(self, sequences: Items[Sequence], accepted: Items[int]) -> None:
         """Each sequence keeps so many tokens of the step that has been queued."""

@@ -6,7 +6,7 @@ and idle sequences have no tokens. In a step that checks drafts there is no prom
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from collections.abc import Sequence as Items
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -117,16 +117,23 @@ class Step:
         copy = self.over(buffer.to(device, non_blocking=device.type == "cuda"), self.shape, self.ring, len(self.slots))
         return replace(copy, carried=self.carried)
 
-    def at_depth(self, number: int) -> "Step":
-        """A step of that row of each single alone, for a mixer that keeps only pages."""
-        shape, singles = self.shape, self.singles
-        copies = {
-            name: getattr(self, name)[..., number :: shape.depth].clone(memory_format=torch.contiguous_format)
-            for name in ("ids", "positions", "horizons", "ring_slots", "slots")
-        }
-        lengths = (singles.lengths - (shape.depth - 1 - number)).clamp_(min=0)
-        shape = shape._replace(rows=shape.singles, logits=shape.singles, depth=1)
-        return replace(self, shape=shape, seats=singles.seats, singles=singles._replace(lengths=lengths), **copies)
+    def by_depth(self) -> Iterator["Step"]:
+        """For each row of the singles, a step of that row alone, for a mixer that keeps only pages.
+
+        Its ids are a view of this step's.
+        """
+        count, depth = self.shape.singles, self.shape.depth
+        shape = self.shape._replace(rows=count, logits=count, depth=1)
+        later = self.remaining.view(count, depth).abs()
+        lengths = (self.singles.lengths[:, None] - later).clamp_(min=0).view(-1)
+        rows = torch.stack([lengths, self.positions, self.horizons, self.ring_slots, *self.slots])
+        laid = rows.new_empty(depth, len(rows), -(-count // 4) * 4)[..., :count]  # each starts on 16 bytes
+        for number, own in enumerate(laid.copy_(rows.view(-1, count, depth).permute(2, 0, 1))):
+            turns = {rope: (cos[number::depth], sin[number::depth]) for rope, (cos, sin) in self.turns.items()}
+            yield replace(
+                self, shape=shape, ids=self.ids[number::depth], positions=own[1], horizons=own[2], ring_slots=own[3],
+                slots=own[4:], seats=self.singles.seats, singles=self.singles._replace(lengths=own[0]), turns=turns,
+            )  # fmt: skip
 
     @property
     def borrowed_ring(self) -> Ring:

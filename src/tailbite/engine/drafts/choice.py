@@ -16,6 +16,7 @@ from tailbite.engine.buckets import DEPTHS
 from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.drafter import Drafter
 from tailbite.engine.drafts.drafting import Drafting
+from tailbite.engine.drafts.layer import OwnLayer
 from tailbite.engine.drafts.lookup import Lookup
 from tailbite.engine.drafts.smaller import SmallerModel
 from tailbite.engine.runner import FusedRunner, shared_memory
@@ -24,8 +25,7 @@ from tailbite.families.choice import decoder_of
 from tailbite.families.draft_layer import with_draft_layer
 from tailbite.families.lengths import context_length, rotary_switch
 from tailbite.layers.decoder import Decoder
-
-Draft: TypeAlias = str | PreTrainedModel | None
+from tailbite.memory.shared import SharedMemory
 
 KINDS = ("auto", "none", "lookup", "mtp")
 _MOST_COMPUTED = 7  # drafts of a smaller model
@@ -49,15 +49,20 @@ class Drafts(NamedTuple):
     decoder: Decoder
     most: int
     drafter: Callable[[Room], Drafter]
-    smaller: Decoder | None = None
+    own_memory: Callable[[Bits, int | None, int], SharedMemory] | None = None  # by bits, tokens and batch
 
     def start(self, runner: FusedRunner, model: PreTrainedModel, room: Room) -> Drafting:
         return Drafting(runner, self.drafter(room), Costs.of(self.decoder), rotary_switch(model.config))
 
 
+Draft: TypeAlias = str | PreTrainedModel | Drafts | None
+
+
 @torch.inference_mode()
 def drafts_for(model: PreTrainedModel, decoder: Decoder | None, draft: Draft) -> Drafts | None:
-    """ "auto" takes the best that needs no other model, or none."""
+    """ "auto" takes the best that needs no other model, or none. What it has made is given back as it is."""
+    if isinstance(draft, Drafts):
+        return draft
     if not (draft is None or isinstance(draft, PreTrainedModel) or draft in KINDS):
         raise InputError(f'draft must be None, "auto", "lookup", "mtp" or a loaded model, not {draft!r:.80}')
     if draft is None or draft == "none" or (draft == "auto" and decoder is None):
@@ -80,8 +85,11 @@ def _most_drafts(decoder: Decoder, most: int) -> int:
 
 
 def _by_layer(model: PreTrainedModel, decoder: Decoder) -> Drafts:
-    cost = 1.5 / len(decoder.blocks) + module_bytes(model.get_output_embeddings()) / _step_bytes(model)
-    return Drafts(with_draft_layer(model, decoder), _MOST_LOGGED, lambda _: Drafter(_MOST_LOGGED, cost))
+    decoder = with_draft_layer(model, decoder)
+    assert decoder.draft is not None
+    shortlist, head = decoder.draft.shortlist, module_bytes(model.get_output_embeddings()) / _step_bytes(model)
+    cost = 1.5 / len(decoder.blocks) + shortlist.share * head
+    return Drafts(decoder, _MOST_LOGGED, lambda _: OwnLayer(_MOST_LOGGED, cost, shortlist))
 
 
 def _by_smaller(model: PreTrainedModel, decoder: Decoder, smaller: PreTrainedModel, most: int) -> Drafts:
@@ -97,14 +105,16 @@ def _by_smaller(model: PreTrainedModel, decoder: Decoder, smaller: PreTrainedMod
         context=context_length(smaller.config) or MAX_LENGTH, vocabulary=min(own.vocabulary, decoder.vocabulary),
     )  # fmt: skip
 
+    own_memory = partial(shared_memory, own, undo=most + 1)
+
     def drafter(room: Room) -> Drafter:
         try:
-            memory = shared_memory(own, room.bits, room.tokens, room.batch, most + 1)
+            memory = own_memory(room.bits, room.tokens, room.batch)
         except CapacityError as error:
             raise CapacityError(f"the drafter does not fit beside the model: {error}") from None
         return maker(FusedRunner(own, memory, batch=room.batch, longest=room.longest, drafts=1), memory)
 
-    return Drafts(decoder, most, drafter, own)
+    return Drafts(decoder, most, drafter, own_memory)
 
 
 def _step_bytes(model: PreTrainedModel) -> int:

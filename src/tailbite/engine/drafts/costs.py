@@ -10,25 +10,28 @@ from tailbite.layers.mlp import Mixture
 
 class Costs(NamedTuple):
     row: float  # each after the first
-    wait: float  # of any step that checks drafts; a GPU idles after it until the host has queued the next
+    wait: float  # of a step with drafts that does not run ahead: a GPU then idles until the host has queued the next
+    extras: tuple[float, ...] = (0.0,)  # on top, for a step of 1, 2, ... rows; the last serves for more too
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Costs":
-        """On an H100, 16 rows cost 1.6 steps of a dense model and 3.1 of a mixture, whose rows bring other experts.
+        """On an H100, 2, 4, 8 and 16 rows cost 1.10, 1.24, 1.60 and 1.78 steps of a dense model: from 5 on, a product
+        takes three launches. For a mixture, whose rows bring other experts, 16 are estimated at 3.1.
 
         On a CPU with AVX2, 8 rows cost 2.3 steps of a dense model, and 5 rows cost 3.2 of a mixture.
         """
         is_mixture = any(isinstance(block.mlp, Mixture) for block in decoder.blocks)
         if decoder.device.type == "cuda":
-            return cls(0.14 if is_mixture else 0.04, 0.15)
+            return cls(0.14, 0.25) if is_mixture else cls(0.024, 0.25, (0.0, 0.07, 0.19, 0.165, 0.43))
         if _is_plain(decoder):  # torch takes as long for each of a few rows as for one alone
             return cls(0.3, 1.5)
         return cls(0.55 if is_mixture else 0.18, 0.05)
 
-    def of_step(self, requests: int, depth: int, draft: float) -> float:
+    def of_step(self, requests: int, depth: int, draft: float, waits: bool = True) -> float:
         """`draft` is the cost of one draft for one request."""
-        drafting = self.wait + (depth - 1) * draft * (1 + self.row * (requests - 1)) if depth > 1 else 0
-        return 1 + self.row * (requests * depth - 1) + drafting
+        drafting = self.wait * waits + (depth - 1) * draft * (1 + self.row * (requests - 1)) if depth > 1 else 0
+        rows = requests * depth
+        return 1 + self.row * (rows - 1) + self.extras[min(rows, len(self.extras)) - 1] + drafting
 
 
 def _is_plain(decoder: Decoder) -> bool:

@@ -13,7 +13,7 @@ from tailbite.engine.request import Request
 from tailbite.memory.step import send
 
 _LONGEST = 16  # tokens of a match that are compared
-_PRIORS = {12: 0.9, 6: 0.7, 4: 0.5, 3: 0.3, 2: 0.15}  # by the least length of a match
+_PRIORS = {12: 0.95, 6: 0.8, 4: 0.65, 3: 0.5, 2: 0.18, 1: 0.1}  # by the least length of a match
 
 
 def longest_match(tokens: "array[int]") -> tuple[int, int]:
@@ -73,7 +73,10 @@ class Lookup(Drafter):
         return self._search(request).chance()
 
     def propose(self, requests: Sequence[Request], count: int) -> Tensor:
-        return send(np.array([self._search(request).guess(count) for request in requests], np.int32), self._device)
+        """The copy is taken to go on through the tokens that are awaited."""
+        count += max(request.awaited_drafts for request in requests)
+        guesses = [self._search(request).guess(count + (request.awaited >= 0))[-count:] for request in requests]
+        return send(np.array(guesses, np.int32), self._device)
 
     def learn(self, request: Request, drafted: int, accepted: int) -> None:
         """A search reads that from the text."""

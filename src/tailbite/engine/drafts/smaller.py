@@ -21,6 +21,8 @@ from tailbite.rowwise.choice.rules import Draw, Rules, Text
 class SmallerModel(Drafter):
     """The two models' vocabularies may be padded otherwise. `vocabulary` is the size of the one that both have."""
 
+    runs_ahead = False
+
     def __init__(
         self, runner: FusedRunner, memory: SharedMemory, *, most: int, cost: float, context: int, vocabulary: int
     ) -> None:
@@ -96,12 +98,12 @@ class SmallerModel(Drafter):
         chunks = [Chunk(s, n - depth, self._text(r, n - depth, n).tolist(), depth, n - depth + 1) for s, n, r in texts]
         logits, chosen = self._runner.forward(chunks, None, depth)[depth - 1 :: depth], []
         for step in range(count):
-            draws = [Draw(row, self._choosers[request], drafts=[0] * step) for row, request in enumerate(requests)]
-            chosen.append(self._sampler.choose(logits[:, : self._vocabulary], draws).tokens)
+            draws = [Draw(row, self._choosers[request], drafts=[-1] * step) for row, request in enumerate(requests)]
+            chosen.append(self._sampler.choose(logits[:, : self._vocabulary], draws))
             if step < count - 1:
                 chunks = [Chunk(s, n + step, (0,), 1, n + step + 1, place) for place, (s, n, _) in enumerate(texts)]
                 logits = self._runner.forward(chunks, chosen[-1])
-        return torch.stack(chosen, 1)
+        return torch.stack([choice.tokens for choice in chosen], 1)
 
     def _chooser(self, text: Text) -> Text:
         """With the request's own noise, the two models draw the same token about as often as their odds overlap.

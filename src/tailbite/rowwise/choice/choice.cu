@@ -20,7 +20,7 @@ struct alignas(16) Row {
   u32 key[2];
   int source, forced, length;
   u32 last;
-  int bans_at, bans, mask_at, mask_words, cut, unused;
+  int bans_at, bans, mask_at, mask_words, cut, draft;
   const uint2* biases;
   int bias_count, prompt_length, range, dry_allowed, top_k, logprobs;
   float heat, gap, min_p, top_p, repetition, presence, frequency, dry_multiplier, dry_log2_base, spare;

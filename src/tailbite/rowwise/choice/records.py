@@ -19,7 +19,8 @@ from tailbite.rowwise.choice.rules import COLDEST, NO_TOKEN, NOT_FINITE, Chosen,
 #   length, last    of the text, 0 if no option reads it; its last token, which the kernel adds to `text`
 #   bans_at, bans, mask_at, mask_words  in words from the first row; mask_words is -1 without a mask
 #   cut             its place among the rows with min-p, top-k or top-p, or -1
-_STEP = struct.Struct("<2Q3iI5i4x")
+#   draft           the last of its drafts, or -1; only the next step reads it
+_STEP = struct.Struct("<2Q3iI6i")
 # Then the request's:
 #   biases (2), bias_count  the address of pairs of a token and a float
 #   prompt_length, range, dry_allowed, top_k, logprobs  range and top_k are 0 when off, and logprobs -1
@@ -27,6 +28,7 @@ _STEP = struct.Struct("<2Q3iI5i4x")
 #   min_p, top_p, repetition, presence, frequency, dry_multiplier, dry_log2_base
 _REQUEST = struct.Struct("<Q6i9f4x")
 ROW_WORDS = (_STEP.size + _REQUEST.size) // 4
+DRAFT_WORD = _STEP.size // 4 - 1
 BREAKER = 1 << 31
 FAULTS = None, NOT_FINITE, NO_TOKEN
 
@@ -118,8 +120,8 @@ def pack(draws: Sequence[Draw], records: Sequence[Record]) -> Packed:
             cut, cuts = cuts, cuts + 1
         if record.logprobs > most:
             most = record.logprobs
-        given = -1 if forced is None else forced
-        step = _STEP.pack(address, key, source, given, length, last, bans_at, bans, mask_at, mask_words, cut)
+        given, draft = -1 if forced is None else forced, drafts[-1] if drafts else -1
+        step = _STEP.pack(address, key, source, given, length, last, bans_at, bans, mask_at, mask_words, cut, draft)
         rows += step, record.fields
     return Packed(b"".join(rows + lists), cuts, 2 + 2 * most)
 
