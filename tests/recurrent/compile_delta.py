@@ -27,5 +27,5 @@ for capability, shared, sizes, dtype in (
         assert launch.compile(card).metadata.shared <= card.shared_bytes
     if capability < (10, 0):
         for logs, several in (False, False), (True, False), (True, True):
-            kernel = serial.kernel(sizes, dtype, dtype, card.is_hopper and not several, card.is_hopper, logs, several)
+            kernel = serial.kernel(sizes, dtype, dtype, 4096 * card.is_hopper, card.is_hopper, logs, several)
             compile_program(kernel.program, capability)

@@ -84,6 +84,23 @@ def test_singles_work_out_their_gates(backend, normed):
     check(advance, case._replace(gates=gates), weights)
 
 
+def test_drafts_work_out_their_gates(backend):
+    advance, device = backend
+    if device.type == "cpu" and advance is delta.advance:
+        pytest.skip("a CPU is given the gates")
+    case = random_case(Sizes(2, 2, 32, 32, 4), torch.float16, device, prompts=[5, 3, 0], idle_rows=2)
+    x, norm = (3 * torch.randn(10, 4096, device=device)).half(), torch.randn(4096, device=device).half()
+    weights, inputs = (
+        (torch.randn(2, 2, 2, 4096, device=device) / 64).half(),
+        functional.rms_norm(x.double(), [4096], norm.double() + 1, 0.5),
+    )
+    gates = Gates(*torch.einsum("rh,gkmh->grkm", inputs, weights.double()))
+    log = Log.empty(torch.zeros(3, device=device), 4, case.rule.sizes.record).widened(5)
+    assert delta.takes_weights(x, [], case.batch, log) == x.is_cuda
+    found = advance(*case._replace(gates=GateWeights(x, Norm(norm, 0.5, 1.0), *weights)), log)
+    torch.testing.assert_close(found, expected(case._replace(gates=gates))[0].half(), atol=1e-4, rtol=0.01)
+
+
 @pytest.mark.parametrize("hardship", ["one key", "erasures"])
 def test_prompts_that_strain_a_chunk(backend, hardship):
     advance, device = backend
@@ -99,15 +116,18 @@ def test_prompts_that_strain_a_chunk(backend, hardship):
     check(advance, case, roundings=16 if hardship == "one key" else 8)
 
 
-# In each step, each of three sequences takes back so many tokens and then brings so many.
+# In each step, each of three sequences takes back so many tokens and then brings so many. A number widens the log.
 DRAFTS = [
     [(0, 1), (0, 4), (0, 21)],
     [(1, 1), (3, 2), (2, 3)],
     [(0, 1), (0, 1), (1, 0)],
     [(2, 3), (3, 1), (2, 9)],
-    "wider",
+    5,
     [(3, 5), (0, 1), (1, 1)],
     [(5, 1), (2, 2), (0, 1)],
+    12,
+    [(0, 12), (1, 7), (0, 0)],
+    [(1, 6), (0, 1), (0, 0)],
 ]
 
 
@@ -123,8 +143,8 @@ def test_the_reference_takes_tokens_back():
 def check_drafts(advance, device, sizes, dtype):
     """Each result is that of a plain run over the tokens that were kept."""
     rule, _, _, states, _ = random_case(sizes, dtype, device, [1, 1, 1])
-    _, tokens, gates, *_ = random_case(sizes, dtype, device, prompts=[80])
-    fresh, texts, unused = States(*(each.double() for each in states)), [[], [], []], iter(range(80))
+    _, tokens, gates, *_ = random_case(sizes, dtype, device, prompts=[99])
+    fresh, texts, unused = States(*(each.double() for each in states)), [[], [], []], iter(range(99))
     log = Log.empty(torch.zeros(4, device=device), sizes.heads, sizes.record).widened(3)
 
     def of(rows):
@@ -134,8 +154,8 @@ def check_drafts(advance, device, sizes, dtype):
         return Batch(*(torch.tensor(each, device=device).int() for each in lists), longest)
 
     for step in DRAFTS:
-        if step == "wider":
-            log = log.widened(5)
+        if isinstance(step, int):
+            log = log.widened(step)
             continue
         for text, (back, count) in zip(texts, step, strict=True):
             text[len(text) - back :] = [next(unused) for _ in range(count)]

@@ -9,11 +9,15 @@ from tailbite.recurrent.rule import Batch, Gates, GateWeights, Rule, States, Tok
 from tailbite.rowwise.kernels import is_aligned
 
 
-def takes_weights(x: Tensor, weights: list[Tensor], batch: Batch) -> bool:
+def takes_weights(x: Tensor, weights: list[Tensor], batch: Batch, log: Log | None = None) -> bool:
     """Whether `advance` can work out the gates from x and these weights."""
     types = (torch.float16, torch.bfloat16) if x.is_cuda else (torch.float32,)
     fitting = all(each.dtype == x.dtype and is_aligned(each) for each in (x, *weights))
-    return fitting and x.dtype in types and not len(batch.prompt_seats)
+    return (
+        fitting
+        and x.dtype in types
+        and not (batch.has_chunks(log.undo if log else 0) if x.is_cuda else len(batch.prompt_seats))
+    )
 
 
 def advance(
@@ -32,12 +36,10 @@ def advance(
 def advance_on_gpu(
     rule: Rule, tokens: Tokens, gates: Gates | GateWeights, states: States, batch: Batch, log: Log | None = None
 ) -> Tensor:
-    chunked = len(batch.prompt_seats) and batch.longest > (log.undo if log else 0)
-    allocate = tokens.q.new_zeros if len(batch.prompt_seats) and not chunked else tokens.q.new_empty
-    out = allocate((len(tokens.q), rule.sizes.heads * rule.sizes.value))
+    out = tokens.q.new_empty(len(tokens.q), rule.sizes.heads * rule.sizes.value)
     if len(batch.lengths):  # first, since the rows of idle singles may be a prompt's
         serial.advance(rule, tokens, gates, states, batch, log, out)
-    if chunked:
+    if batch.has_chunks(log.undo if log else 0):
         from tailbite.recurrent import prompts  # brings in Triton
 
         assert isinstance(gates, Gates)

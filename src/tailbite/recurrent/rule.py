@@ -107,6 +107,10 @@ class Batch(NamedTuple):
     prompt_lengths: Tensor  # [prompts]
     longest: int  # no prompt has more rows
 
+    def has_chunks(self, undo: int) -> bool:
+        """Whether a prompt may be longer than a log of `undo` tokens."""
+        return len(self.prompt_seats) > 0 and self.longest > undo
+
 
 def by_key_head(columns: Sequence[Tensor], key_heads: int, widths: Sequence[int], *, interleaved: bool) -> list[Tensor]:
     """Parts [rows, key heads, width] of tensors that lie side by side. They are views unless one spans two tensors.

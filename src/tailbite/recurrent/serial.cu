@@ -1,15 +1,21 @@
-// The gated delta rule, a token at a time: all that lies between a layer's two products.
+// The gated delta rule for a few tokens: all that lies between a layer's two products.
 // Grid (value heads, sequences). A block holds its head's matrix in registers: a warp has some rows, a lane some columns.
-// Constants: KEY, VALUE, TAPS and GROUP; TYPE of the tokens and GATE_TYPE; WEIGHTS if it works out the gates; THREADS.
-// Each sequence brings one token, unless they are PROMPTS. Those need LOGS (see log.py), and it takes their last `undo`.
+// Constants: KEY, VALUE, TAPS and GROUP; TYPE of the tokens and GATE_TYPE; HIDDEN if it works out the gates; THREADS.
+// With a log (see log.py), shared memory holds RECORDS of it at a time; without, RECORDS is 0.
+// Each sequence brings one token, unless they are PROMPTS. Those need a log, and it takes their last `undo`, by TOKENS.
+//
+// A token makes the matrix decay S + k change'. So what a later token reads follows from S as it was, and from its own
+// products with the keys between. All TOKENS thus read the matrix at once, and none waits for another.
 #include "runtime/warp.cuh"
 
 enum { FP32, FP16, BF16 };
 constexpr int WARPS = THREADS / 32, CHANNELS = 2 * KEY + VALUE, OWN_CHANNELS = (CHANNELS + THREADS - 1) / THREADS;
-constexpr int WIDTH = VALUE % 4 ? 1 : 4, RUNS = (VALUE + 32 * WIDTH - 1) / (32 * WIDTH), COLUMNS = RUNS * WIDTH;
-constexpr int ROWS = (KEY + WARPS - 1) / WARPS, OWN_OUTPUTS = (VALUE + THREADS - 1) / THREADS;
+constexpr int WIDTH = VALUE % 4 ? 1 : 4, COLUMNS = (VALUE + 32 * WIDTH - 1) / (32 * WIDTH) * WIDTH, WIDE = 32 * COLUMNS;
+constexpr int ROWS = (KEY + 4 * WARPS - 1) / (4 * WARPS) * 4, TALL = WARPS * ROWS;
 constexpr int RECORD = CHANNELS + KEY + VALUE + 1;  // see rule.py
+constexpr bool LOGS = RECORDS > 0;
 constexpr float UNIT_EPSILON = 1e-6f;
+static_assert(TOKENS <= WARPS && WARPS == 8);
 
 struct View {
   const void* data;
@@ -25,35 +31,45 @@ struct View {
 
 struct Arguments {
   View q, k, v, z;  // [rows, key heads, n]
-  View b, a;        // [rows, key heads, GROUP], or as WEIGHTS [key heads, GROUP, hidden]
-  const u16 *x, *x_weight;  // with WEIGHTS: [rows, hidden], and the weight of its norm or null
-  i64 x_stride, hidden;
+  View b, a;        // [rows, key heads, GROUP], or as weights [key heads, GROUP, HIDDEN]
+  const u16 *x, *x_weight;  // with HIDDEN: [rows, HIDDEN], and the weight of its norm or null
+  i64 x_stride;
   double x_epsilon, x_offset;
   const float *convolution, *rates, *biases, *norm_weight;  // see rule.py for these and the states
   double epsilon;
   float *matrices, *recent;
   const int *lengths, *seats;
   void* out;  // [rows, heads, VALUE]
-#if LOGS
-  float* records;
+  float* records;  // with LOGS, as are the next two
   int* settled;
   i64 undo;
-  const int* starts;  // with PROMPTS, as is the next
-  i64 settles;        // only to bring the states of prompts with more than `undo` tokens up to their first
-#endif
+  const int* starts;  // with PROMPTS, as are the next two
+  i64 rows;
+  i64 settles;  // only to bring the states of prompts with more than `undo` tokens up to their first
+  i64 early;    // the states and the batch may be used before the kernel ahead has ended
 };
 
-struct Shared {
-  float sums[2][WARPS][RUNS * 32 * WIDTH];  // each warp's share of k'S and q'S
-  float mixed[CHANNELS];                    // q, k and v after the convolution
-  float gains[VALUE];                       // the norm's weight times the SiLU of z
-  float gates[3][WARPS];                    // each warp's share of b, a and the squares of x
+// Vectors are filled up with zeros.
+struct alignas(16) Shared {
+  struct {
+    float q[TALL], k[TALL], v[WIDE];                 // after the convolution
+    float recalled[WARPS][WIDE], read[WARPS][WIDE];  // each warp's share of k'S and q'S
+    float gates[3][WARPS];                           // and of b, a and the squares of x
+    float kk[WARPS], qk[WARPS];                      // with the key of each token up to this one
+    float q_scale, k_scale, strength, decay;
+  } tokens[TOKENS];
+  struct {
+    float k[TALL], change[WIDE], decay, unused[3];
+  } records[LOGS ? RECORDS : 1];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
 __device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
+__device__ inline int own_channel(int i) { return min(i * THREADS + int(threadIdx.x), CHANNELS - 1); }
+__device__ inline bool has_channel(int i) { return i * THREADS + threadIdx.x < CHANNELS; }
 __device__ inline int column_of(int i) { return (i / WIDTH * 32 + lane_id()) * WIDTH + i % WIDTH; }
+__device__ inline bool has_column(int i) { return VALUE == WIDE || column_of(i) < VALUE; }
 
 __device__ inline void store_output(void* out, i64 index, float value) {
   if constexpr (TYPE == FP32) ((float*)out)[index] = value;
@@ -65,204 +81,272 @@ __device__ inline void prefetch_bytes(const void* start, int count) {
   for (int at = threadIdx.x * 128; at < count; at += THREADS * 128) prefetch((const u8*)start + at);
 }
 
-// This thread's share of b and a, before the norm's scale, and of the squares that give that scale.
-__device__ inline void multiply_gates(const Arguments& p, int row, int head, float (&sums)[3]) {
+// A lane's numbers of a row.
+struct Columns {
+  u32 bits[COLUMNS] = {};
+
+  __device__ float operator[](int i) const { return __uint_as_float(bits[i]); }
+  template <typename Value> __device__ void set(Value value) {
+    UNROLL for (int i = 0; i < COLUMNS; i++) bits[i] = __float_as_uint(value(i));
+  }
+  __device__ Columns& load(const float* row) {
+    UNROLL for (int i = 0; i < COLUMNS; i += WIDTH)
+      if (has_column(i)) load_words<WIDTH>(bits + i, row + column_of(i));
+    return *this;
+  }
+  __device__ void store(float* row) const {
+    UNROLL for (int i = 0; i < COLUMNS; i += WIDTH)
+      if (has_column(i)) store_words<WIDTH>(row + column_of(i), bits + i);
+  }
+  __device__ void add(float decay, float weight, const Columns& other) { set([&](int i) { return decay * (*this)[i] + weight * other[i]; }); }
+};
+
+__device__ inline Columns total(const float (&shares)[WARPS][WIDE]) {
+  Columns sum = Columns().load(shares[0]);
+  UNROLL for (int w = 1; w < WARPS; w++) sum.add(1.f, 1.f, Columns().load(shares[w]));
+  return sum;
+}
+
+// A thread's share of a head's matrix. Vectors lie in shared memory.
+struct Matrix {
+  Columns rows[ROWS];
+  int first_row;
+
+  __device__ Matrix(const float* from, int warp) : first_row(warp * ROWS) {
+    UNROLL for (int r = 0; r < ROWS; r++)
+      if (KEY == TALL || first_row + r < KEY) rows[r].load(from + (first_row + r) * VALUE);
+  }
+  __device__ void store(float* to) const {
+    UNROLL for (int r = 0; r < ROWS; r++)
+      if (KEY == TALL || first_row + r < KEY) rows[r].store(to + (first_row + r) * VALUE);
+  }
+  template <typename Action> __device__ void each_row(const float* vector, Action action) const {
+    UNROLL for (int r = 0; r < ROWS; r += 4) {
+      const float4 four = *(const float4*)(vector + first_row + r);
+      action(r, four.x), action(r + 1, four.y), action(r + 2, four.z), action(r + 3, four.w);
+    }
+  }
+  __device__ Columns read(const float* vector) const {
+    Columns sum;
+    each_row(vector, [&](int r, float entry) { sum.add(1.f, entry, rows[r]); });
+    return sum;
+  }
+  __device__ void update(float decay, const float* k, const Columns& change) {
+    each_row(k, [&](int r, float entry) { rows[r].add(decay, entry, change); });
+  }
+};
+
+// This warp's share of each token's b and a, before the norm's scale, and of the squares that give that scale.
+__device__ inline void multiply_gates(const Arguments& p, int row, int count, int head, Shared& memory) {
   const u16 *b = p.b.row(head / GROUP, head % GROUP), *a = p.a.row(head / GROUP, head % GROUP);
   const float offset = p.x_weight ? float(p.x_offset) : 1.f;
   auto number = [](const uint4& v, int i) {
     return to_float<GATE_TYPE == BF16>(i < 4 ? uint2{v.x, v.y} : uint2{v.z, v.w}, i % 4);
   };
-#pragma unroll 2
-  for (int at = threadIdx.x * 8; at < int(p.hidden); at += THREADS * 8) {
-    const uint4 x = __ldcg((const uint4*)(p.x + row * p.x_stride + at));
+  float sums[TOKENS][3] = {};
+#pragma unroll 3
+  for (int start = 0; start < HIDDEN; start += THREADS * 8) {
+    const int at = start + threadIdx.x * 8;
+    if (HIDDEN % (THREADS * 8) && at >= HIDDEN) break;
+    uint4 x[TOKENS];
+    UNROLL for (int t = 0; t < TOKENS; t++) x[t] = __ldcg((const uint4*)(p.x + (row + min(t, count - 1)) * p.x_stride + at));
     const uint4 weight = p.x_weight ? __ldg((const uint4*)(p.x_weight + at)) : uint4{};
     const uint4 of_b = __ldg((const uint4*)(b + at)), of_a = __ldg((const uint4*)(a + at));
     UNROLL for (int i = 0; i < 8; i++) {
-      const float value = number(x, i), weighted = value * (number(weight, i) + offset);
-      sums[0] += weighted * number(of_b, i), sums[1] += weighted * number(of_a, i), sums[2] += value * value;
+      const float gain = number(weight, i) + offset, to_b = gain * number(of_b, i), to_a = gain * number(of_a, i);
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        const float value = number(x[t], i);
+        sums[t][0] += value * to_b, sums[t][1] += value * to_a, sums[t][2] += value * value;
+      }
     }
   }
+  UNROLL for (int t = 0; t < TOKENS; t++)
+    UNROLL for (int i = 0; i < 3; i++) memory.tokens[t].gates[i][threadIdx.x / 32] = warp_sum(sums[t][i]);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, THREADS > 256 || PROMPTS ? 1 : 2) advance(const Arguments p) {
+// As many as fit of `count` records, from that in `slot` on.
+__device__ inline void stage_records(const float* records, int undo, int slot, int count, Shared& memory) {
+  constexpr int OWN = (TALL + WIDE + THREADS - 1) / THREADS;
+  float entries[LOGS ? RECORDS : 1][OWN];
+  const int own = slot + threadIdx.x;
+  if (int(threadIdx.x) < min(count, RECORDS)) memory.records[threadIdx.x].decay = __ldcg(records + (own < undo ? own + 1 : own + 1 - undo) * RECORD - 1);
+  UNROLL for (int n = 0; n < RECORDS; n++, slot = slot + 1 < undo ? slot + 1 : 0)
+    UNROLL for (int i = 0; i < OWN; i++) {
+      const int at = i * THREADS + threadIdx.x;
+      const bool is_held = n < count && (at < KEY || (at >= TALL && at < TALL + VALUE));
+      entries[n][i] = is_held ? __ldcg(records + slot * RECORD + CHANNELS + (at < KEY ? at : at - TALL + KEY)) : 0.f;
+    }
+  UNROLL for (int n = 0; n < RECORDS; n++)
+    UNROLL for (int i = 0; i < OWN; i++)
+      if (const int at = i * THREADS + threadIdx.x; at < TALL + WIDE) ((float*)&memory.records[n])[at] = entries[n][i];
+}
+
+// A warp's work on what the columns of token `t` share. Without HIDDEN, `gates` has its b and a.
+__device__ inline void relate(const Arguments& p, int t, float (&gates)[3], float rate, float bias, Shared& memory) {
+  auto& token = memory.tokens[t];
+  float qq = 0, kk[TOKENS] = {}, qk[TOKENS] = {};
+  UNROLL for (int i = 0; i < TALL; i += 32) {
+    const float q = token.q[i + lane_id()], k = token.k[i + lane_id()];
+    qq += q * q;
+    UNROLL for (int s = 0; s < TOKENS; s++) {
+      const float other = memory.tokens[s].k[i + lane_id()];
+      kk[s] += k * other, qk[s] += q * other;
+    }
+  }
+  if constexpr (HIDDEN > 0) {
+    UNROLL for (int i = 0; i < 3; i++)
+      UNROLL for (int w = 0; w < WARPS; w++) gates[i] += token.gates[i][w];
+    const float scale = p.x_weight ? rsqrtf(gates[2] / HIDDEN + float(p.x_epsilon)) : 1.f;
+    gates[0] *= scale, gates[1] *= scale;
+  }
+  float own = 0;
+  UNROLL for (int s = 0; s < TOKENS; s++) kk[s] = warp_sum(kk[s]), qk[s] = warp_sum(qk[s]), own = s == t ? kk[s] : own;
+  UNROLL for (int s = 0; s < TOKENS; s++) token.kk[s] = kk[s], token.qk[s] = qk[s];
+  token.q_scale = rsqrtf((warp_sum(qq) + UNIT_EPSILON) * KEY), token.k_scale = rsqrtf(own + UNIT_EPSILON);
+  token.strength = sigmoid(gates[0]), token.decay = expf(-rate * softplus(gates[1] + bias));
+}
+
+// The change that token `t` makes, with its key's scale. `read` goes from q'S to its output before the scale of q.
+__device__ inline Columns change_of(int t, const Shared& memory, Columns& read) {
+  Columns changes[TOKENS], change;
+  UNROLL for (int s = 0; s < TOKENS; s++) {
+    if (s > t) break;
+    const auto& token = memory.tokens[s];
+    Columns recalled = total(token.recalled);
+    UNROLL for (int r = 0; r < s; r++) recalled.add(memory.tokens[r].decay, token.kk[r], changes[r]);
+    const Columns v = Columns().load(token.v);
+    change.set([&](int i) { return token.k_scale * token.strength * (v[i] - token.k_scale * (token.decay * recalled[i])); });
+    read.add(token.decay, memory.tokens[t].qk[s], changes[s] = change);
+  }
+  return change;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, PROMPTS ? 1 : 2) advance(const Arguments p) {
   Shared& memory = shared_memory<Shared>();
-  const int head = blockIdx.x, key_head = head / GROUP, member = head % GROUP;
-  int row = blockIdx.y;
+  const int head = blockIdx.x, key_head = head / GROUP, member = head % GROUP, sequence = blockIdx.y, undo = p.undo;
   const int warp = warp_id(), lane = lane_id();
-  const float* taps = p.convolution + head * TAPS * CHANNELS;
-  i64 out = (i64(row) * gridDim.x + head) * VALUE;
+  auto output_of = [&](int row) { return (i64(row) * gridDim.x + head) * VALUE; };
   admit_next_kernel();
-  // The seat is only a hint until the wait is over. A prefetch of a wrong address does no harm.
-  if (row < EARLY_ROWS) {
-    const i64 likely = i64(__ldcg(p.seats + row)) * gridDim.x + head;
-    prefetch_bytes(p.matrices + likely * KEY * VALUE, 4 * KEY * VALUE);
-    prefetch_bytes(p.recent + likely * (TAPS - 1) * CHANNELS, 4 * (TAPS - 1) * CHANNELS);
-    prefetch_bytes(taps, 4 * TAPS * CHANNELS);
-#if LOGS
-    prefetch_bytes(p.records + likely * p.undo * RECORD, 4 * p.undo * RECORD), prefetch_bytes(p.settled + likely, 4);
-#endif
-    if (WEIGHTS) prefetch_bytes(p.b.row(key_head, member), 2 * p.hidden), prefetch_bytes(p.a.row(key_head, member), 2 * p.hidden);
-  }
-  const float rate = __ldg(p.rates + head), bias = __ldg(p.biases + head);
-  auto own_output = [](int i) { return min(i * THREADS + int(threadIdx.x), VALUE - 1); };
-  float gains[OWN_OUTPUTS];
-  UNROLL for (int i = 0; i < OWN_OUTPUTS; i++) gains[i] = __ldg(p.norm_weight + own_output(i));
-  await_previous_kernel();
-
-  const int length = __ldcg(p.lengths + row);
-  const i64 place = i64(__ldcg(p.seats + row)) * gridDim.x + head;
-#if LOGS
-  const int undo = p.undo, count = PROMPTS ? __ldcg(p.starts + row + 1) - __ldcg(p.starts + row) : 1;
+  if (!p.early) await_previous_kernel();
+  const int length = __ldcg(p.lengths + sequence), end = PROMPTS ? __ldcg(p.starts + sequence + 1) : sequence + 1;
+  const i64 place = i64(__ldcg(p.seats + sequence)) * gridDim.x + head;
+  const int brought = PROMPTS ? end - __ldcg(p.starts + sequence) : length > 0;
   const bool settles = PROMPTS && p.settles;
-  if (count <= (settles ? undo : 0)) return;
-  int position = length - (settles ? count : min(count, undo));
-  if (PROMPTS) row = __ldcg(p.starts + row + 1) - (length - position), out = (i64(row) * gridDim.x + head) * VALUE;
-  const int settled = __ldcg(p.settled + place), kept = settles ? position : max(settled, length - undo);
-  auto record_of = [&](int token) { return p.records + (place * undo + token % undo) * RECORD; };
-#endif
-  if (!length) {
-    for (int i = threadIdx.x; i < VALUE; i += THREADS) store_output(p.out, out + i, 0.f);
-    return;
-  }
-  // All loads are under way before the first is used.
-  float *matrix = p.matrices + place * KEY * VALUE, *recent = p.recent + place * (TAPS - 1) * CHANNELS;
-  float window[OWN_CHANNELS][TAPS], weights[OWN_CHANNELS][TAPS], z[OWN_OUTPUTS], gates[3] = {};
-  UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
-    const int c = min(i * THREADS + int(threadIdx.x), CHANNELS - 1);
-    const View view = c < KEY ? p.q : c < 2 * KEY ? p.k : p.v;
-    window[i][TAPS - 1] = view.at<TYPE>(row, key_head, c < 2 * KEY ? c % KEY : member * VALUE + c - 2 * KEY);
-    UNROLL for (int t = 0; t < TAPS - 1; t++) window[i][t] = __ldcg(recent + t * CHANNELS + c);
-    UNROLL for (int t = 0; t < TAPS; t++) weights[i][t] = __ldg(taps + t * CHANNELS + c);
-  }
-  u32 state[ROWS][COLUMNS] = {};
-  auto each_run = [&](auto action) {
-    UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int i = 0; i < COLUMNS; i += WIDTH)
-        if ((KEY % WARPS == 0 || r * WARPS + warp < KEY) && (VALUE % (32 * WIDTH) == 0 || column_of(i) < VALUE))
-          action(&state[r][i], matrix + (r * WARPS + warp) * VALUE + column_of(i));
+  auto await_tokens = [&] {
+    await_previous_kernel();
+    const int last_idle = !PROMPTS ? end : !settles && sequence == gridDim.y - 1 ? p.rows : 0;
+    for (int row = PROMPTS || brought ? end : sequence; row < last_idle; row++)
+      for (int i = threadIdx.x; i < VALUE; i += THREADS) store_output(p.out, output_of(row) + i, 0.f);
   };
-  each_run([](u32* held, const float* stored) { load_words<WIDTH>(held, stored); });
-  float keys[ROWS], change[COLUMNS];  // the latter with the key's scale
-  auto apply_change = [&](float decay) {
-    UNROLL for (int r = 0; r < ROWS; r++)
-      UNROLL for (int i = 0; i < COLUMNS; i++)
-        state[r][i] = __float_as_uint(decay * __uint_as_float(state[r][i]) + keys[r] * change[i]);
-  };
-  auto store_matrix = [&] { each_run([](const u32* held, float* stored) { store_words<WIDTH>(stored, held); }); };
+  if (HIDDEN && sequence < EARLY_ROWS) prefetch_bytes(p.b.row(key_head, member), 2 * HIDDEN), prefetch_bytes(p.a.row(key_head, member), 2 * HIDDEN);
+  if (brought <= (settles ? undo : 0)) return await_tokens();
 
-#if LOGS
-  auto own_channel = [](int i) { return min(i * THREADS + int(threadIdx.x), CHANNELS - 1); };
-  auto shift = [&](int i, float input) {
-    UNROLL for (int t = 0; t < TAPS - 1; t++) window[i][t] = t < TAPS - 2 ? window[i][t + 1] : input;
+  // The state is brought up to the first token. All loads are under way before the first is used.
+  const int first = length - (!PROMPTS || settles ? brought : min(brought, undo));
+  const int settled = LOGS ? __ldcg(p.settled + place) : first, kept = settles ? first : max(settled, length - undo);
+  float *stored = p.matrices + place * KEY * VALUE, *recent = p.recent + place * (TAPS - 1) * CHANNELS;
+  float* const records = p.records + place * undo * RECORD;
+  if (LOGS && sequence < EARLY_ROWS) prefetch_bytes(records, 4 * undo * RECORD), prefetch_bytes(recent, 4 * (TAPS - 1) * CHANNELS);
+  Matrix matrix(stored, warp);
+  const float rate = __ldg(p.rates + head), bias = __ldg(p.biases + head);
+  float window[OWN_CHANNELS][TAPS - 1 + TOKENS], weights[OWN_CHANNELS][TAPS], oldest[OWN_CHANNELS][TAPS], gains[COLUMNS];
+  UNROLL for (int i = 0; i < COLUMNS; i++) gains[i] = has_column(i) ? __ldg(p.norm_weight + column_of(i)) : 0.f;
+  UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
+    UNROLL for (int t = 0; t < TAPS; t++) weights[i][t] = __ldg(p.convolution + (head * TAPS + t) * CHANNELS + own_channel(i));
+  const int lap = LOGS ? first / u32(undo) * undo : 0;  // all tokens lie within `undo` of the first
+  auto slot_of = [&](int token) { return token - lap + (token < lap ? undo : token - lap < undo ? 0 : -undo); };
+  auto input_of = [&](int token, int i) {
+    return __ldcg((LOGS && token >= settled ? records + slot_of(token) * RECORD : recent + (token - settled + TAPS - 1) * CHANNELS) + own_channel(i));
   };
-  auto replay = [&](int first, int stop) {
-#pragma unroll 1
-    for (int token = first; token < stop; token++) {
-      const float *record = record_of(token), *key = record + CHANNELS;
-      UNROLL for (int i = 0; i < OWN_CHANNELS; i++) shift(i, __ldcg(record + own_channel(i)));
-      UNROLL for (int r = 0; r < ROWS; r++) keys[r] = KEY % WARPS == 0 || r * WARPS + warp < KEY ? __ldcg(key + r * WARPS + warp) : 0.f;
-      UNROLL for (int i = 0; i < COLUMNS; i++) change[i] = column_of(i) < VALUE ? __ldcg(key + KEY + column_of(i)) : 0.f;
-      apply_change(__ldcg(record + RECORD - 1));
+  UNROLL for (int t = 0; t < TAPS - 1; t++)
+    UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
+      window[i][t] = input_of(first - (TAPS - 1) + t, i);
+      if (LOGS) oldest[i][t] = input_of(kept - (TAPS - 1) + t, i);
     }
-  };
-  bool is_first = true;
+
+  int position = first, reached = settled;
   do {
-#endif
-    UNROLL for (int i = 0; i < OWN_OUTPUTS; i++) z[i] = p.z.at<TYPE>(row, key_head, member * VALUE + own_output(i));
-    if constexpr (WEIGHTS) {
-      multiply_gates(p, row, head, gates);
-      UNROLL for (int i = 0; i < 3; i++) memory.gates[i][warp] = warp_sum(gates[i]);
-    } else {
-      gates[0] = p.b.at<GATE_TYPE>(row, key_head, member), gates[1] = p.a.at<GATE_TYPE>(row, key_head, member);
+#pragma unroll 1
+    for (int n = RECORDS; LOGS && reached < position; n++) {
+      if (n == RECORDS) {
+        if (reached > settled) __syncthreads();
+        stage_records(records, undo, slot_of(reached), position - reached, memory), n = 0;
+        __syncthreads();
+      }
+      matrix.update(memory.records[n].decay, memory.records[n].k, Columns().load(memory.records[n].change));
+      if (++reached == kept) matrix.store(stored);
     }
-#if LOGS
-    if (is_first) {
-      replay(settled, kept);
-      if (settled < kept) store_matrix();
-      UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
-        UNROLL for (int t = 0; t < TAPS - 1; t++)
-          if (i * THREADS + threadIdx.x < CHANNELS) recent[t * CHANNELS + own_channel(i)] = window[i][t];
-      replay(kept, position);
-    }
+    UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
+      UNROLL for (int t = 0; t < TAPS - 1; t++)
+        if (LOGS && position == first && has_channel(i)) recent[t * CHANNELS + own_channel(i)] = oldest[i][t];
+    if (position == first) await_tokens();
     if (settles) {
       __syncthreads();
       if (!threadIdx.x) p.settled[place] = length - undo;  // as the chunks will leave it
       return;
     }
-#endif
-    UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
-      const int c = i * THREADS + threadIdx.x;
-      if (c >= CHANNELS) break;
-      float sum = 0;
-      UNROLL for (int t = 0; t < TAPS; t++) sum += window[i][t] * weights[i][t];
-      UNROLL for (int t = 1; t < (LOGS ? 0 : TAPS); t++) recent[(t - 1) * CHANNELS + c] = window[i][t];
-      memory.mixed[c] = sum * sigmoid(sum);
-    }
-    UNROLL for (int i = 0; i < OWN_OUTPUTS; i++)
-      if (i * THREADS + threadIdx.x < VALUE) memory.gains[own_output(i)] = gains[i] * z[i] * sigmoid(z[i]);
-    __syncthreads();
 
-    // With S as it was, the new matrix is decay S + k change', and the output is decay S'q + (q . k) change.
-    const float *q = memory.mixed, *k = q + KEY, *v = k + KEY;
-    float recalled[COLUMNS] = {}, read[COLUMNS] = {}, qq = 0, kk = 0, qk = 0;
-    UNROLL for (int r = 0; r < ROWS; r++) {
-      const int at = r * WARPS + warp;
-      const float query = at < KEY ? q[at] : 0.f;
-      keys[r] = at < KEY ? k[at] : 0.f;
-      UNROLL for (int i = 0; i < COLUMNS; i++)
-        recalled[i] += keys[r] * __uint_as_float(state[r][i]), read[i] += query * __uint_as_float(state[r][i]);
-    }
-    // A lane's columns lie 32 apart here, each in its own bank.
-    UNROLL for (int i = 0; i < COLUMNS; i++)
-      memory.sums[0][warp][i * 32 + lane] = recalled[i], memory.sums[1][warp][i * 32 + lane] = read[i];
-    for (int i = lane; i < KEY; i += 32) qq += q[i] * q[i], kk += k[i] * k[i], qk += q[i] * k[i];
-    const float q_scale = rsqrtf((warp_sum(qq) + UNIT_EPSILON) * KEY), k_scale = rsqrtf(warp_sum(kk) + UNIT_EPSILON);
-    qk = warp_sum(qk);
-    if constexpr (WEIGHTS) {
-      UNROLL for (int i = 0; i < 3; i++) {
-        gates[i] = 0;
-        UNROLL for (int w = 0; w < WARPS; w++) gates[i] += memory.gates[i][w];
-      }
-      const float scale = p.x_weight ? rsqrtf(gates[2] / float(p.hidden) + float(p.x_epsilon)) : 1.f;
-      gates[0] *= scale, gates[1] *= scale;
-    }
-    const float strength = sigmoid(gates[0]), decay = expf(-rate * softplus(gates[1] + bias));
-    __syncthreads();
-
-    auto total = [&](int which, int i) {
-      float sum = 0;
-      UNROLL for (int w = 0; w < WARPS; w++) sum += memory.sums[which][w][i * 32 + lane];
-      return decay * sum;
-    };
-    UNROLL for (int i = 0; i < COLUMNS; i++)
-      change[i] = column_of(i) < VALUE ? k_scale * strength * (v[column_of(i)] - k_scale * total(0, i)) : 0.f;
-    if constexpr (!LOGS) apply_change(decay), store_matrix();
-    if (!warp) {
-      float squares = 0;
-      UNROLL for (int i = 0; i < COLUMNS; i++) read[i] = q_scale * (total(1, i) + qk * change[i]), squares += read[i] * read[i];
-      const float scale = rsqrtf(warp_sum(squares) / VALUE + float(p.epsilon));
-      UNROLL for (int i = 0; i < COLUMNS; i++)
-        if (column_of(i) < VALUE) store_output(p.out, out + column_of(i), read[i] * scale * memory.gains[column_of(i)]);
-    }
-#if LOGS
-    // The barriers above lie between these stores and all loads of what they replace.
-    float* record = record_of(position);
-    UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
-      if (i * THREADS + threadIdx.x < CHANNELS) record[own_channel(i)] = window[i][TAPS - 1];
-    for (int i = threadIdx.x; i < KEY; i += THREADS) record[CHANNELS + i] = k[i];
-    UNROLL for (int i = 0; i < COLUMNS; i++)
-      if (warp == WARPS - 1 && column_of(i) < VALUE) record[CHANNELS + KEY + column_of(i)] = change[i];
-    if (threadIdx.x == THREADS - 1) record[RECORD - 1] = decay, p.settled[place] = kept;
-    if (!PROMPTS || ++position == length) return;
-    apply_change(decay);
-    __syncthreads();
-    is_first = false, row++, out += gridDim.x * VALUE, gates[0] = gates[1] = gates[2] = 0;
+    const int row = end - (length - position), count = PROMPTS ? min(length - position, TOKENS) : 1;
+    const int own_row = row + min(warp, count - 1);  // each token has a warp for what concerns all its channels
+    float z[COLUMNS], gates[3] = {};
     UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
-      const int c = own_channel(i);
-      shift(i, window[i][TAPS - 1]);
+      const int c = own_channel(i), column = c < 2 * KEY ? c % KEY : member * VALUE + c - 2 * KEY;
       const View view = c < KEY ? p.q : c < 2 * KEY ? p.k : p.v;
-      window[i][TAPS - 1] = view.at<TYPE>(row, key_head, c < 2 * KEY ? c % KEY : member * VALUE + c - 2 * KEY);
+      UNROLL for (int t = 0; t < TOKENS; t++) window[i][TAPS - 1 + t] = view.at<TYPE>(row + min(t, count - 1), key_head, column);
     }
-  } while (PROMPTS);
-#endif
+    UNROLL for (int i = 0; i < COLUMNS; i++) z[i] = p.z.at<TYPE>(own_row, key_head, member * VALUE + min(column_of(i), VALUE - 1));
+    if constexpr (HIDDEN > 0) multiply_gates(p, row, count, head, memory);
+    else gates[0] = p.b.at<GATE_TYPE>(own_row, key_head, member), gates[1] = p.a.at<GATE_TYPE>(own_row, key_head, member);
+    UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
+      const int c = own_channel(i), at = c < KEY ? c : c < 2 * KEY ? c - KEY + TALL : c - 2 * KEY + 2 * TALL;
+      if (!has_channel(i)) break;
+      UNROLL for (int t = 0; t < TOKENS; t++) {
+        float sum = 0;
+        UNROLL for (int tap = 0; tap < TAPS; tap++) sum += window[i][t + tap] * weights[i][tap];
+        ((float*)&memory.tokens[t])[at] = sum * sigmoid(sum);
+        if (LOGS && t < count) records[slot_of(position + t) * RECORD + c] = window[i][TAPS - 1 + t];
+      }
+      UNROLL for (int t = 0; t < TAPS - 1; t++) {
+        window[i][t] = window[i][t + TOKENS];
+        if (!LOGS) recent[t * CHANNELS + c] = window[i][t];
+      }
+    }
+    if (warp < TOKENS && KEY + lane < TALL) memory.tokens[warp].q[KEY + lane] = memory.tokens[warp].k[KEY + lane] = 0;
+    __syncthreads();
+
+    if (warp < count) relate(p, warp, gates, rate, bias, memory);
+#pragma unroll 1
+    for (int t = 0; t < count; t++) {
+      auto& token = memory.tokens[t];
+      const Columns recalled = matrix.read(token.k), read = matrix.read(token.q);
+      recalled.store(token.recalled[warp]), read.store(token.read[warp]);
+    }
+    __syncthreads();
+
+    if (LOGS && !threadIdx.x) p.settled[place] = kept;
+    if (warp < count || !LOGS) {
+      const int t = PROMPTS ? warp : 0;
+      const auto& token = memory.tokens[t];
+      Columns read = warp < count ? total(token.read) : Columns();
+      const Columns change = change_of(t, memory, read);
+      if (warp < count) {
+        float squares = 0;
+        UNROLL for (int i = 0; i < COLUMNS; i++) squares += token.q_scale * read[i] * (token.q_scale * read[i]);
+        const float scale = token.q_scale * rsqrtf(warp_sum(squares) / VALUE + float(p.epsilon));
+        UNROLL for (int i = 0; i < COLUMNS; i++)
+          if (has_column(i)) store_output(p.out, output_of(own_row) + column_of(i), read[i] * scale * (gains[i] * z[i] * sigmoid(z[i])));
+      }
+      if constexpr (LOGS) {
+        float* const record = records + slot_of(position + t) * RECORD + CHANNELS;
+        for (int i = lane; i < KEY; i += 32) record[i] = token.k[i];
+        UNROLL for (int i = 0; i < COLUMNS; i++)
+          if (has_column(i)) record[KEY + column_of(i)] = change[i];
+        if (!lane) record[KEY + VALUE] = token.decay;
+      } else {
+        matrix.update(token.decay, token.k, change), matrix.store(stored);
+      }
+    }
+    position += TOKENS;
+    if (PROMPTS && position < length) __syncthreads();  // the next pass goes through these records
+  } while (PROMPTS && position < length);
 }
