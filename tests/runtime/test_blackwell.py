@@ -21,6 +21,7 @@ from tailbite.rowwise.streams import cuda as streams_cuda
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
+from tailbite.trellis.linear.int8 import plan as int8_plan
 from tailbite.trellis.linear.plan import Format, dense_kernel, fused_plan, group_rows
 from tailbite.trellis.search import cuda as search_cuda
 
@@ -43,6 +44,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         *(fused_plan(group_rows(rows, card), 1, 1024, (4096,), form, card).product for rows in (1, 256)),
         fused_plan(1, 9, 2048, (512, 512), Format(4, "mul1", form.bf16, "norm", True, 256), card).product,
         dense_kernel(form, card),
+        *int8_plan.kernels(256, 32, 1, form, int8_plan.Ending(True, True), card),
         search_cuda.kernels(4, "mul1")[0],
         experts_cuda.kernels(dtype, card).combine,
         experts_cuda.route_kernel(dtype, False, 128, "softmax", False, card),

@@ -13,8 +13,10 @@ from tailbite.layers.norm import Norm
 from tailbite.rowwise import kernels
 from tailbite.rowwise.reference import Activation
 from tailbite.rowwise.reference import Norm as RmsNorm
+from tailbite.runtime.device import card
 from tailbite.trellis.linear import cuda
 from tailbite.trellis.linear.cuda import Matrix
+from tailbite.trellis.linear.int8 import cuda as int8
 from tailbite.trellis.linear.low_rank import AdaptedLinear, Update, add_updates
 from tailbite.trellis.linear.module import TrellisLinear
 from tailbite.trellis.linear.sharing import shared_launches
@@ -28,11 +30,13 @@ def joined(columns: Columns) -> Tensor:
 
 
 class _Products(NamedTuple):
-    """The launches for up to `most_rows` rows, with the norm that they take in."""
+    """The launches for up to `most_rows` rows, with the norm that they take in, and others for `int8_rows`."""
 
     each: list[Callable[..., Tensor]]
     most_rows: int
     norm: RmsNorm | None
+    in_int8: Sequence[Callable[..., Tensor]] = ()
+    int8_rows: range = range(0)
 
 
 class Linear:
@@ -55,7 +59,9 @@ class Linear:
         inner_norm = norm.fusable(columns[0]) if norm else None
         if self._products is None or self._products.norm is not inner_norm:
             self._products = self._bind(inner_norm)
-        products, most_rows, _ = self._products
+        products, most_rows, _, in_int8, int8_rows = self._products
+        if columns[0].shape[0] in int8_rows:
+            products, most_rows = list(in_int8), sys.maxsize
         if columns[0].shape[0] <= most_rows:
             x = norm(joined(columns)) if norm and not inner_norm else joined(columns)
             # The GPU's kernels read a residual four numbers at a time, and leave out any that are not aligned.
@@ -85,13 +91,16 @@ class Linear:
             adapted = cpu_low_rank.AdaptedProduct(product, updates, [matrix.out_features for matrix in matrices])
             return _Products([adapted], min(cpu.MOST_ROWS, cpu_low_rank.MOST_ROWS), norm)
         products: list[Callable[..., Tensor]] = []
-        most_rows = sys.maxsize
-        for launch in shared_launches(packed):
+        most_rows, launches = sys.maxsize, shared_launches(packed)
+        for launch in launches:
             run = partial(cuda.adapted, updates=updates[launch]) if any(updates[launch]) else partial(cuda.fused)
             codebook = packed[launch.start].codebook
             products.append(partial(run, matrices=matrices[launch], codebook=codebook, norm=norm, gate=self.gate))
             most_rows = min(most_rows, cuda.fused_rows(matrices[launch]))
-        return _Products(products, most_rows, norm)
+        if any(updates) or not all(int8.serves(packed[launch]) for launch in launches):
+            return _Products(products, most_rows, norm)
+        in_int8 = [partial(int8.product, matrices=matrices[launch], norm=norm, gate=self.gate) for launch in launches]
+        return _Products(products, most_rows, norm, in_int8, int8.served_rows(card(matrices[0].svh.device)))
 
 
 def _base(layer: nn.Module) -> nn.Module:

@@ -1,10 +1,9 @@
 // Decodes W = diag(suh) P Q P diag(svh) to 16 bits, for a matrix product with many rows. With the rotations in W,
 // the inputs and outputs need no pass of their own.
 //
-// A block takes 128 x 128 weights. On each side P is a 16-point rotation inside the tiles, done by the tensor cores,
-// and an 8-point one across them, done in registers. Constants: those of format.cuh; IN_BF16; SHARED_BYTES.
+// A block takes 128 x 128 weights. Constants: those of format.cuh; IN_BF16; SHARED_BYTES.
 #include "trellis/format/format.cuh"
-#include "trellis/format/rotation.cuh"
+#include "trellis/linear/tile_rotation.cuh"
 
 struct Dense {
   const u32* trellis;    // [k / 16, n / 16, TILE_WORDS]
@@ -15,31 +14,6 @@ struct Dense {
 
 using Transposed = u16[128][136];  // [column][row] of P Q; 8 spare entries keep the columns in different banks
 static_assert(sizeof(Transposed) == SHARED_BYTES, "plan.py must agree");
-
-using Quad = float[4];
-
-// The 8-point rotation across tiles.
-template <typename T, int COUNT, typename Butterfly> __device__ void rotate_across(T (&x)[8][COUNT], Butterfly butterfly) {
-  UNROLL for (int m = 1; m < 8; m *= 2)
-    UNROLL for (int tile = 0; tile < 8; tile++)
-      UNROLL for (int i = 0; i < COUNT; i++)
-        if (!(tile & m)) butterfly(x[tile][i], x[tile + m][i]);
-}
-
-// Rotates the 16 entries that each A operand has along its k. Lane (g, t) gets entries 4t .. 4t + 3 of rows g and g + 8.
-__device__ void rotate_within(Quad (&v)[8][2], const pair (&a)[8][4]) {
-  const int g = lane_id() / 4, t = lane_id() % 4;
-  UNROLL for (int half = 0; half < 2; half++) {
-    const int to = g / 2 * 4 + half * 2 + g % 2;
-    auto signs = [&](int from) { return 0x3C003C00u | u32(__popc(from & to) % 2) << 15 | u32(__popc((from + 1) & to) % 2) << 31; };
-    const pair b0 = signs(2 * t), b1 = signs(2 * t + 8);
-    UNROLL for (int tile = 0; tile < 8; tile++) {
-      float c[4] = {};
-      mma(c, a[tile], b0, b1);
-      UNROLL for (int i = 0; i < 4; i++) v[tile][i / 2][half * 2 + i % 2] = c[i];
-    }
-  }
-}
 
 // Grid (columns / 128, k / 128), eight warps.
 extern "C" __global__ void __launch_bounds__(256, 3) dense(const Dense d) {
@@ -52,14 +26,9 @@ extern "C" __global__ void __launch_bounds__(256, 3) dense(const Dense d) {
   UNROLL for (int tile = 0; tile < 8; tile++)
     Run<8>(d.trellis + ((first_row / 16 + tile) * (d.n / 16) + (first_column + mine) / 16) * TILE_WORDS, lane).decode(a[tile], 0);
   const float row_factors[2] = {to_float(d.suh[first_row + mine + g]) / 128, to_float(d.suh[first_row + mine + g + 8]) / 128};
-  rotate_across(a, [](pair& low, pair& high) {  // in fp16: these values are small, and half as many instructions
-    const pair sum = add_pair(low, high);
-    high = sub_pair(low, high), low = sum;
-  });
+  rotate_across(a);  // in fp16: these values are small, and half as many instructions
   rotate_within(v, a);
-  // Bit 2 of a column moves up to bit 4, across the tiles. The rotation treats all bits alike, and this way a lane
-  // ends up with eight neighbouring columns.
-  const int moved = mine / 32 * 32 + g / 4 * 16 + mine % 32 / 2 + g % 4;
+  const int moved = moved_column(mine + g);
   UNROLL for (int i = 0; i < 16; i++) *(uint2*)&transposed[moved + i % 2 * 4][i / 2 * 16 + 4 * t] = to_pairs(v[i / 2][i % 2]);
   __syncthreads();
 

@@ -1,0 +1,1 @@
+"""The product of many rows on int8 tensor cores."""

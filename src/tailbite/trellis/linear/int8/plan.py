@@ -1,0 +1,104 @@
+"""Chooses the kernels of an int8 product and divides its work: pure functions of the shape and the card."""
+
+import functools
+from typing import NamedTuple
+
+from tailbite.rowwise.kernels import activation_constants
+from tailbite.rowwise.reference import Activation
+from tailbite.runtime.device import Card
+from tailbite.runtime.launch import Kernel
+from tailbite.runtime.nvrtc import Program
+from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear.plan import ACTIVATED, Format, input_kind
+
+MOST_INPUTS = 1 << 15  # a block of prepare.cu holds a row in its registers
+SAMPLES = 8  # rows that are searched for outliers
+_GROUP_ROWS = 192, 256
+_CUTTING_STEPS = 8  # take about as long as it does to store the sums of runs and add them up
+_LEAST_RUN = 4  # steps
+_MOST_STAGES = 4
+
+
+class Kernels(NamedTuple):
+    survey: Kernel
+    prepare: Kernel
+    product: Kernel
+    finish: Kernel
+
+
+class Ending(NamedTuple):
+    """What is added to the outputs."""
+
+    bias: bool
+    residual: bool
+
+
+class Division(NamedTuple):
+    """See job.cuh."""
+
+    blocks: int
+    whole: int
+    run: int
+
+
+def group_rows(rows: int) -> int:
+    """The size of the groups that `rows` are cut into: the smallest that needs no more of them."""
+    groups = -(-rows // _GROUP_ROWS[-1])
+    return next(size for size in _GROUP_ROWS if size * groups >= rows)
+
+
+def turn_rows(rows: int, most: int) -> int:
+    """The rows of each of the fewest turns of about one size, in whole groups."""
+    turns = -(-rows // most)
+    return -(-rows // (turns * _GROUP_ROWS[-1])) * _GROUP_ROWS[-1]
+
+
+def preparing_blocks(rows: int, threads: int, matrices: int, processors: int) -> int:
+    """Of prepare.cu, for each matrix. Where a thread has registers enough, its block takes one row after another."""
+    return rows if threads > 512 else min(rows, max(1, 512 // threads * processors // matrices))
+
+
+def divide(patches: int, steps: int, processors: int) -> Division:
+    left = patches % processors
+    run = max(_LEAST_RUN, -(-left * steps // processors))
+    # Runs share less in the L2 than whole patches do, so a card that is three quarters full gains nothing.
+    if not left or 4 * left > 3 * processors or run + _CUTTING_STEPS >= steps:
+        return Division(min(patches, processors), patches, 0)
+    return Division(processors if patches > left else -(-left * steps // run), patches - left, run)
+
+
+@functools.cache
+def kernels(rows: int, steps: int, matrices: int, form: Format, ending: Ending, card: Card) -> Kernels:
+    """For groups of so many rows."""
+    kind, threads = input_kind(form.input), -(-steps // 8) * 32
+    job = {"IN_BF16": form.bf16, "MATRICES": matrices, "ROWS": rows}
+    activation = activation_constants(form.input if kind == ACTIVATED else Activation("silu", gated=False))
+    prepare = Program.of(
+        "trellis/linear/int8/prepare.cu",
+        **job,
+        **activation,
+        INPUT=kind,
+        SAMPLES=SAMPLES,
+        THREADS=threads,
+        SHARED_BYTES=768,
+    )
+    stage, sums = rows * BLOCK + 8 * ((int(256 * form.bits) + 95) // 128 * 128 + 32), 2 * rows * BLOCK
+    if card.is_hopper:
+        stages = min(_MOST_STAGES, (card.shared_bytes - sums) // (stage + 16))
+        name, warps, shared = "hopper", 12, sums + 16 + stages * (stage + 16)
+    else:
+        name, warps, stages, shared = "portable", 8, 2, 2 * stage
+    product = Program.of(
+        f"trellis/linear/int8/{name}.cu",
+        **form.constants | job,
+        BIASED=ending.bias,
+        RESIDUAL=ending.residual,
+        STAGES=stages,
+        SHARED_BYTES=shared,
+    )
+    return Kernels(
+        Kernel(prepare, "survey", threads, 768, card.overlaps),
+        Kernel(prepare, "prepare", threads, 768, card.overlaps),
+        Kernel(product, "product", 32 * warps, shared, card.overlaps),
+        Kernel(product, "finish", 256, 128 * 128, card.overlaps),
+    )
