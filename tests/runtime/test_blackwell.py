@@ -21,6 +21,8 @@ from tailbite.rowwise.streams import cuda as streams_cuda
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
+from tailbite.trellis.experts.grouped import route as grouped_route
+from tailbite.trellis.experts.grouped.plan import Coding, Form, plan
 from tailbite.trellis.linear.int8 import plan as int8_plan
 from tailbite.trellis.linear.plan import Format, dense_kernel, fused_plan, group_rows
 from tailbite.trellis.search import cuda as search_cuda
@@ -40,6 +42,8 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
     q, kv, _ = paged_batch("cpu", [1], [9], bits=(4, 4), exact=(4, 32), centred=True, dtype=dtype, page_size=16)
     wide_q, wide_kv, _ = paged_batch("cpu", [4], [9], bits=(4, 4), size=512, dtype=dtype, page_size=16)
     sizes = Sizes(16, 2, 128, 128, 4)
+    codings = (Coding(4, "mul1", False),) * 3
+    grouped = plan(Form(8, 8, 2048, 768, 2, codings, Activation("silu"), form.bf16, True), 100, card)
     kernels = [
         *(fused_plan(group_rows(rows, card), 1, 1024, (4096,), form, card).product for rows in (1, 256)),
         fused_plan(1, 9, 2048, (512, 512), Format(4, "mul1", form.bf16, "norm", True, 256), card).product,
@@ -49,6 +53,8 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         experts_cuda.kernels(dtype, card).combine,
         experts_cuda.route_kernel(dtype, False, 128, "softmax", False, card),
         experts_cuda.route_kernel(dtype, True, 256, "root", True, card),
+        *(launch.kernel for launch in (grouped.sort, grouped.spread, grouped.down, grouped.collect)),
+        grouped_route.kernels(dtype, False, 128, "softmax", False, card)[0],
         decode.kernels(describe(q, kv), card)[0],
         decode.kernels(describe(wide_q, wide_kv), card)[0],
         cache_cuda.copy_kernel("insert", 512, 16, card),

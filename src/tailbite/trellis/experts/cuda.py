@@ -11,6 +11,8 @@ from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Argument, Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts.grouped import launch as grouped
+from tailbite.trellis.experts.grouped import route as grouped_route
 from tailbite.trellis.experts.plain import RULES, Choice, Experts, Router, Shared, Stack
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
@@ -73,6 +75,8 @@ def route(x: torch.Tensor, router: Router, norm: Norm | None, tokens: torch.Tens
     """As `experts_plain.route`. `tokens` are int32 and contiguous."""
     rows, (weight, top_k, _, rule, gate, lists_shared) = len(x), router
     readable = weight.dtype in (x.dtype, torch.float32) and (gate is None or gate.dtype == weight.dtype)
+    if readable and rows > _ROUTED_ROWS and grouped_route.serves(x, router, norm):
+        return grouped_route.route(x, router, router_arguments(router, norm, tokens))
     if not (readable and 0 < rows <= _ROUTED_ROWS):
         return experts_plain.route(x, router, norm, tokens)
     count = weight.shape[0]
@@ -174,6 +178,8 @@ def mix(
     (rows, hidden), top_k, stacks, extra = x.shape, ids.shape[1], experts.stacks, experts.extra
     x, weights, y = dense(x), weights.float().contiguous(), x.new_empty(rows, hidden)
     addends = [None if tensor is None else dense(tensor) for tensor in (*(shared or (None, None)), residual)]
+    if grouped.serves(ids, experts):
+        return grouped.mix(x, ids.contiguous(), weights, experts, norm, addends, y)
     alike = len({(stack.codebook, stack.trellis.shape) for stack in stacks[:-1]}) == 1
     firsts, last = [slice(0, len(stacks) - 1)] if alike else [slice(0, 1), slice(1, 2)], slice(len(stacks) - 1, None)
     count = experts.up.trellis.shape[0]
