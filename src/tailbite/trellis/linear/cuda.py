@@ -136,7 +136,7 @@ def fused(
     parts += [MatrixArguments(*own[:4], *parts[i][4:]) for i, own in enumerate(extra)]
     blocks = plan.shares[-1][0]
     row_sums = BLOCK * (blocks + panels if plan.finish else 2 * blocks)
-    row_inputs = len(matrices) * (k + 2) if plan.prepare else 0
+    row_inputs = len(matrices) * (k + 4) if plan.prepare else 0
     # A group has scratch for its empty rows too, so those of many large experts are taken in turns.
     turns = -(-groups * plan.tiling.rows * (4 * row_sums + 2 * row_inputs) // _SCRATCH_BYTES)
     at_once = -(-groups // max(min(turns, groups // _LEAST_GROUPS), 1)) if routes and plan.prepare else groups

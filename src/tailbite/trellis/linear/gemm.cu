@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) gemm(const __gr
         const Run<32> run(tiles + column * TILE_WORDS, g);
         UNROLL for (int j = 0; j < 4; j++) {
           pair a[4];
-          run.decode(a, 8 * j);
+          operands(a, run, 8 * j);
           // Pairs j and j + 4 of a lane's 16 inputs lie side by side, as the instruction wants its registers.
           UNROLL for (int tile = 0; tile < ROW_TILES; tile++)
             mma(sums[column][tile], a, b[tile][j / 2][j % 2 * 2], b[tile][j / 2][j % 2 * 2 + 1]);

@@ -71,7 +71,7 @@ class Tiling:
             return 4 * ((tiles * int(32 * bits) + 95) // 128 * 128 + 32)
 
         if self.kernel == "gemm_hopper":
-            return self.stages * (self.rows * 128 + stage(8) + 16)
+            return self.stages * (self.rows * 256 + 2 * stage(8) + 16)
         rings = self.warps * self.stages * stage(self.columns)
         partials = self.warps * self.columns // 8 * 132 * 4
         if self.kernel == "gemm":
@@ -132,7 +132,7 @@ def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tupl
     product = Kernel(program, name, tiling.threads, shared, overlap)
     if name == "gemv":
         return None, product, None
-    return Kernel(program, "prepare", 512, 128, overlap), product, Kernel(program, "finish", 256, 0, overlap)
+    return Kernel(program, "prepare", 512, 192, overlap), product, Kernel(program, "finish", 256, 0, overlap)
 
 
 def plan_with(tiling: Tiling, shares: tuple[tuple[int, int], ...], form: Format, card: Card) -> Plan:
@@ -176,9 +176,10 @@ def _tilings(rows: int, k: int, units: int, form: Format, card: Card) -> list[Ti
 def fused_plan(rows: int, groups: int, k: int, widths: tuple[int, ...], form: Format, card: Card) -> Plan:
     """For `groups` of up to `rows` rows each, a size that `group_rows` gives."""
     if card.is_hopper and rows in _HOPPER_ROWS:
-        # With few rows decoding is the limit, and a second block on each processor hides its latency.
-        blocks = 2 if rows <= 64 else 1
-        tiling = _fitted(Tiling(rows, 8, 1, blocks, _prepare_rounds(k), stages=8), form.bits, card)
+        # With few rows decoding is the limit, and a second block on each processor hides its latency. It also doubles
+        # the sums that are left to add up. From 64 rows, a block that is planned alone leaves no registers for another.
+        blocks = 2 if rows <= (64 if form.routed else 32) else 1
+        tiling = _fitted(Tiling(rows, 8, 1, blocks, _prepare_rounds(k), stages=4), form.bits, card)
         assert tiling is not None
         return plan_with(tiling, divide(k, widths, blocks * card.processors // groups), form, card)
     shares = divide(k, widths, card.processors // groups)

@@ -2,6 +2,7 @@
 // the blocks' sums and rotates the outputs. Between them runs gemm.cu or gemm_hopper.cu, which starts early.
 // Constants: those of product.cuh, with ROWS a multiple of 8; ROUNDS. The includer defines prepared_byte.
 #pragma once
+#include "trellis/linear/operands.cuh"
 #include "trellis/linear/product.cuh"
 
 constexpr int ROW_TILES = ROWS / 8, PREPARE_WARPS = 16;
@@ -9,18 +10,19 @@ constexpr int ROW_TILES = ROWS / 8, PREPARE_WARPS = 16;
 // Where a row's input, one of the 64 of a step, lies among the step's ROWS * 128 bytes. Even inputs start a pair.
 __device__ int prepared_byte(int row, int input);
 
-// One group's inputs for one matrix, in fp16 and step by step, and then each row's scale.
+// One group's inputs for one matrix, in fp16 and step by step, and then each row's scale and the sum of its inputs.
 struct Prepared {
   u8* inputs;
-  float* scales;
+  float *scales, *totals;
 
   __device__ Prepared(const Product& p, int group, int matrix)
-      : inputs(p.prepared + (group * MATRICES + matrix) * (ROWS * (2 * p.k + 4))), scales((float*)(inputs + ROWS * 2 * p.k)) {}
+      : inputs(p.prepared + (group * MATRICES + matrix) * (ROWS * (2 * p.k + 8))), scales((float*)(inputs + ROWS * 2 * p.k)),
+        totals(scales + ROWS) {}
 };
 
 struct PrepareMemory {
   u32 peaks[PREPARE_WARPS];
-  float squares[PREPARE_WARPS];
+  float squares[PREPARE_WARPS], totals[PREPARE_WARPS];
 };
 
 // Grid (ROWS, groups, MATRICES). A row is scaled to a peak of 256 before a rotation that grows it at most 128 times, so
@@ -62,6 +64,7 @@ extern "C" __global__ void __launch_bounds__(PREPARE_WARPS * 32) prepare(const _
   const float norm = NORMED ? inverse_rms(p, warp_sum(lane_id() < PREPARE_WARPS ? memory.squares[lane_id()] : 0.f)) : 1.f;
   if (threadIdx.x == 0) prepared.scales[row] = peak * norm * (ROTATION_NORM / 256.f);
   const float scale = __fdividef(256.f, peak);
+  float total = 0;
 #pragma unroll 1
   for (int start = 0; start < k; start += ROUNDS * SPAN) {
     if (start) load(start);
@@ -70,10 +73,19 @@ extern "C" __global__ void __launch_bounds__(PREPARE_WARPS * 32) prepare(const _
       butterflies(v[i]);
       const int at = start + i * SPAN + threadIdx.x * 4;
       u8* step = prepared.inputs + at / 64 * (ROWS * 128ll);
-      UNROLL for (int j = 0; j < 4; j += 2)
-        if (at < k) *(pair*)(step + prepared_byte(row, threadIdx.x % 16 * 4 + j)) = to_pair(v[i][j], v[i][j + 1]);
+      UNROLL for (int j = 0; j < 4; j += 2) {
+        const pair rounded = to_pair(v[i][j], v[i][j + 1]);
+        if (at < k) *(pair*)(step + prepared_byte(row, threadIdx.x % 16 * 4 + j)) = rounded;
+        total += to_float(rounded) + to_float(rounded, true);
+      }
     }
   }
+  if (!MUL1) return;
+  memory.totals[warp] = warp_sum(total);
+  __syncthreads();
+  total = 0;
+  UNROLL for (int i = 0; i < PREPARE_WARPS; i++) total += memory.totals[i];
+  if (threadIdx.x == 0) prepared.totals[row] = total;
 }
 
 // The panels of the matrices before matrix `index`.
@@ -104,7 +116,8 @@ extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__
   const int output_row = p.output_row(blockIdx.y, row);
   if (output_row < 0) return;
   const Outputs outputs(p, p.matrix(index, blockIdx.y), p.expert(blockIdx.y), panel, output_row);
-  const float scale = __ldcg(Prepared(p, blockIdx.y, index).scales + row);
+  const Prepared prepared(p, blockIdx.y, index);
+  const float scale = __ldcg(prepared.scales + row), total = MUL1 ? __ldcg(prepared.totals + row) : 0.f;
   float v[4] = {};
   constexpr int AT_ONCE = 5;
 #pragma unroll 1
@@ -114,6 +127,6 @@ extern "C" __global__ void __launch_bounds__(256) finish(const __grid_constant__
       if (rank + i <= last) pieces[i] = __ldcg((const float4*)piece(p, index, panel, rank + i, row) + lane_id());
     UNROLL for (int i = 0; i < AT_ONCE; i++) add(v, pieces[i]);
   }
-  UNROLL for (int i = 0; i < 4; i++) v[i] *= scale;
+  UNROLL for (int i = 0; i < 4; i++) v[i] = weighted(v[i], total) * scale;
   outputs.write(v);
 }
