@@ -21,6 +21,7 @@ from tailbite.trellis.linear.plan import (
     group_rows,
     most_fused_rows,
 )
+from tailbite.trellis.linear.sliced import SLICED_ROWS, sliced_plan
 
 _SCRATCH_BYTES = 512 << 20  # for decoded weights, or for the sums of the fused kernels, whatever the layer's size
 _LEAST_GROUPS = 64  # of a launch that takes only some of a mixture's groups
@@ -90,11 +91,11 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _aligned_rows(x: torch.Tensor) -> torch.Tensor:
-    """Kernels read inputs four at a time."""
+    """Kernels read inputs up to eight at a time."""
     rows, width = x.shape
-    if x.stride(1) == 1 and (x.data_ptr() // 2 | x.stride(0) | width) % 4 == 0:
+    if x.stride(1) == 1 and (x.data_ptr() // 2 | x.stride(0) | width) % 8 == 0:
         return x
-    copy = x.new_zeros(rows, -(-width // 4) * 4)
+    copy = x.new_zeros(rows, -(-width // 8) * 8)
     copy[:, :width] = x
     return copy
 
@@ -112,7 +113,7 @@ def fused(
     extra: Sequence[Matrix] = (),
     updates: Sequence[Update | None] = (),
 ) -> torch.Tensor:
-    """The outputs of up to three matrices of one rate, side by side, in one launch (three beyond four rows).
+    """The outputs of up to three matrices of one rate, side by side, in one launch (three beyond 16 rows).
 
     x is first normed, or goes through the activation `gate`, whose inputs lie side by side in it. `residual`,
     contiguous, is added to the result. Nothing is checked here: all is aligned, and 4 divides the input's width and a
@@ -127,7 +128,10 @@ def fused(
         groups = -(-rows // size)
     if plan is None:
         form = _format(x, matrices[0], codebook, norm, gate, routed=routes is not None)
-        plan = fused_plan(size, groups, k, tuple(matrix.svh.shape[-1] for matrix in matrices), form, card(device))
+        widths = tuple(matrix.svh.shape[-1] for matrix in matrices)
+        if size in SLICED_ROWS and not routes and _reads_eights(x, norm, gate):
+            plan = sliced_plan(size, k, widths, form, card(device))
+        plan = plan or fused_plan(size, groups, k, widths, form, card(device))
     parts, width, panels = [], 0, 0
     for (trellis, suh, svh, bias, out_features), (blocks_end, units) in zip(matrices, plan.shares, strict=True):
         n = svh.shape[-1]
@@ -135,7 +139,7 @@ def fused(
         width, panels = width + out_features, panels + n // BLOCK
     parts += [MatrixArguments(*own[:4], *parts[i][4:]) for i, own in enumerate(extra)]
     blocks = plan.shares[-1][0]
-    row_sums = BLOCK * (blocks + panels if plan.finish else 2 * blocks)
+    row_sums = plan.row_sums or BLOCK * (blocks + panels if plan.finish else 2 * blocks)
     row_inputs = len(matrices) * (k + 4) if plan.prepare else 0
     # A group has scratch for its empty rows too, so those of many large experts are taken in turns.
     turns = -(-groups * plan.tiling.rows * (4 * row_sums + 2 * row_inputs) // _SCRATCH_BYTES)
@@ -163,6 +167,12 @@ def fused(
         if plan.finish:
             plan.finish.launch(device, (panels * plan.tiling.rows // 8, count), arguments)
     return y
+
+
+def _reads_eights(x: torch.Tensor, norm: Norm | None, gate: str | Activation | None) -> bool:
+    """Whether inputs and the norm's weight can be read 16 bytes at a time."""
+    in_features = x.shape[1] // (Activation.of(gate).inputs if gate else 1)
+    return (x.data_ptr() // 2 | x.stride(0) | in_features | (norm[0].data_ptr() // 2 if norm else 0)) % 8 == 0
 
 
 def _format(

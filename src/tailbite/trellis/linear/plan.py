@@ -87,6 +87,7 @@ class Plan:
     product: Kernel
     finish: Kernel | None
     helpers: int = 0  # the first blocks, which serve low-rank updates
+    row_sums: int = 0  # floats of scratch for each row, if the kernel is sliced.cu
 
 
 def most_fused_rows(card: Card) -> int:
