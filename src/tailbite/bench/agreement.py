@@ -22,28 +22,28 @@ _PROMPT = 136
 
 def error_of_whole(name: str, model: PreTrainedModel) -> float:
     """That of the logits."""
-    pieces, own_code = _tokens(model, 4).split([_PROMPT, *[1] * 4]), Forward(model)
+    pieces, own_code = _tokens(model, _PROMPT + 4).split([_PROMPT, *[1] * 4]), Forward(model)
     expected = torch.cat([own_code.logits(piece[None], last=1)[0] for piece in pieces])
-    return checked(name, _logits(fused(model), torch.cat(pieces)), expected, 0.03)
+    return checked(name, _logits(fused(model), torch.cat(pieces), _PROMPT), expected, 0.03)
 
 
-def error_by_block(name: str, model: PreTrainedModel) -> float:
+def error_by_block(name: str, model: PreTrainedModel, prompt: int = _PROMPT) -> float:
     """The largest of what a block adds to the model's own input for it, or of the logits, at the median token.
 
     Rounding sends some tokens of a mixture to another expert, after which two whole passes would drift apart. And in
     the logits of a random Gemma, its scaled embedding would hide a wrong block.
     """
-    tokens, decoder = _tokens(model, 16), fused(model)
+    tokens, decoder = _tokens(model, prompt + 16), fused(model)
     inputs, logits = _own_pass(model, tokens)
     outputs = [torch.zeros_like(x) for x in inputs[1:]]
     blocks = map(_LedBlock, decoder.blocks, [None, *inputs[1:]], [*outputs, None])
-    found = _logits(replace(decoder, blocks=cast(list[Block], list(blocks))), tokens)
+    found = _logits(replace(decoder, blocks=cast(list[Block], list(blocks))), tokens, prompt)
     errors = [
         _at_median(f"block {number} of {name}", (ours.float() - x)[rows], (theirs.float() - x)[rows])
         for number, (x, ours, theirs) in enumerate(zip(inputs, outputs, inputs[1:], strict=False))
-        for rows in (slice(_PROMPT), slice(_PROMPT, None))
+        for rows in (slice(prompt), slice(prompt, None))
     ]
-    return max([*errors, _at_median(name, found, logits[_PROMPT - 1 :])])
+    return max([*errors, _at_median(name, found, logits[prompt - 1 :])])
 
 
 @dataclass(eq=False)
@@ -65,8 +65,8 @@ class _LedBlock:
         return y
 
 
-def _tokens(model: PreTrainedModel, steps: int) -> Tensor:
-    return torch.randint(model.config.vocab_size, (_PROMPT + steps,)).to(model.device)
+def _tokens(model: PreTrainedModel, count: int) -> Tensor:
+    return torch.randint(model.config.vocab_size, (count,)).to(model.device)
 
 
 def _own_pass(model: PreTrainedModel, tokens: Tensor) -> tuple[list[Tensor], Tensor]:
@@ -81,11 +81,11 @@ def _own_pass(model: PreTrainedModel, tokens: Tensor) -> tuple[list[Tensor], Ten
             hook.remove()
 
 
-def _logits(decoder: Decoder, tokens: Tensor) -> Tensor:
+def _logits(decoder: Decoder, tokens: Tensor, prompt: int) -> Tensor:
     """After the prompt, and after each token that follows it."""
     memory, found = Memory(decoder.needs(packed=False), bits=16), []
     runner, (sequence,) = FusedRunner(decoder, memory, batch=1, longest=len(tokens)), memory.open(1)
-    for piece in tokens.split([_PROMPT, *[1] * (len(tokens) - _PROMPT)]):
+    for piece in tokens.split([prompt, *[1] * (len(tokens) - prompt)]):
         memory.extend([sequence], [end := sequence.length + len(piece)])
         found.append(runner.forward([Chunk(sequence, sequence.length, piece.tolist(), 1, end)], None).clone())
         memory.commit([sequence], [len(piece)])

@@ -20,6 +20,7 @@ from tailbite.errors import CapacityError
 from tailbite.families.lengths import context_length
 from tailbite.hosted.kv_cache import KVCache
 from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.linear.int8 import cuda as int8
 
 STEPS = 100
 _UNTIMED = 4  # tokens: the prompt's, and those around the first step and the capture
@@ -46,6 +47,8 @@ class Subject(NamedTuple):
     def of(cls, name: str, device: torch.device) -> "Subject":
         model = random_model(shape_config(name), device)
         by_block = _experts(model) or hasattr(model.get_input_embeddings(), "embed_scale")
+        if device.type == "cuda" and not by_block:  # a random model as a whole would magnify the rounding to int8
+            error_by_block(name, model, int8.LEAST_ROWS)
         return cls(name, model, (error_by_block if by_block else error_of_whole)(name, model))
 
     def rivals(self, batch: int, length: int, tokens: int) -> tuple[Rival, ...]:
