@@ -70,7 +70,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
             serial.kernel(sizes, dtype, dtype, 4096 * (not prompts), False, prompts, prompts)
             for prompts in (False, True)
         ),
-        *choice_cuda._kernels(card.is_hopper),
+        *choice_cuda._kernels(card.overlaps),
         drafts.kernel("join", dtype, True),
         inputs.kernel("turn", True),
         unread.KERNEL,

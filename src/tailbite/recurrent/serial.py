@@ -49,7 +49,7 @@ def advance(
     """
     x, norm = (gates.x, gates.norm) if isinstance(gates, GateWeights) else (None, None)
     views = [(each, each.stride(0), each.stride(1)) for each in (*tokens, gates.b, gates.a)]
-    prompts, overlap = part != "singles", card(out.device).is_hopper
+    prompts, overlap = part != "singles", card(out.device).overlaps
     lengths, seats = (batch.prompt_lengths, batch.prompt_seats) if prompts else (batch.lengths, batch.seats)
     hidden, stride = (0, 0) if x is None else (x.shape[1], x.stride(0))
     kernel(rule.sizes, out.dtype, gates.b.dtype, hidden, overlap, log is not None, prompts).launch(

@@ -36,7 +36,7 @@ def kernel(name: str, dtype: torch.dtype, activation: str | Activation, overlap:
 
 
 def _launcher(name: str, x: Tensor, activation: str | Activation = "silu") -> Callable[..., None]:
-    return partial(kernel(name, x.dtype, activation, card(x.device).is_hopper).launch, x.device)
+    return partial(kernel(name, x.dtype, activation, card(x.device).overlaps).launch, x.device)
 
 
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None, gain: Tensor | None = None) -> Tensor:

@@ -26,7 +26,7 @@ def _kernels(overlap: bool) -> tuple[Kernel, Kernel]:
 
 
 def kernels(device: torch.device) -> tuple[Kernel, Kernel]:
-    return _kernels(card(device).is_hopper)
+    return _kernels(card(device).overlaps)
 
 
 def run(logits: Tensor, kind: int, rows: Tensor, count: int, packed: Packed, results: Tensor) -> None:

@@ -38,7 +38,7 @@ class Kernels(NamedTuple):
 @functools.cache
 def kernels(dtype: torch.dtype, card: Card) -> Kernels:
     program = Program.of("trellis/experts/experts.cu", BF16=dtype == torch.bfloat16, MAX_EXPERTS=MAX_EXPERTS)
-    overlap = card.is_hopper
+    overlap = card.overlaps
     return Kernels(
         Kernel(program, "group", MAX_EXPERTS, 4 * (MAX_EXPERTS + MAX_EXPERTS // 32), overlap),
         Kernel(program, "combine", 128, 0, overlap),
@@ -52,7 +52,7 @@ def route_kernel(dtype: torch.dtype, wide: bool, count: int, rule: str, hashed: 
     size = 4 * (64 * each + _BLOCK_EXPERTS) + 16 * (_BLOCK_EXPERTS + 1)
     constants = {"BF16": dtype == torch.bfloat16, "WIDE": wide, "RULE": RULES.index(rule), "HASHED": hashed}
     program = Program.of("trellis/experts/route.cu", **constants, EACH=each, SHARED_BYTES=size)
-    return Kernel(program, "route", 128, size, card.is_hopper)
+    return Kernel(program, "route", 128, size, card.overlaps)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -47,9 +47,9 @@ template <int COUNT, int HALVES = HALF_BITS> struct Run {
   // States a whole number of bytes apart share one funnel shift, and then take one instruction each. Shifts and masks
   // share one pipe, which would be the limit, so the upper half is taken by a dot product on the multiplier's pipe.
   __device__ u32 state(int position) const {
-    const int after = BITS - ring_bits(position + 1, HALVES), at = WORDS - 1 - after / 32, shift = after % 32;
-    const int byte = shift / 8 % 3;
-    const u32 window = __funnelshift_r(words[at], at ? words[at - 1] : 0, shift - 8 * byte);
+    const int after = BITS - ring_bits(position + 1, HALVES), byte = after % (after % 8 ? 24 : 32) / 8 % 3;
+    const int start = after - 8 * byte, at = WORDS - 1 - start / 32;
+    const u32 window = __funnelshift_r(words[at], at ? words[at - 1] : 0, start % 32);
     return byte == 0 ? window & 0xffff : byte == 1 ? __byte_perm(window, 0, 0x4421) : __dp2a_lo(window, 0x0100u, 0u);
   }
 
