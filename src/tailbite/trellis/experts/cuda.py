@@ -120,14 +120,17 @@ def _group_rows(pairs: int, top_k: int, count: int, units: int, card: Card) -> i
     return group_rows(min(-(-2 * pairs // count), most), card)
 
 
-def _blocks(rows: int, groups: int, top_k: int, units: int, card: Card) -> int:
+def _blocks(rows: int, groups: int, top_k: int, product: Product, card: Card) -> int:
     """For each group. One row's groups are all busy and start at once; others are cut finer, so as to end together."""
+    units, panels = product.units, sum(product.widths) // BLOCK
     if rows == 1 and groups == top_k:
         twice = units >= _LARGE_UNITS and card.is_hopper  # Mixtral's take 83 us in place of 132
         return max(1, (1 + twice) * card.processors // groups)
     # The blocks that a processor holds, and the least work that repays starting one.
     places, least = (2, 32) if rows <= GEMV_ROWS else (1, 96)
-    return max(1, places * card.processors // groups, min(units // least, 8 * card.processors // groups))
+    blocks = max(1, places * card.processors // groups, min(units // least, 8 * card.processors // groups))
+    # Where three blocks would share panels and four would not, four are quicker: none waits for another's sums.
+    return blocks + (1 < rows <= GEMV_ROWS and blocks == 3 and panels % 3 != 0 and panels % 4 == 0)
 
 
 @functools.lru_cache(1024)
@@ -136,7 +139,7 @@ def schedule(pairs: int, top_k: int, count: int, products: tuple[Product, ...], 
     while True:
         busy = min(count, pairs)
         groups = pairs if rows == 1 else busy + (pairs - busy) // rows
-        shares = (replace(card, processors=_blocks(rows, groups, top_k, product.units, card)) for product in products)
+        shares = (replace(card, processors=_blocks(rows, groups, top_k, product, card)) for product in products)
         plans = tuple(fused_plan(rows, 1, *product, share) for product, share in zip(products, shares, strict=True))
         planned = max(plan.tiling.rows for plan in plans)
         if planned == rows:
