@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from trellis_cases import FORMATS, random_trellis
 
+from tailbite.convert.rounding.scales import GAINS
 from tailbite.runtime import cpu
 from tailbite.trellis.format.codebooks import CODEBOOKS, SPREAD, decode_states
 from tailbite.trellis.format.packing import allowed_rates, pack_states, unpack_states
@@ -84,3 +85,9 @@ def test_threads_and_batches_do_not_change_the_result(monkeypatch, openmp):
     if not openmp:
         monkeypatch.setattr(cpu, "_openmp_parallel", lambda: None)
     assert torch.equal(search_tiles(tiles, 3.5, "mul1", prune=True)[1], alone)
+
+
+@pytest.mark.parametrize("bits", allowed_rates("mul1"))
+def test_the_beams_error_on_many_tiles(bits):
+    tiles = torch.randn(256, 256).clamp(-3, 3) * GAINS[bits]
+    assert error_of(tiles, bits, "mul1", prune=True) < 1.18 * 1.04**bits * tiles.square().mean() * 4.0**-bits

@@ -1,15 +1,17 @@
-"""Vector code for one step of the tile search on a CPU.
+"""Vector code for one step of the full tile search on a CPU.
 
 A survivor is one 32-bit word: the upper half of its fp32 cost, then 16 bits of state. Costs are not negative, so an
 integer minimum picks the cheapest word and brings its state along. The best cost is taken off after each step, which
 makes eight significant bits enough at every rate, and a cost of zero stays exactly zero.
 
-Successors compete for slots, which are the low bits of their states. Each step is `extend_all` or `extend_few` and
-`select`, and then `settle`. The words that enter a step hold the state of their first successor.
+Successors compete for slots, which are the low bits of their states. Each step is `extend_all` and then `settle`.
+The words that enter a step hold the state of their first successor.
 """
 
+import numpy as np
 import torch
 
+from tailbite.runtime.cpu import subroutine
 from tailbite.runtime.simd import F32, I16, I32, I64, Code, Value, Variable, emitter, vector
 
 COST_MASK = 0xFFFF0000
@@ -23,7 +25,12 @@ def arrange(values: torch.Tensor, slots: int) -> torch.Tensor:
     return values.view(-1, slots // _LANES, _LANES).transpose(0, 1).flatten()
 
 
-def _with_state(cost: Value, state: Value) -> Value:
+@subroutine
+def cost_of(word: int) -> float:
+    return float(np.uint32(word & COST_MASK).view(np.float32))
+
+
+def with_state(cost: Value, state: Value) -> Value:
     """The upper halves of `cost` joined to the lower halves of `state`."""
     count = 2 * cost.kind.count
     halves = vector(I16, count)
@@ -33,7 +40,7 @@ def _with_state(cost: Value, state: Value) -> Value:
 
 def _candidates(words: Value, values: Value, target: Value) -> Value:
     miss = target - values
-    return _with_state(miss.multiply_add(miss, words), words)
+    return with_state(miss.multiply_add(miss, words), words)
 
 
 @emitter
@@ -64,67 +71,6 @@ def extend_all(
 
 
 @emitter
-def extend_few(
-    code: Code, lanes: int, words: Value, count: Value, fresh: Value, table: Value, x: Value, out: Value, slots: Value
-) -> None:
-    """Extend `count` survivors by `fresh` bits, `lanes` at a time. The words in `out` lack those bits."""
-    with code.loop(slots * 4, 4 * _LANES) as at:
-        code.store(out + at, code.constant(vector(I32, _LANES), UNREACHABLE))
-    target = code.load(x, F32).splat(lanes)
-
-    def extend_branches(table: Value, out: Value) -> None:
-        with code.loop(count * 4, 4) as at:
-            word, state = code.load(words + at, F32).splat(lanes), code.load_again(words + at, I16).widen(I64)
-            found = _candidates(word, code.load(table + state * 4, word.kind), target)
-            place = out + (state & slots - 1) * 4
-            code.store(place, found.min(code.load(place, found.kind)))
-
-    if lanes < 32:
-        extend_branches(table, out)
-    else:
-        with code.loop(code.constant(I64, 4) << fresh, 4 * lanes) as first:
-            extend_branches(table + first, out + first)
-
-
-@emitter
-def survey(code: Code, _: int, winners: Value, slots: Value, runs: Value, reach: Value, minima: Value) -> Value:
-    """Cut the slots into `runs` sets and find the cheapest word of each, in `minima`.
-
-    Returns the least cost in the upper 32 bits, and in the lower the mean excess of the minima over it, as fp32.
-    About as many words are within that excess as there are sets. No set counts for more than `reach`, an fp32's bits.
-    """
-    worst = code.constant(vector(I32, _LANES), UNREACHABLE)
-    overall = Variable(worst)
-    with code.loop(runs * 4, 4 * _LANES) as at:
-        best = Variable(worst)
-        with code.loop(slots * 4, runs * 8) as rival:
-            pair = [code.load(winners + at + rival + runs * ahead, worst.kind) for ahead in (0, 4)]
-            best.value = best.value.min(pair[0].min(pair[1]))
-        code.store(minima + at, best.value)
-        overall.value = overall.value.min(best.value)
-    least = overall.value.reduce("umin") & COST_MASK
-    total = Variable(code.constant(vector(F32, _LANES), 0))
-    with code.loop(runs * 4, 4 * _LANES) as at:
-        excess = code.load(minima + at, total.value.kind) - least.view(F32).splat(_LANES)
-        total.value += excess.view(I32).min(reach.narrow(I32).splat(_LANES)).view(F32)
-    return least.widen(I64) << 32 | (total.value.sum() / runs.to_float()).view(I32).widen(I64)
-
-
-@emitter
-def select(code: Code, _: int, winners: Value, slots: Value, limit: Value, kept: Value) -> Value:
-    """List the words below `limit` in the order of their slots, with their states complete, and return how many."""
-    limits, end = limit.narrow(I32).splat(8), Variable(kept)
-    numbers = Variable(code.constant(limits.kind, range(8)))
-    with code.loop(slots * 4, 128) as at:
-        for ahead in range(0, 128, 32):
-            end.value += code.store_below(
-                end.value, code.load(winners + at + ahead, limits.kind) | numbers.value, limits
-            )
-            numbers.value += 8
-    return end.value - kept >> 2
-
-
-@emitter
 def settle(
     code: Code, _: int, winners: Value, count: Value, best: Value, fresh: Value, words: Value, record: Value
 ) -> None:
@@ -135,4 +81,4 @@ def settle(
         word = code.load(winners + index * 4, shift.kind)
         code.store(record + index * 2, word.narrow(I16))
         cost = ((word & COST_MASK).view(F32) - least).view(I32).max(NO_COST)
-        code.store(words + index * 4, _with_state(cost, word << shift))
+        code.store(words + index * 4, with_state(cost, word << shift))
