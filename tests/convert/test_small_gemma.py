@@ -84,13 +84,14 @@ def test_it_converts_as_it_is_published(tmp_path, monkeypatch, device):
     assert "ExLlamaV3 cannot run it" in (report.folder / "README.md").read_text()
 
     model, tokens = tailbite.load(report.folder, device=device), ROWS.to(device)
+    next(tailbite.generate(model, tokens[:1, :8], max_new_tokens=1))
+    tables = model.get_decoder().embed_tokens, model.get_decoder().embed_tokens_per_layer
+    assert {module_bytes(each) // (each.num_embeddings * each.embedding_dim) for each in tables} == {2}
     assert_agrees(model, (3, 41), chunk=17, limit=3e-3 if device.type == "cpu" else 0.03)
     cache = tailbite.KVCache(model, bits=8)
     next(tailbite.generate(model, tokens[:, :60], cache=cache, max_new_tokens=1))
     last = model(tokens[:, 60:], past_key_values=cache, logits_to_keep=2).logits.float().cpu()
     assert (last - found[:, -2:]).norm() < 0.03 * found[:, -2:].norm()
-    tables = model.get_decoder().embed_tokens, model.get_decoder().embed_tokens_per_layer
-    assert {module_bytes(each) // (each.num_embeddings * each.embedding_dim) for each in tables} == {2}
 
 
 @pytest.mark.parametrize("field", BOTH)

@@ -6,6 +6,9 @@ import torch
 
 from tailbite.errors import InputError
 
+TOKENS_AN_INPUT = 4  # with fewer, the rounding hides its error in directions that the text happens to miss
+_SHORT_ROW, _FEWEST_WRITTEN = 256, 4096  # tokens
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -19,6 +22,19 @@ class Effort:
     panel: int = 1  # the widest diagonal block of an output Hessian
     weighs_rates: bool = False  # whether bits go where they measurably save the most KL
     tuning_steps: int = 0
+    sparing: bool = False  # whether it makes do with the fewest tokens, as `fast` does on a CPU, where they are dear
+
+    def for_writing(self, widest: int) -> "Effort":
+        """As it is spent on a model that writes its own text, and whose widest layer has so many inputs."""
+        if not self.sparing or self.length <= _SHORT_ROW:
+            return self
+        tokens = min(self.written_rows * self.length, max(TOKENS_AN_INPUT * widest, _FEWEST_WRITTEN))
+        probed = self.probed_rows * self.length // 2
+        return replace(self, length=_SHORT_ROW, written_rows=-(-tokens // _SHORT_ROW), probed_rows=probed // _SHORT_ROW)
+
+    def doubt(self, inputs: int, tokens: int) -> float:
+        """More damping for a Hessian of so many inputs. The fewer its tokens, the more of it is chance."""
+        return min(2 * inputs / tokens, 1.0) if self.sparing else 0.0
 
 
 PRUNING_COST = "adds about 10% to the squared error"  # on Gaussian tiles
@@ -31,7 +47,7 @@ EFFORTS = {effort.name: effort for effort in (_FAST, _NORMAL, _BEST)}
 
 def choose_effort(name: str | None, device: torch.device) -> Effort:
     if name is None:
-        return EFFORTS["fast" if device.type == "cpu" else "normal"]
+        name = "fast" if device.type == "cpu" else "normal"
     if name not in EFFORTS:
         raise InputError(f"there is no effort {name!r}; choose fast, normal or best")
-    return EFFORTS[name]
+    return replace(EFFORTS[name], sparing=name == "fast" and device.type == "cpu")

@@ -87,9 +87,13 @@ class Job:
         self._inherited = inherited_files(source.checkpoint)
         self._texts |= self._inherited
         self._licence = licence_of(source.checkpoint.folder, self._inherited)
+        is_writer = calibration is None and source.count(source.text_names()) <= LARGEST_WRITER
+        layers = [layer for layers in source.blocks for layer in layers]
+        if is_writer and not any(layer.is_expert for layer in layers):  # an expert sees only a share of the tokens
+            level = level.for_writing(max(layer.inputs for layer in layers))
         plan = ConversionPlan(source, level, float(bits), float(head_bits), codebook, seed, embed_bits=int(embed_bits))
         self.plan = plan if most is None else plan.fitted(most)
-        if calibration is None and source.count(source.text_names()) > LARGEST_WRITER:
+        if calibration is None and not is_writer:
             passages, self.calibration = Passages(DEFAULT_DATASET), DEFAULT_DATASET
 
         self._tokenizer, self._rows = source.checkpoint.tokenizer(), None
@@ -227,8 +231,9 @@ class Job:
         if self._rows is not None:
             return self._rows
         if work and not work.read("text"):
-            shape: dict[str, Any] = {"rows": self.text.rows, "length": self.text.length, "piece": self.text.piece}
-            rows = write_rows(self.plan.source, self._tokenizer, **shape, seed=self.plan.seed, advance=advance)
+            how: dict[str, Any] = {"rows": self.text.rows, "length": self.text.length, "piece": self.text.piece}
+            how |= {"seed": self.plan.seed, "sparing": self.plan.effort.sparing}
+            rows = write_rows(self.plan.source, self._tokenizer, **how, advance=advance)
             work.save(
                 "text", ({"rows": rows.calibration} | ({} if rows.held_out is None else {"held": rows.held_out}), None)
             )

@@ -6,9 +6,9 @@ from collections import defaultdict
 import torch
 
 from tailbite.checkpoint.foreign import unread_adapter
+from tailbite.convert.effort import TOKENS_AN_INPUT
 from tailbite.convert.plan import ConversionPlan
 
-_TOKENS_AN_INPUT = 4  # with fewer, the rounding hides its error in directions that the text happens to miss
 _CONTEXT = 8  # tokens. One that follows the same ones as another gives the layers much the same input
 _MOST_NAMED = 4  # of one part of the model
 _RUN_BY_EXLLAMAV3 = (
@@ -35,7 +35,7 @@ def remarks(plan: ConversionPlan, rows: torch.Tensor | None) -> list[str]:
     if rows is None:
         return lines
     tokens, widest = rows.numel(), max(layer.inputs for layer in plan.layers)
-    enough = min(_TOKENS_AN_INPUT * widest, plan.effort.rows * plan.effort.length // 2)
+    enough = min(TOKENS_AN_INPUT * widest, plan.effort.rows * plan.effort.length // 2)
     if tokens < enough:
         lines.append(
             f"the calibration text is too short, with {tokens} tokens: the model will be worse than it need be, and "

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.cache_utils import DynamicLayer
 from tailbite.checkpoint.files import first_line
 from tailbite.convert.calibration.openings import openings
 from tailbite.convert.calibration.text import Rows, check_tokens, held_out_count
+from tailbite.convert.source.driver import replaced
 from tailbite.convert.source.model import Source
 from tailbite.errors import CapacityError, InputError
 from tailbite.runtime.device import free_bytes
@@ -52,14 +54,16 @@ def write_rows(
     length: int,
     piece: int,
     seed: int,
+    sparing: bool = False,
     advance: Callable[[int, int], None],
 ) -> Rows:
     """int64 [rows, length]: pieces sampled side by side, which is fast, then joined into rows, which are long.
 
-    A few more pieces are held out, each as a row.
+    A few more pieces are held out, each as a row. A `sparing` effort writes so little that it holds out twice the
+    share. It also lets the CPU round the weights, which changes the text but not its kind.
     """
     used = -(-rows * length // piece)
-    pieces = used + held_out_count(used)
+    pieces = used + held_out_count(2 * used if sparing else used)
     batch = pieces_at_once(source, pieces, piece)
     generator = torch.Generator().manual_seed(seed)
     tokens = torch.full((pieces, piece), -1)  # -1 is left to the model
@@ -71,7 +75,7 @@ def write_rows(
 
     # cuDNN's attention plans anew for each length, which takes longer than the step that it is for.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with source.loaded(source.text_names()), sdpa_kernel(backends):
+    with _coarsely_loaded(source) if sparing else source.loaded(source.text_names()), sdpa_kernel(backends):
         done = 0
         for given, luck in zip(tokens.split(batch), draws.split(batch), strict=True):
             text = given.to(source.device)
@@ -81,6 +85,21 @@ def write_rows(
             given.copy_(text)
     joined = tokens.flatten()[: rows * length].view(rows, length)
     return Rows(_with_noise(joined, source.vocabulary, generator), tokens[used:])
+
+
+@contextmanager
+def _coarsely_loaded(source: Source) -> Iterator[None]:
+    """Only AVX2 and AVX-512 multiply integers more quickly than torch does fp32."""
+    from tailbite.runtime.simd import vector_bits  # not before, since these bring numba
+    from tailbite.trellis.linear.cpu_dense import CoarseLinear
+
+    layers = [layer for layers in (*source.blocks, [source.head]) for layer in layers] if vector_bits() else []
+    modules: dict[str, Any] = {f"{layer.path}.weight": source.model.get_submodule(layer.path) for layer in layers}
+    with (
+        source.loaded([name for name in source.text_names() if name not in modules]),
+        replaced({module: CoarseLinear(source.read(name), module.bias) for name, module in modules.items()}),
+    ):
+        yield
 
 
 def _fill(source: Source, text: torch.Tensor, draws: torch.Tensor) -> Iterator[None]:

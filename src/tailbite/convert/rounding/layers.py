@@ -61,7 +61,7 @@ def round_model(
     resumed = sum(done is not None for done in reports[: len(source.blocks)])
 
     def finish(index: int, groups: list[InputGroup], measured: Measured) -> None:
-        tensors, reports[index] = _round_unit(plan, index, groups, measured, ranks)
+        tensors, reports[index] = _round_unit(plan, index, groups, measured, ranks, rows.numel())
         if ledger:
             ledger.commit(f"block-{index}", tensors, reports[index])
         advance(sum(size for size, done in zip(sizes, reports, strict=True) if done), sum(sizes))
@@ -94,8 +94,13 @@ def stored_layer(
     return tensors, asdict(LayerReport(layer.key, block, *sizes, result.error, result.damping, tokens))
 
 
-def _round_unit(plan: ConversionPlan, index: int, groups: list[InputGroup], measured: Measured, ranks: Ranks) -> Piece:
-    """A block's or the head's tensors and reports, from all ranks. `groups` is emptied, to free each in turn."""
+def _round_unit(
+    plan: ConversionPlan, index: int, groups: list[InputGroup], measured: Measured, ranks: Ranks, seen: int
+) -> Piece:
+    """A block's or the head's tensors and reports, from all ranks. `groups` is emptied, to free each in turn.
+
+    seen: the tokens of the calibration text.
+    """
     layers = plan.units[index]
     owners = dict(zip(layers, ranks.owners([layer.padded_weights for layer in layers]), strict=True))
     mine = {layer: group for group in groups for layer in group.layers if owners[layer] == ranks.rank}
@@ -103,7 +108,7 @@ def _round_unit(plan: ConversionPlan, index: int, groups: list[InputGroup], meas
     groups.clear()
     tensors: dict[str, torch.Tensor] = {}
     reports = {}
-    for layer, result in _round_layers(plan, mine, measured):
+    for layer, result in _round_layers(plan, mine, measured, seen):
         block = None if layer is plan.source.head else index
         own, reports[layer.key] = stored_layer(plan, layer, result, block, tokens[layer])
         tensors |= own
@@ -116,13 +121,14 @@ def _round_unit(plan: ConversionPlan, index: int, groups: list[InputGroup], meas
 
 
 def _round_layers(
-    plan: ConversionPlan, groups: dict[SourceLayer, InputGroup], measured: Measured
+    plan: ConversionPlan, groups: dict[SourceLayer, InputGroup], measured: Measured, seen: int
 ) -> Iterator[tuple[SourceLayer, matrix.Quantized]]:
     source = plan.source
 
     def problem(layer: SourceLayer) -> matrix.RoundingProblem:
         hessians = groups.pop(layer).hessian(), measured.output_hessian(layer.key, source.device)
-        return matrix.RoundingProblem(source.weight(layer), *hessians, plan.rates[layer.key], plan.layer_seed(layer))
+        bits, seed, doubt = plan.rates[layer.key], plan.layer_seed(layer), plan.effort.doubt(layer.inputs, seen)
+        return matrix.RoundingProblem(source.weight(layer), *hessians, bits, seed, doubt=doubt)
 
     layers = list(groups)
     for batch in matrix.batches([matrix.working_bytes(layer.inputs, layer.outputs) for layer in layers], source.device):

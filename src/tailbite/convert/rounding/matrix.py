@@ -17,6 +17,7 @@ from tailbite.trellis.linear.module import TrellisLinear
 
 DAMPING = 0.025
 OUTPUT_DAMPING = 0.2  # gradients have heavy tails and come from fewer tokens, so they are trusted less
+_MOST_DOUBTED = 4  # typical inputs' energies
 BATCH_BYTES = {"cpu": 2**28, "cuda": 2**32}  # of matrices that are rounded together; a larger one goes alone
 _SLAB = 2**23  # weights refitted at a time, which bounds the temporaries of a head
 
@@ -29,6 +30,7 @@ class RoundingProblem:
     bits: float
     seed: int
     damping: float = DAMPING
+    doubt: float = 0.0  # more of it, which is not for the factorization's sake, and so is not reported
 
 
 @dataclass(frozen=True)
@@ -105,16 +107,19 @@ class _Prepared:
 
     def __init__(self, problem: RoundingProblem, codebook: str) -> None:
         weight, hessian, bits = problem.weight, problem.hessian, problem.bits
-        self._weight, self._hessian = weight, hessian
+        self._weight, self._hessian, self._doubt = weight, hessian, problem.doubt
         self._unit = typical(hessian.diagonal())
         spread, outputs = SPREAD[codebook] * GAINS[bits], _OutputSide(weight, problem.output_hessian)
-        energy = hessian.diagonal() / self._unit + problem.damping
+        energy = hessian.diagonal() / self._unit
+        floor = problem.doubt / 2 * (1 + energy.clamp(max=_MOST_DOUBTED))  # half goes by each input's own energy
+        energy = energy + problem.damping + floor
         generator = torch.Generator().manual_seed(problem.seed)
         scaled = scale_and_rotate(weight, energy, outputs.energy, spread, generator, output_feedback=outputs.feeds_back)
 
         # A dead row's scale is stored as zero, so its inputs never meet an error.
         live, rows = scaled.live_rows[None], scaled.rows[None]
-        left = factor(hessian[None], live / self._unit**0.5, rows, problem.damping, torch.zeros_like(rows))
+        floor = functional.pad(floor, (0, rows.shape[1] - len(floor)))[None]
+        left = factor(hessian[None], live / self._unit**0.5, rows, problem.damping, floor)
         right, cost, growth = outputs.feedback(scaled)
         leave_headroom(scaled, left.growth * growth, bits, codebook)
         self.cost = left.cost * self._unit * cost * spread**2
@@ -138,7 +143,7 @@ class _Prepared:
             codes = decode_inner(trellis[:, start // TILE : (start + step) // TILE], codebook).float()
             codes = rotate(rotate(codes, dim=0))[:inputs, : len(scale)] * suh[:inputs, None]
             seen_codes, seen_wanted = (hessian @ codes).div_(self._unit), (hessian @ wanted).div_(self._unit)
-            damped = seen_codes.add(codes, alpha=self._ridge)
+            damped = seen_codes.add(codes, alpha=self._ridge + self._doubt)
             best = (damped * wanted).sum(0) / (damped * codes).sum(0)
             scale.copy_(torch.where(best.isfinite() & (scale != 0), best, scale).half())
             sums[0] += ((wanted - codes * scale) * (seen_wanted - seen_codes * scale)).sum()

@@ -23,6 +23,7 @@ from tailbite.convert.rounding.hessian import OutputHessian
 from tailbite.convert.rounding.matrix import RoundingProblem, sensitivity
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.layer import SourceLayer
+from tailbite.trellis.format.rotation import BLOCK
 
 # Later tokens attend to a row's first ones so much that, in SmolLM2's values, those weigh up to 20000 times as much.
 # They count in the input Hessian by their weight, and are left out of the output Hessian, which they would swamp.
@@ -49,7 +50,12 @@ class Measured:
 
 
 def panel_limit(plan: ConversionPlan, layer: SourceLayer) -> int:
-    """Experts see too few tokens for more than the diagonal, and a head is too wide."""
+    """Experts see too few tokens for more than the diagonal, and a head is too wide.
+
+    The channels of queries and keys are so alike that even a sparing effort's tokens show it.
+    """
+    if plan.effort.sparing and layer.key.endswith((".q_proj", ".k_proj")):
+        return max(plan.effort.panel, BLOCK)
     return 1 if layer.is_expert or layer is plan.source.head else plan.effort.panel
 
 

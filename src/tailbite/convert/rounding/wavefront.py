@@ -56,42 +56,63 @@ def _find_states(matrices: Sequence[Rounding], codebook: str, prune: bool) -> li
     bits = matrices[0].bits
     fronts = [_Front(matrix) for matrix in matrices]
     for step in range(max(matrix.steps for matrix in matrices)):
-        turns = [(front, *place) for front in fronts for place in front.places(step)]
-        targets = [front.aim(strip, column) for front, strip, column in turns]
+        active = [front for front, matrix in zip(fronts, matrices, strict=True) if step < matrix.steps]
+        targets = [front.aim(step) for front in active]
         sizes = [len(target) for target in targets]
         values, states = (found.split(sizes) for found in search_tiles(torch.cat(targets), bits, codebook, prune=prune))
-        for (front, strip, column), rounded, chosen in zip(turns, values, states, strict=True):
-            front.settle(strip, column, rounded, chosen)
-    return [front.states.flatten(1, 2) for front in fronts]
+        for front, rounded, chosen in zip(active, values, states, strict=True):
+            front.settle(step, rounded, chosen)
+    return [_reversed(front.states).permute(1, 2, 0, 3).flatten(1, 2) for front in fronts]
 
 
 class _Front:
-    """One matrix under way in plain torch. A call handles the tile at one place of every panel."""
+    """One matrix under way in plain torch. A step's tiles lie at the same places in every panel.
+
+    The columns of tiles in a panel are kept from the last to the first. That turns an anti-diagonal into a diagonal,
+    which is a view, so a step takes a few batched products however many places it has.
+    """
 
     def __init__(self, matrix: Rounding) -> None:
         (k, n), self._left, self._right = matrix.target.shape, matrix.left, matrix.right
-        panels, columns = n // matrix.panel, matrix.panel // TILE
-        # [columns, k, panels * 16]: V until a tile's turn, and E R after it.
-        self._work = matrix.target.view(k, panels, columns, TILE).permute(2, 0, 1, 3).reshape(columns, k, -1)
-        self._errors = None if matrix.right is None else matrix.target.view(k, panels, -1).clone()  # V, then E
-        self.states = torch.empty(k // TILE, panels, columns, POSITIONS, dtype=torch.int16)
+        strips, panels, columns = k // TILE, n // matrix.panel, matrix.panel // TILE
+        tiles = matrix.target.view(strips, TILE, panels, columns, TILE)
+        # [columns, strips, 16, panels * 16]: V until a tile's turn, and E R after it.
+        self._work = _reversed(tiles.permute(3, 0, 1, 2, 4)).contiguous().flatten(3)
+        self.states = torch.empty(columns, strips, panels, POSITIONS, dtype=torch.int16)
+        if matrix.right is not None:
+            self._errors = tiles.transpose(1, 2).flip(3).contiguous()  # [strips, panels, 16, columns, 16]: V, then E
+            right = matrix.right.tril(-1).view(panels, columns, TILE, columns, TILE).flip(1, 3)
+            self._right = right.permute(3, 0, 1, 2, 4).contiguous().flatten(2, 3)  # R - I: [columns, panels, panel, 16]
 
-    def places(self, step: int) -> list[tuple[int, int]]:
-        strips, _, columns, _ = self.states.shape
-        total = strips + columns - 2 - step
-        return [(total - column, column) for column in range(max(0, total - strips + 1), min(columns, total + 1))]
+    def _places(self, step: int) -> tuple[slice, slice]:
+        """The step's columns, and the strip of each."""
+        columns, strips = self.states.shape[:2]
+        first, stop = max(0, step + 1 - strips), min(columns, step + 1)
+        return slice(first, stop), slice(first + strips - 1 - step, stop + strips - 1 - step)
 
-    def aim(self, strip: int, column: int) -> torch.Tensor:
-        rows, below, after = slice(strip * TILE, (strip + 1) * TILE), (strip + 1) * TILE, (column + 1) * TILE
-        work = self._work[column]
-        if self._errors is not None and self._right is not None:
-            beside = self._errors[rows, :, after:].transpose(0, 1) @ self._right[:, after:, after - TILE : after]
-            work[rows] += beside.transpose(0, 1).flatten(1)
-        return to_tiles(torch.addmm(work[rows], self._left[below:, rows].T, work[below:]))[0]
+    def aim(self, step: int) -> torch.Tensor:
+        columns, strips = self._places(step)
+        if self._right is not None:
+            beside = self._errors[strips].flatten(3) @ self._right[columns]
+            _diagonal(self._work[columns, strips]).add_(beside.transpose(1, 2).flatten(2))
+        # Up to a tile's own rows, L has only zeros and then the identity.
+        left = self._left[strips.start * TILE :, strips.start * TILE : strips.stop * TILE].T.unflatten(0, (-1, TILE))
+        return to_tiles(torch.bmm(left, self._work[columns, strips.start :].flatten(1, 2)).flatten(0, 1)).flatten(0, 1)
 
-    def settle(self, strip: int, column: int, values: torch.Tensor, states: torch.Tensor) -> None:
-        rows, rounded = slice(strip * TILE, (strip + 1) * TILE), from_tiles(values[None])
-        self._work[column, rows] -= rounded
-        if self._errors is not None:
-            self._errors[rows, :, column * TILE : (column + 1) * TILE] -= rounded.view(TILE, -1, TILE)
-        self.states[strip, :, column] = states
+    def settle(self, step: int, values: torch.Tensor, states: torch.Tensor) -> None:
+        (columns, strips), shape = self._places(step), (-1, *self.states.shape[2:])
+        rounded = from_tiles(values.view(shape)).unflatten(0, (-1, TILE))
+        _diagonal(self._work[columns, strips]).sub_(rounded)
+        if self._right is not None:
+            errors = self._errors[strips, :, :, columns].permute(0, 3, 2, 1, 4)
+            _diagonal(errors).sub_(rounded.unflatten(2, (-1, TILE)))
+        _diagonal(self.states[columns, strips]).copy_(states.view(shape))
+
+
+def _reversed(columns: torch.Tensor) -> torch.Tensor:
+    return columns.flip(0) if len(columns) > 1 else columns  # which spares a head its copy
+
+
+def _diagonal(square: torch.Tensor) -> torch.Tensor:
+    """[n, n, ...] -> a view [n, ...]."""
+    return square.diagonal().movedim(-1, 0)
