@@ -135,7 +135,8 @@ def _advance_beam(search: _Search, step: int, table: int, x: int, best: int) -> 
         before, _survivors(search, step - 1), best, _fresh(search, step), table, x, search.winners
     )
     # Few states have large values, so more survivors are needed just before a large input.
-    room = 0.85 + 0.2 * tile[(step + 1) % POSITIONS] ** 2 + 0.1 * tile[(step + 2) % POSITIONS] ** 2
+    near, far = tile[(step + 1) % POSITIONS] ** 2, tile[(step + 2) % POSITIONS] ** 2
+    room = 0.82 + 0.2 * near + 0.1 * far + (near / 5) ** 3 + (far / 8) ** 3
     count = beam.prune(search.winners, found, best, search.margin, search.beam * room, search.width, kept)
     if step % _MERGE_EVERY == 0:
         count = beam.merge(kept, count, _fresh(search, step + 1), search.words)
@@ -272,7 +273,7 @@ def _tables(codebook: str, bits: float, prune: bool) -> list[torch.Tensor]:
 def search(tiles: torch.Tensor, bits: float, codebook: str, prune: bool) -> torch.Tensor:
     """The tail-biting states, int16 [N, 256], of the rings nearest to `tiles`, fp32 [N, 256]."""
     wanted = _BEAMS[int(bits)] if prune else 0
-    width = 4 * wanted or 65536 >> int(bits)
+    width = 8 * wanted or 65536 >> int(bits)
     # `prune` lists all that are within its margin before it counts them, which may fill several rows of the history.
     lists = 8 * beam.MERGE_SLOTS + 4 * (width + beam.LANES) * (_STEPS + 1 + beam.NEAREST)
     size, threads = _COUNTS_BYTES + (lists if prune else width * (8 + 2 * (_STEPS + 1))), torch.get_num_threads()
