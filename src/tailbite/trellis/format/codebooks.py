@@ -48,4 +48,7 @@ def _values(codebook: str, device: torch.device) -> torch.Tensor:
 
 def decode_states(states: torch.Tensor, codebook: str) -> torch.Tensor:
     """The fp16 values of `states`, whose low 16 bits are read as unsigned."""
-    return codebook_values(codebook, states.device)[states.int() & 0xFFFF]
+    values, places = codebook_values(codebook, states.device), states.int() & 0xFFFF
+    if states.is_cpu:  # where indexing takes five times as long
+        return values.index_select(0, places.flatten()).view(places.shape)
+    return values[places]

@@ -62,8 +62,13 @@ def _state_places(width: int, device: torch.device) -> tuple[torch.Tensor, torch
 def unpack_states(trellis: torch.Tensor) -> torch.Tensor:
     """int16 [..., 16 * bits] -> int16 [..., 256]: the state at each position."""
     earlier, later, spare = _state_places(trellis.shape[-1], trellis.device)
-    both = trellis[..., earlier].int() << 16 | trellis[..., later].int() & 0xFFFF
+    both = _taken(trellis, earlier) << 16 | _taken(trellis, later) & 0xFFFF
     return (both >> spare).short()
+
+
+def _taken(words: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """words[..., places] as int32. On a CPU, indexing takes four times as long."""
+    return (words.gather(-1, places.expand(*words.shape[:-1], -1)) if words.is_cpu else words[..., places]).int()
 
 
 @functools.cache
@@ -81,4 +86,4 @@ def pack_states(states: torch.Tensor, bits: float) -> torch.Tensor:
     """[..., 256] tail-biting states -> int16 [..., 16 * bits]."""
     before, after, short, over = _element_places(int(bits * TILE), states.device)
     # Two neighbouring states cover the element, and agree where they overlap.
-    return (states[..., before].int() << short | (states[..., after].int() & 0xFFFF) >> over).short()
+    return (_taken(states, before) << short | (_taken(states, after) & 0xFFFF) >> over).short()
