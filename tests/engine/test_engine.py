@@ -397,6 +397,16 @@ def test_a_warm_engine_captures_nothing_more(model):
         assert model.device.type == "cpu" or engine.statistics().captures == captures
 
 
+def test_the_garbage_collector_skips_a_warm_engines_model_until_it_is_closed():
+    def is_walked():
+        return any(each is model for each in gc.get_objects())
+
+    with Engine(model := tiny_model(), cache_tokens=256, max_batch=2) as engine:
+        engine.warm_up()
+        assert not is_walked()
+    assert is_walked()
+
+
 def test_a_warm_engine_that_runs_ahead_ends_each_request_at_its_last_token(model):
     with Engine(model, tiny_tokenizer(), cache_tokens=512, max_batch=3) as engine:
         # A CPU takes the order of work that a GPU has after its warm-up.

@@ -1,7 +1,8 @@
 """`tailbite.Engine`."""
 
+import gc
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -82,6 +83,7 @@ class Engine:
         self._intake = Intake(model, tokenizer, cache_tokens, partial(vision_of, model, tokenizer, self.is_fused))
         self.stop_tokens = self._intake.ends
         self._worker = Worker(scheduler, self.device)
+        self._thaw: Callable[[], None] | None = None
         weakref.finalize(self, self._worker.close)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
@@ -111,7 +113,8 @@ class Engine:
     def warm_up(self) -> None:
         """Compiles the kernels and captures the graphs that requests would otherwise wait for.
 
-        Graphs last until the cache grows, so this is for an engine with `cache_tokens`.
+        Graphs last until the cache grows, so this is for an engine with `cache_tokens`. Until `close`, Python's
+        garbage collector then skips the objects that exist now: a walk through them stops all answers for 0.3 s.
         """
         generator = np.random.default_rng(0)
         for length in (_WARMING_TOKENS if self.device.type == "cuda" else PAGE_SIZE, 2):
@@ -122,6 +125,9 @@ class Engine:
                 for answer in self.generate(prompts, **options, **more):
                     str(answer)  # raises its error
         self._worker.call(Scheduler.warm_up).result()
+        gc.collect()
+        gc.freeze()
+        self._thaw = self._thaw or weakref.finalize(self, gc.unfreeze)
 
     def statistics(self) -> Statistics:
         return self._worker.call(_count).result()
@@ -129,6 +135,8 @@ class Engine:
     def close(self) -> None:
         """Cancels all requests, and frees the cache."""
         self._worker.close()
+        if self._thaw:
+            self._thaw()
 
     def __enter__(self) -> Self:
         return self

@@ -77,18 +77,15 @@ class Server(uvicorn.Server):
         """These settings keep the engine's thread from standing still.
 
         It gives up the GIL at each call of torch, and would wait 5 ms for it while another thread renders a template.
-        And a full garbage collection would walk through all objects of torch, transformers and the model, and through
-        the pieces of all running answers.
+        And a full garbage collection would walk through the pieces of all running answers.
         """
         usual, thresholds = sys.getswitchinterval(), gc.get_threshold()
         sys.setswitchinterval(_SWITCH_SECONDS)
-        gc.freeze()
         gc.set_threshold(*thresholds[:2], _FULL_COLLECTION_AFTER)
         try:
             super().run(sockets)
         finally:
             gc.set_threshold(*thresholds)
-            gc.unfreeze()
             sys.setswitchinterval(usual)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
