@@ -7,6 +7,7 @@ import published_models
 import pytest
 import torch
 from fused_models import assert_agrees, placed
+from tiny_models import tiny_model
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 from trellis_cases import random_layer
@@ -17,6 +18,7 @@ from tailbite.checkpoint.experts import form_of
 from tailbite.convert.source.split import SplitExperts
 from tailbite.families import mlps
 from tailbite.families.parts import Parts
+from tailbite.layers import mlp
 from tailbite.layers.mlp import OpaqueMlp
 from tailbite.trellis.experts.module import TrellisExperts
 
@@ -140,7 +142,8 @@ def test_a_table_that_names_no_expert_is_refused():
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_moe"])
 def test_plain_experts_leave_the_rest_of_a_model_fused(family, device):
     model = placed(packed_twin(plain_model(family), 0), device)
-    decoder = assert_agrees(model, (70, 20), chunk=40).decoder  # the window is 48
+    oracle = deepcopy(model).to("cpu", torch.float32)  # in fp16 Gemma's own code is off by up to 0.016
+    decoder = assert_agrees(model, (70, 20), chunk=40, oracle=oracle).decoder  # the window is 48
     assert [isinstance(block.mlp, OpaqueMlp) for block in decoder.blocks] == [False, True]
 
 
@@ -149,3 +152,12 @@ def test_exllamav3s_checkpoints_are_fused(shared, family, device):
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     model = tailbite.load(shared / "golden/families" / family, device=device, dtype=dtype)
     assert not assert_agrees(model, (70, 70)).decoder.is_opaque
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])  # with the residual inside the product, and without
+def test_a_wide_mlp_takes_a_prompt_in_turns(device, monkeypatch, architecture):
+    monkeypatch.setattr(mlp, "MIDDLE_BYTES", 8000)
+    run, rows = mlp.GatedMlp._run, []
+    monkeypatch.setattr(mlp.GatedMlp, "_run", lambda self, x, *given: rows.append(len(x)) or run(self, x, *given))
+    assert_agrees(placed(tiny_model(architecture), device), (41, 20))
+    assert 1 < max(rows) < 20

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 
+import torch
 from torch import Tensor, nn
 
 from tailbite.layers.block import Mlp
@@ -21,6 +23,7 @@ from tailbite.trellis.experts.whole import launch as whole
 from tailbite.trellis.linear.module import TrellisLinear
 
 _LISTED_ROWS = 32  # beyond this, one pass over a shared expert's weights saves more than its own launches cost
+MIDDLE_BYTES = 320 << 20  # between an MLP's products; more rows than fit are taken in turns
 
 
 @dataclass(eq=False)
@@ -33,6 +36,16 @@ class GatedMlp:
     def __call__(
         self, x: Tensor, step: Step | None, *, norm: Norm | None = None, residual: Tensor | None = None
     ) -> Tensor:
+        if (turns := min(-(-x.shape[0] * self._width * x.itemsize // MIDDLE_BYTES), x.shape[0])) <= 1:
+            return self._run(x, norm, residual)
+        residuals = repeat(None) if residual is None else residual.tensor_split(turns)
+        return torch.cat(list(map(self._run, x.tensor_split(turns), repeat(norm), residuals)))
+
+    @cached_property
+    def _width(self) -> int:
+        return self.inputs.out_features
+
+    def _run(self, x: Tensor, norm: Norm | None, residual: Tensor | None) -> Tensor:
         return joined(self.output(self.inputs([x], norm=norm), residual=residual))
 
 
