@@ -55,6 +55,7 @@ struct Thread {
   Warp* warp;
   ucontext_t context;
   bool done = false;
+  i64 posts_seen = -1;
   int exchanges = 0;
   Copies open_copies;
   std::deque<Copies> copies;

@@ -54,6 +54,22 @@ def test_blocks_add_up_their_slices_and_leave_no_stamp(monkeypatch, rows, k, n, 
     assert [each.any() for each in scratch if each.dtype == torch.float32] == [False]
 
 
+def test_a_lone_stamp_in_old_memory_is_no_letter(monkeypatch):
+    def with_decoys(x, *given, **named):
+        memory = x.new_ones(*given, **named)
+        if memory.dtype == torch.float32:
+            memory.view(torch.uint32)[3::8] = 0xFF9D71B5
+        return memory
+
+    emulate(monkeypatch, card := replace(RTX_3090, processors=2))
+    layer, weight, x = random_layer(1144, 600, 4, "mul1", bias=True), torch.randn(1144), torch.randn(16, 1144)
+    plan = sliced_plan(16, len(layer.suh), (len(layer.svh),), Format(4, "mul1", True, "norm"), card)
+    given, named = (x.bfloat16(), matrices(layer), "mul1"), {"norm": Norm(weight.bfloat16(), 1e-5, 0.0), "plan": plan}
+    clean = cuda.fused(*given, **named)
+    monkeypatch.setattr(torch.Tensor, "new_empty", with_decoys)
+    assert torch.equal(cuda.fused(*given, **named), clean)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [5, 16])
 def test_letters_in_flight_are_never_read_in_part(rows):

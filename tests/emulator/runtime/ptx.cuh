@@ -44,6 +44,11 @@ inline void __syncwarp() { thread->warp->barrier.sync(); }
 template <typename T> T __shfl_xor_sync(u32, T v, int m) { return exchange(v)[threadIdx.x % 32 ^ m]; }
 template <typename T> T __shfl_sync(u32, T v, int lane) { return exchange(v)[lane % 32]; }
 template <typename T> T __reduce_min_sync(u32, T v) { const T* all = exchange(v); return *std::min_element(all, all + 32); }
+inline u32 __reduce_or_sync(u32, u32 v) {
+  const u32* all = exchange(v);
+  for (int lane = 0; lane < 32; lane++) v |= all[lane];
+  return v;
+}
 template <typename T> T __reduce_max_sync(u32, T v) { const T* all = exchange(v); return *std::max_element(all, all + 32); }
 template <typename T> T __reduce_add_sync(u32, T v) { const T* all = exchange(v); return std::accumulate(all, all + 32, T()); }
 

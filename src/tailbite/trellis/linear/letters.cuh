@@ -1,6 +1,7 @@
 // How the blocks of a crew in sliced.cu add up a row of a panel: each posts a letter with its 128 sums, and one warp
 // collects them all. As in mail.cuh the sums travel with a stamp, which the receiver wipes, so scratch needs no clearing.
-// These letters are many, so four sums of 24 bits share a stamp in a piece of 16 bytes.
+// These letters are many, so four sums of 24 bits share a stamp in a piece of 16 bytes. A letter counts only once one
+// look has found all its stamps. The two pieces of a sector arrive together, so other data must still match 64 bits.
 // Constants: SLICES, the letters that are added up.
 #pragma once
 #include "runtime/mail.cuh"
@@ -16,6 +17,9 @@ struct Letters {
             __byte_perm(__float_as_uint(v[2]), last, 0x3217), Mailbox::STAMP};
   }
 
+  __device__ static uint4 stamped(float x) { return {__float_as_uint(x), Mailbox::STAMP, Mailbox::STAMP, Mailbox::STAMP}; }
+  __device__ static u32 missing_stamps(uint4 piece) { return (piece.y ^ Mailbox::STAMP) | (piece.z ^ Mailbox::STAMP) | (piece.w ^ Mailbox::STAMP); }
+
   // The first three keep a byte of the fourth, which is as good as their own last byte.
   __device__ static float4 opened(uint4 piece) {
     return {__uint_as_float(piece.x), __uint_as_float(piece.y), __uint_as_float(piece.z),
@@ -29,7 +33,7 @@ struct Letters {
 
   // By two lanes, of which one is the `second`.
   __device__ void post_squares(int slice, bool second, float squares) const {
-    store_whole(pieces + slice * PIECES + 32 + second, second ? uint4{0, 0, 0, 0} : sealed({squares, 0, 0, 0}));
+    store_whole(pieces + slice * PIECES + 32 + second, second ? uint4{0, 0, 0, 0} : stamped(squares));
   }
 
   // A look at a letter that is not in the L2 would wait for memory.
@@ -43,23 +47,23 @@ struct Letters {
     constexpr int AT_ONCE = SLICES < 16 ? SLICES : 16;
 #pragma unroll 1
     for (int first = 0; first < SLICES; first += AT_ONCE) {
-      auto blank = [&](int i, bool due) { return uint4{0, 0, 0, due && (SLICES % AT_ONCE == 0 || first + i < SLICES) ? 0 : Mailbox::STAMP}; };
-      uint4 sums[AT_ONCE], last = blank(lane_id(), SQUARES && lane_id() < AT_ONCE);
-      UNROLL for (int i = 0; i < AT_ONCE; i++) sums[i] = blank(i, true);
+      const int count = min(AT_ONCE, SLICES - first);
+      uint4 sums[AT_ONCE] = {}, last = SQUARES && lane_id() < count ? uint4{0, 0, 0, 0} : stamped(0);
+      u32 missing = (1u << count) - 1;  // a bit for each letter
       for (Patience patience; patience.lasts(); let_others_run()) {
         UNROLL for (int i = 0; i < AT_ONCE; i++)
-          if (sums[i].w != Mailbox::STAMP) sums[i] = load_whole(pieces + (first + i) * PIECES + lane_id());
-        if (last.w != Mailbox::STAMP) last = load_whole(pieces + (first + lane_id()) * PIECES + 32);
-        u32 missing = last.w ^ Mailbox::STAMP;
-        UNROLL for (int i = 0; i < AT_ONCE; i++) missing |= sums[i].w ^ Mailbox::STAMP;
-        if (!missing) break;
+          if (missing >> i & 1) sums[i] = load_whole(pieces + (first + i) * PIECES + lane_id());
+        if (missing_stamps(last)) last = load_whole(pieces + (first + lane_id()) * PIECES + 32);
+        u32 own = 0;
+        UNROLL for (int i = 0; i < AT_ONCE; i++) own |= u32(sums[i].w != Mailbox::STAMP) << i;
+        missing &= __reduce_or_sync(ALL_LANES, own);
+        if (!__any_sync(ALL_LANES, missing || missing_stamps(last))) break;
       }
       UNROLL for (int i = 0; i < AT_ONCE; i++) {
         const float4 term = opened(sums[i]);
         v[0] += term.x, v[1] += term.y, v[2] += term.z, v[3] += term.w;
       }
-      const float4 part = opened(last);  // all four are used, as load_whole asks
-      squares += part.x + part.y + part.z + part.w;
+      squares += __uint_as_float(last.x);
     }
     const bool upper = lane_id() & 2;
     UNROLL for (int i = 0; i < 2; i++) {

@@ -63,7 +63,7 @@ def _kernel(tiling: Tiling, slices: int, form: Format, matrices: int, overlap: b
         EXTRA=0,
         SHARED_BYTES=shared,
     )
-    return Kernel(program, "sliced", 32 * tiling.warps, shared, overlap)
+    return Kernel(program, "sliced", 32 * tiling.warps, shared, overlap, together=True)
 
 
 @functools.cache
