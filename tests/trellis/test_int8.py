@@ -85,10 +85,10 @@ def test_a_gate_a_residual_and_rows_of_any_magnitude_in_turns(where, monkeypatch
     monkeypatch.setattr(int8, "_MOST_ROWS", 256)
     layer = random_layer(256, 128, 2.5, "mul1").to(where)
     x, residual = torch.randn(460, 513, device=where).bfloat16()[:, 1:], torch.randn(460, 128, device=where).bfloat16()
-    for row, size in (0, 1e-25), (16, 1e30), (17, 0):  # the first of the sampled rows is 16
+    for row, size in (0, 1e-25), (8, 1e30), (17, 0):  # the first of the sampled rows is 8
         x[row, 256:] *= size
         residual[row] *= size
-    x[48, 3], x[80, 300], x[459, 0] = torch.nan, torch.inf, torch.nan
+    x[24, 3], x[40, 300], x[459, 0] = torch.nan, torch.inf, torch.nan
     y = int8.product(x, matrices([layer]), gate=Activation("silu"), residual=residual)
     gated = functional.silu(x[:, :256].double()) * x[:, 256:]
     expected = torch.cat([rounded(turn, [layer]) for turn in gated.split(256)]) + residual
@@ -96,6 +96,14 @@ def test_a_gate_a_residual_and_rows_of_any_magnitude_in_turns(where, monkeypatch
     assert not y[~finite].isfinite().any() and not y[17].any()
     finite[17] = False
     assert_near(y[finite], expected[finite])
+
+
+def test_the_rows_that_pad_a_captured_step_have_no_vote(where):
+    layer, x = random_layer(256, 128, 4, "mul1").to(where), torch.randn(256, 256, device=where).half()
+    plant(x[:100], layer, [130], 100)
+    x[129:] = 0
+    assert wide_steps(x.double() * layer.suh).tolist() == [False, True]
+    assert_near(int8.product(x, matrices([layer]))[:129], rounded(x.double(), [layer])[:129])
 
 
 @pytest.mark.parametrize("size", [0, 30, 1000])

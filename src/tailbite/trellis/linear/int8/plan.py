@@ -13,6 +13,7 @@ from tailbite.trellis.linear.plan import ACTIVATED, Format, input_kind
 
 MOST_INPUTS = 1 << 15  # a block of prepare.cu holds a row in its registers
 SAMPLES = 8  # rows that are searched for outliers
+PADDING = 127  # the last rows, which may be idle in a captured step, and so are not among those
 _GROUP_ROWS = 192, 256
 _CUTTING_STEPS = 8  # take about as long as it does to store the sums of runs and add them up
 _LEAST_RUN = 4  # steps
@@ -79,6 +80,7 @@ def kernels(rows: int, steps: int, matrices: int, form: Format, ending: Ending, 
         **activation,
         INPUT=kind,
         SAMPLES=SAMPLES,
+        PADDING=PADDING,
         THREADS=threads,
         SHARED_BYTES=768,
     )

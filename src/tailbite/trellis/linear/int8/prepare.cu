@@ -1,7 +1,7 @@
 // Makes the Inputs and Scales of a product. `survey` looks for outliers in a few rows, and `prepare` rounds all rows.
 //
 // A block takes whole rows for one matrix. Four lanes share a step: lane u has inputs 32t + 8u + 0 .. 7, for t < 4.
-// Constants: those of job.cuh and activation.cuh; INPUT, from plan.input_kind; SAMPLES; THREADS; SHARED_BYTES.
+// Constants: those of job.cuh and activation.cuh; INPUT, from plan.input_kind; SAMPLES; PADDING; THREADS; SHARED_BYTES.
 #include "rowwise/activation.cuh"
 #include "trellis/linear/int8/job.cuh"
 
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) survey(const __grid_consta
   await_previous_kernel();
   admit_next_kernel();
   Row row;
-  row.load(job, (2 * sample + 1) * int(job.rows) / (2 * SAMPLES));
+  row.load(job, (2 * sample + 1) * max(int(job.rows) - PADDING, (int(job.rows) + 1) / 2) / (2 * SAMPLES));
   float v[32], sum = 0;
   row.scale(v, job, factors);
   UNROLL for (int i = 0; i < 32; i++) sum += fabsf(v[i]);

@@ -6,14 +6,15 @@ from torch.nn import functional
 
 from tailbite.trellis.format.codebooks import MUL1_OFFSET, MUL1_SLOPE
 from tailbite.trellis.format.rotation import BLOCK, rotate
-from tailbite.trellis.linear.int8.plan import SAMPLES
+from tailbite.trellis.linear.int8.plan import PADDING, SAMPLES
 
 _OUTLIER, _HEADROOM = 10, 31  # see prepare.cu
 
 
 def wide_steps(scaled: Tensor) -> Tensor:
     """Inputs times suh, [rows, in_features] -> for each 128, whether one is an outlier in half of the samples."""
-    sizes = scaled[(2 * torch.arange(SAMPLES) + 1) * len(scaled) // (2 * SAMPLES)].abs()
+    live = max(len(scaled) - PADDING, (len(scaled) + 1) // 2)
+    sizes = scaled[(2 * torch.arange(SAMPLES) + 1) * live // (2 * SAMPLES)].abs()
     outliers = (sizes > _OUTLIER * sizes.mean(1, keepdim=True)).sum(0) >= SAMPLES // 2
     return functional.pad(outliers, (0, -len(outliers) % BLOCK)).view(-1, BLOCK).any(1)
 
