@@ -28,6 +28,7 @@ from tailbite.engine.drafts import lookup
 from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.lookup import longest_match
 from tailbite.engine.runner import FusedRunner
+from tailbite.engine.scheduler import Scheduler
 from tailbite.families.choice import fused
 from tailbite.families.draft_layer import draft_layers
 from tailbite.layers.decoder import Decoder
@@ -300,6 +301,24 @@ def test_a_wrong_draft_that_gives_nan_changes_nothing(free, monkeypatch, archite
         steps = tailbite.generate(model, prompt, draft=draft, **GREEDY)
         found.append([int(token) for token in islice(steps, 6)])
     assert len(found[0]) == 6 and found == found[:1] * 4
+
+
+def test_a_cancel_leaves_no_row_in_the_cache_that_a_draft_may_have_spoiled(free, monkeypatch):
+    def check_and_cancel(scheduler, drafting, requests, depth):
+        check(scheduler, drafting, requests, depth)
+        scheduler.end(requests[0], "cancelled")
+
+    as_on_a_gpu(monkeypatch)
+    model, prompt, check = tiny_model(tie_word_embeddings=False), TOKENS[0, :45].clamp(max=250), Scheduler._check_drafts
+    model.get_input_embeddings().weight[258] = torch.nan
+    monkeypatch.setattr(lookup._Search, "guess", lambda _, count: [258] * count)
+    monkeypatch.setattr(Scheduler, "_check_drafts", check_and_cancel)
+    with Engine(model, draft="lookup") as engine:
+        (first,) = engine.generate(prompt, max_new_tokens=9, **GREEDY)
+        text = [*prompt.tolist(), *first.tokens, 5]
+        (second,) = engine.generate([text], max_new_tokens=1, **GREEDY)
+    assert first.finish_reason == "cancelled" and 45 <= second.cached_tokens <= len(text) - 2
+    assert_greedy(model, text, second)
 
 
 def test_a_right_draft_that_gives_nan_fails_no_sooner(free):

@@ -90,6 +90,8 @@ class Scheduler:
             self.running.remove(request)
         self._sampler.forget(request.history)
         try:
+            if self.drafting is not None and self._awaited.drafted and request in self._awaited.requests:
+                self.drafting.bar(request)  # nobody will see whether a draft's NaN has reached its last row
             if self.admissions is not None:
                 self.admissions.retire(request, failed=error is not None)
             if self.drafting is not None:
