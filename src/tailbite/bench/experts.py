@@ -14,10 +14,12 @@ from tailbite.bench.trellis import random_layer
 from tailbite.layers.linear import Linear
 from tailbite.layers.mlp import GatedMlp, Mixture
 from tailbite.layers.norm import Norm
+from tailbite.runtime.device import card
 from tailbite.trellis.experts import plain as experts_plain
 from tailbite.trellis.experts.module import TrellisExperts
 from tailbite.trellis.experts.plain import Router, Rule, Shared
 from tailbite.trellis.format.reference import linear_reference
+from tailbite.trellis.linear.int8 import cuda as int8
 
 
 class _Shape(NamedTuple):
@@ -45,8 +47,10 @@ def _error(case: str, mixture: Mixture, x: torch.Tensor, norm: Norm) -> float:
     ids, shares, gates = experts_plain.route(row, mixture.router, weights)
     if mixture.shared:
         gate, up, down = (*mixture.shared.inputs.layers, *mixture.shared.output.layers)
-        normed = norm(x[-1:])
-        shared = Shared(down(nn.functional.silu(gate(normed)) * up(normed)), gates)
+        normed, in_int8 = norm(x[-1:]), x.is_cuda and len(x) in int8.served_rows(card(x.device))
+        shared = Shared(mixture.shared(x, None, norm=norm)[-1:], gates)  # or int8's rounding would hide the experts'
+        plain = down(nn.functional.silu(gate(normed)) * up(normed))
+        checked(f"the shared expert of {case}", shared.outputs, plain, 0.04 if in_int8 else 3e-3)
     expected = experts_plain.mix(linear_reference, row, ids, shares, mixture.experts.stacks()[0], weights, None, shared)
     return checked(case, mixture(x, None, norm=norm)[-1:], expected, 3e-3)
 
