@@ -15,8 +15,8 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Costs":
-        """On an H100, 2, 4, 8 and 16 rows cost 1.10, 1.24, 1.60 and 1.78 steps of a dense model: from 5 on, a product
-        takes three launches. For a mixture, whose rows bring other experts, 16 are estimated at 3.1.
+        """On a GPU, 2, 4, 8 and 16 rows count as 1.10, 1.24, 1.60 and 1.78 steps of a dense model. That errs high: an
+        H100 takes 1.18 for 4 and 1.60 for 16. For a mixture, whose rows bring other experts, 16 are estimated at 3.1.
 
         On a CPU with AVX2, 8 rows cost 2.3 steps of a dense model, and 5 rows cost 3.2 of a mixture.
         """
