@@ -25,6 +25,7 @@ from tailbite.trellis.experts.grouped import route as grouped_route
 from tailbite.trellis.experts.grouped.plan import Coding, Form, plan
 from tailbite.trellis.linear.int8 import plan as int8_plan
 from tailbite.trellis.linear.plan import Format, dense_kernel, fused_plan, group_rows
+from tailbite.trellis.linear.sliced import sliced_plan
 from tailbite.trellis.search import cuda as search_cuda
 
 
@@ -47,6 +48,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
     kernels = [
         *(fused_plan(group_rows(rows, card), 1, 1024, (4096,), form, card).product for rows in (1, 256)),
         fused_plan(1, 9, 2048, (512, 512), Format(4, "mul1", form.bf16, "norm", True, 256), card).product,
+        sliced_plan(16, 4096, (4096,), form, card).product,
         dense_kernel(form, card),
         *int8_plan.kernels(256, 32, 1, form, int8_plan.Ending(True, True), card),
         search_cuda.kernels(4, "mul1")[0],
@@ -77,6 +79,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         wavefront_cuda.kernels()[0],
     ]
     files = {file.relative_to(PACKAGE).as_posix() for file in PACKAGE.rglob("*.cu")}
+    files.remove("trellis/experts/whole/whole.cu")  # only sm_90 runs it
     assert {kernel.program.path for kernel in kernels} == {file for file in files if "hopper" not in file}
     for kernel in kernels:
         assert kernel.shared_bytes <= card.shared_bytes
