@@ -25,6 +25,11 @@ _MOST_RANKS = 128  # of an update within gemv.cu: four for each lane
 _MOST_HELPERS = 16
 
 
+def staged_bytes(size: int) -> int:
+    """What a row of tiles of `size` bytes takes in shared memory, padded to 32 more than a multiple of 128."""
+    return (size + 95) // 128 * 128 + 32
+
+
 def input_kind(given: Input) -> int:
     return BARE if given == "bare" else NORMED if given == "norm" else ACTIVATED
 
@@ -68,7 +73,7 @@ class Tiling:
 
     def shared_bytes(self, bits: float) -> int:
         def stage(tiles: int) -> int:
-            return 4 * ((tiles * int(32 * bits) + 95) // 128 * 128 + 32)
+            return 4 * staged_bytes(tiles * int(32 * bits))
 
         if self.kernel == "gemm_hopper":
             return self.stages * (self.rows * 256 + 2 * stage(8) + 16)

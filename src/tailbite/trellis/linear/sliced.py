@@ -10,7 +10,7 @@ from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.plan import ACTIVATED, Format, Plan, Tiling, input_kind
+from tailbite.trellis.linear.plan import ACTIVATED, Format, Plan, Tiling, input_kind, staged_bytes
 
 SLICED_ROWS = 8, 16
 _WARPS = 16
@@ -43,7 +43,7 @@ def _division(rows: int, depth: int, panels: list[int], processors: int) -> Divi
 
 
 def _shared_bytes(tiling: Tiling, bits: float) -> int:
-    row_of_tiles = (tiling.columns * int(32 * bits) + 95) // 128 * 128 + 32
+    row_of_tiles = staged_bytes(tiling.columns * int(32 * bits))
     return tiling.rows * (tiling.rounds * 268 + 4) + tiling.warps * tiling.stages * 8 * row_of_tiles
 
 

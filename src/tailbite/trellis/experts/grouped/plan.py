@@ -11,6 +11,7 @@ from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.format.codebooks import CODEBOOKS
 from tailbite.trellis.format.rotation import BLOCK, padded
+from tailbite.trellis.linear.plan import staged_bytes
 
 MOST_WIDTH = 32768  # a block of inputs.cu holds a whole row in its registers
 _SCRATCH_BYTES = 480 << 20  # more rows than fit are taken in turns
@@ -100,7 +101,7 @@ def _sort_kernel(tiling: Tiling, card: Card) -> Kernel:
 
 @functools.cache
 def _product_kernel(tiling: Tiling, bits: float, codebook: str, card: Card) -> Kernel:
-    stage = tiling.most_rows * 128 + 4 * ((int(128 * bits) * tiling.strips + 95) // 128 * 128 + 32)
+    stage = tiling.most_rows * 128 + 4 * staged_bytes(int(128 * bits) * tiling.strips)
     stage += 32 * card.is_hopper  # a ticket and two barriers
     room = (card.shared_bytes + 1024) // tiling.blocks - 1024  # the driver keeps 1 KB a block
     stages = min(8 if card.is_hopper else 4, room // stage)

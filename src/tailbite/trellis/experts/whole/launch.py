@@ -15,6 +15,7 @@ from tailbite.trellis.experts.plain import RULES, Experts, Router
 from tailbite.trellis.format.codebooks import CODEBOOKS
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
+from tailbite.trellis.linear.plan import staged_bytes
 
 MOST_ROWS = 4
 _MOST_ROUTER_LOADS = 16  # of four weights, which a thread holds while it waits for the row
@@ -61,7 +62,7 @@ def _plan(rows: int, form: _Form, activation: Activation, card: Card) -> Plan | 
     items = hidden * _over(8 * firsts * inner, sharers), inner * _over(8 * hidden, sharers)
     rounds = sum(_over(each, _WORKERS) for each in items)
     stages = 2 if rounds <= _FEW_ROUNDS else 3
-    stride = (16 * max(form.half_bits, form.down_half_bits) + 95) // 128 * 128 + 32
+    stride = staged_bytes(16 * max(form.half_bits, form.down_half_bits))
     strips = _WORKERS * (stages * 8 * stride + 16 * rounds) + 1040 * (firsts * hidden + inner) + 64 * sum(items)
     shared = strips + 512 * choices + 4 * _WORKERS * (own_logits + 1) + 256 * form.each + 288
     if shared > card.shared_bytes or own_logits * _over(hidden, _WORKERS) > _MOST_ROUTER_LOADS:

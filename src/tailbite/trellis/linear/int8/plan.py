@@ -9,7 +9,7 @@ from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.plan import ACTIVATED, Format, input_kind
+from tailbite.trellis.linear.plan import ACTIVATED, Format, input_kind, staged_bytes
 
 MOST_INPUTS = 1 << 15  # a block of prepare.cu holds a row in its registers
 SAMPLES = 8  # rows that are searched for outliers
@@ -84,7 +84,7 @@ def kernels(rows: int, steps: int, matrices: int, form: Format, ending: Ending, 
         THREADS=threads,
         SHARED_BYTES=768,
     )
-    stage, sums = rows * BLOCK + 8 * ((int(256 * form.bits) + 95) // 128 * 128 + 32), 2 * rows * BLOCK
+    stage, sums = rows * BLOCK + 8 * staged_bytes(int(256 * form.bits)), 2 * rows * BLOCK
     if card.is_hopper:
         stages = min(_MOST_STAGES, (card.shared_bytes - sums) // (stage + 16))
         name, warps, shared = "hopper", 12, sums + 16 + stages * (stage + 16)
