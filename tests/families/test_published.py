@@ -41,6 +41,8 @@ def test_a_family_converts_loads_and_runs(tmp_path, monkeypatch, device, family)
     unpacked = published_models.original(family, tmp_path / "plain", SEED)
     rounding = error(expected, unpacked(text, use_cache=False).logits)
     assert rounding < 0.025
+    if family == "deepseek_v4":  # whose clamp ExLlamaV3 places otherwise, whoever wrote the file
+        assert oracle.model.layers[0].mlp.experts.activation.late
     limit = 1e-3 if model.dtype == torch.float32 else 0.015
     if always_fp8 := family == "deepseek_v4":  # its own tests round transformers' keys too, and are tighter
         limit += WIDTHS["fp8"] * rounding

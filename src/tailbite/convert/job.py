@@ -186,8 +186,8 @@ class Job:
         )
         if work:
             writer.finish()
-            # Last, and on scales that every run writes anew, so that saved work never holds the division.
-            writer.write({name: writer.read(name) / plan.expert_divisor for name in plan.divided()})
+            # Last, and on scales that every run writes anew, so that saved work never holds the factors.
+            writer.write({name: writer.read(name) * factor for name, factor in plan.restatement.factors.items()})
             self._write_texts(plan, rows, report, work.model, writer.files)
         return report
 

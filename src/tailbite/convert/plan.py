@@ -11,10 +11,9 @@ from typing import Any
 import torch
 
 from tailbite import __version__
-from tailbite.checkpoint.exllamav3_habits import expert_divisor
-from tailbite.checkpoint.naming import EXPERT_PROJECTIONS
 from tailbite.checkpoint.quantizer import guarded
 from tailbite.convert.effort import Effort
+from tailbite.convert.output.conventions import Restatement, restate
 from tailbite.convert.output.inherited import public
 from tailbite.convert.rounding.allocation import UNQUANTIZED, allocate, allocate_by_cost
 from tailbite.convert.rounding.embedding import empty_embedding
@@ -165,15 +164,9 @@ class ConversionPlan:
             + sum(f.stat().st_size for f in (*checkpoint.side_files(), checkpoint.folder / "config.json"))
         )
 
-    @property
-    def expert_divisor(self) -> int:
-        """What ExLlamaV3 takes the up projections of this family's routed experts to be divided by."""
-        return expert_divisor(self.source.config)
-
-    def divided(self) -> list[str]:
-        """The output's tensors that carry `expert_divisor`."""
-        ups = tuple(f".{names[1]}" for names in EXPERT_PROJECTIONS) if self.expert_divisor != 1 else ()
-        return [f"{layer.key}.svh" for layer in self.layers if layer.is_expert and layer.key.endswith(ups)]
+    @cached_property
+    def restatement(self) -> Restatement:
+        return restate(self.source.config, self.layers)
 
     def layer_seed(self, layer: SourceLayer) -> int:
         return zlib.crc32(layer.key.encode(), self.seed)  # by name, so that no layer depends on those before it
@@ -198,7 +191,7 @@ class ConversionPlan:
     def files(self, calibration: torch.Tensor) -> dict[str, dict[str, Any]]:
         """The contents of the JSON files, by name."""
         # If the version starts with our name, `load` assumes none of ExLlamaV3's habits, as older releases had none.
-        habits = "" if self.expert_divisor == 1 else "ExLlamaV3's conventions, by "
+        habits = "ExLlamaV3's conventions, by " if self.restatement else ""
         settings = {
             "quant_method": "exl3",
             "version": f"{habits}tailbite {__version__}",
@@ -213,8 +206,7 @@ class ConversionPlan:
         if original := self.source.checkpoint.quantization:
             settings["original_quantization_config"] = public(original)
         config = guarded(public(self.source.checkpoint.raw_config)) | {"quantization_config": settings}
-        if self.source.config.model_type == "laguna" and (window := self.source.config.sliding_window):
-            config["sliding_window"] = window - 1  # ExLlamaV3 does not count the present token in this family
+        config |= self.restatement.settings
         # Always written: where the field is absent, some architectures take it to be true.
         config["tie_word_embeddings"] = self.head_bits == UNQUANTIZED and self.source.head_is_tied
         if isinstance(text := config.get("text_config"), dict):
