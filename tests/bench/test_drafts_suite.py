@@ -16,4 +16,4 @@ def test_the_suite_constructs_the_acceptance_that_it_names(monkeypatch):
         per_step = {result.case: float(result.note.split()[2]) for result in drafts.drafts(torch.device("cpu"))}
     assert 2.7 < per_step.pop("4 drafts, 2 accepted by construction") <= 3
     assert per_step.pop("lookup, always right by construction") > 1.5
-    assert len(per_step) == 6 and max(per_step.values()) < 1.1
+    assert len(per_step) == 7 and max(per_step.values()) < 1.1

@@ -134,9 +134,13 @@ def _dense(load: Load, device: torch.device) -> Iterator[Result]:
     small.num_hidden_layers, small.vocab_size = 2, subject.model.config.vocab_size
     with cases.engine(random_model(small, device)) as engine:
         yield cases.result("a drafter of two blocks that is always wrong", engine, {"temperature": 0}, "learning")
+    yield from _crowd(subject, load, "nothing to look up")
+
+
+def _crowd(subject: Subject, load: Load, drafter: str) -> Iterator[Result]:
     cases = _Cases(subject, load.tokens, load.streams)
-    with cases.engine("lookup") as engine:
-        yield cases.result(f"{load.streams} streams, nothing to look up", engine, _ANY_TOKEN)
+    with cases.engine("auto") as engine:
+        yield cases.result(f"{load.streams} streams, auto, with {drafter}", engine, _ANY_TOKEN)
 
 
 def with_draft_layer(shape: str, load: Load, device: torch.device) -> Iterator[Result]:
@@ -148,6 +152,7 @@ def with_draft_layer(shape: str, load: Load, device: torch.device) -> Iterator[R
         script[:2] = _TOKEN
         _check_all(engine)
         yield cases.result("4 drafts, 2 accepted by construction", engine, _ONE_TOKEN, "right")
+    yield from _crowd(subject, load, "a draft layer")
 
 
 def drafts(device: torch.device) -> Iterator[Result]:

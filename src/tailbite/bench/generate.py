@@ -4,6 +4,7 @@ import gc
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ _DECODES = {
     "cuda": ((1, 256, 16), (1, 256, 4), (1, 65536, 4), (16, 1024, 16), (16, 4096, 4)),
     "cpu": ((1, 256, 16), (1, 256, 4)),
 }
+_FULL_BATCHES = {("cuda", "llama-3.1-8b"): ((64, 1024, 4), (256, 1024, 4))}  # as far as they fit
 _PROMPTS = {"cuda": 4096, "cpu": 256}
 # ExLlamaV3 1.7.4 on an H100 with an fp16 cache, in tokens/s; 1.6.5 at 65536 tokens. Batch 0 stands for the prefill.
 _RECORDED = {
@@ -153,6 +155,9 @@ def _shape(name: str, device: torch.device) -> Iterator[Result]:
     for batch, length, bits in dict.fromkeys(cases):
         if length < (context_length(subject.model.config) or 0):
             yield Decode(subject, batch, length, bits).result(their_step)
+    with suppress(CapacityError):
+        for case in _FULL_BATCHES.get((device.type, name), ()):
+            yield Decode(subject, *case).result()
 
 
 def generate(device: torch.device, shapes: Sequence[str] = ()) -> Iterator[Result]:
