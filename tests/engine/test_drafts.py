@@ -240,6 +240,31 @@ def test_a_stop_inside_accepted_drafts_leaves_only_what_was_seen(device, free, a
     assert_greedy(model, prompt + whole.tokens, next_turn)
 
 
+@pytest.mark.parametrize("reason", ["stop", "cancelled"])
+def test_a_hybrid_resumes_an_answer_that_ended_inside_drafts_with_a_step_ahead(device, free, monkeypatch, reason):
+    if device.type == "cpu":
+        as_on_a_gpu(monkeypatch)
+    model, tokenizer, prompt = packed(tiny_model("qwen3_5_text", head_dim=64), device), tiny_tokenizer(), text(0, 50)
+    letters = dict.fromkeys(tokenizer.convert_tokens_to_ids(list("abcdefghijklmnopqrstuvwxyz")), 100)
+    options, step = {"max_new_tokens": 30, "seed": 0, "temperature": 5, "logit_bias": letters}, Scheduler.step
+    with Engine(model, tokenizer) as engine:
+        (whole,) = engine.generate([prompt], **options)
+    foresee(monkeypatch, [prompt + whole.tokens])
+
+    def step_and_cancel(scheduler):
+        step(scheduler)
+        for request in [each for each in scheduler.running if reason == "cancelled" and each.written >= end]:
+            scheduler.end(request, reason)
+
+    monkeypatch.setattr(Scheduler, "step", step_and_cancel)
+    for end in range(8, 13):
+        with Engine(model, tokenizer, draft="lookup") as engine:
+            (cut,) = engine.generate([prompt], stop=[whole.text[end - 3 : end]] * (reason == "stop"), **options)
+            (turn,) = engine.generate([[*prompt, *cut.tokens, 9]], max_new_tokens=2, **GREEDY)
+        assert cut.finish_reason == reason and cut.accepted > 2 and turn.cached_tokens >= 49 + len(cut.tokens)
+        assert_greedy(model, [*prompt, *cut.tokens, 9], turn)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
 @pytest.mark.parametrize("kind", ["model", "lookup"])
 def test_generate_keeps_its_batch_in_step_and_its_cache_as_the_caller_saw_it(free, monkeypatch, architecture, kind):

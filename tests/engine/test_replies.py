@@ -157,3 +157,11 @@ def test_without_tools_a_call_is_content_and_with_one_allowed_the_second_is_not_
     calls = FAMILIES["qwen3"].calls
     assert read("qwen3", calls, tools={}) == ("", calls, [])
     assert parsed(read("qwen3", calls, one_call=True)[2]) == CALLS[:1]
+
+
+@every_family
+def test_the_one_call_that_is_allowed_is_done_with_one_of_its_endings(name):
+    text, reader = FAMILIES[name].answer("Hm.", FAMILIES[name].calls), Reader(replace(expected_of(name), one_call=True))
+    end = next((end for end, letter in enumerate(text, 1) if (reader.push(letter), reader.is_done)[1]), None)
+    assert name == "gpt-oss" if end is None else text[:end].endswith(reader.endings)
+    assert not Reader(expected_of(name)).endings

@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted_models import ID, SYMBOLS, fallback_tokenizer
 
+from tailbite.engine.stop_strings import StopStrings
+from tailbite.engine.stream import Writer
 from tailbite.engine.text import Detokenizer
 
 TOKENIZER = fallback_tokenizer()
@@ -40,3 +44,16 @@ def test_stray_bytes_lose_no_other_token_and_repeat_none(prompt, answer):
 def test_a_replacement_character_in_the_prompt_is_not_repeated():
     for text in ("ab\ufffd", "ab\ufffd\ufffd\ufffd"):
         assert streamed(TOKENIZER(text)["input_ids"], [ID["c"], ID["d"]]) == "cd"
+
+
+@settings(max_examples=200)
+@given(st.text("a é語", min_size=1, max_size=24), st.text("a é語", min_size=1, max_size=3))
+def test_the_token_that_completes_a_stop_string_is_seen_to_come(text, stop):
+    tokens = TOKENIZER("Q" + text)["input_ids"][1:]
+    request = SimpleNamespace(cached_tokens=0, scores=[], stop_tokens=(), written=0, min_new_tokens=0)
+    writer, foreseen = Writer(1, Detokenizer(TOKENIZER, [ID["Q"]]), StopStrings([stop]), None), {}
+    for place, token in enumerate([*tokens, None]):
+        foreseen[place] = writer.before_end(tokens[place:])
+        if token is None or writer.take(request, token, None):
+            break
+    assert all(foreseen[cut] == tokens[cut:place] for cut in range(1, place + 1))

@@ -68,7 +68,11 @@ class Awaited(NamedTuple):
 
 
 def _draws(request: Request, first_row: int, drafts: list[int]) -> list[Draw]:
-    """None follows a forced token, or a draft that would end the answer or break its grammar."""
+    """None follows a forced token, or a draft that would end the answer or break its grammar.
+
+    The step ahead thus starts no later than at an answer's last token, and a recurrent state can go back to there.
+    """
+    drafts = request.listener.before_end(drafts)
     drafts = list(takewhile(lambda token: request.forced is None and token not in request.stop_tokens, drafts))
     masks = request.constraint.along(drafts) if request.constraint else [None] * (len(drafts) + 1)
     return [request.draw(first_row + count, mask, drafts[:count]) for count, mask in enumerate(masks)]

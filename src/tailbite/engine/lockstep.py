@@ -66,6 +66,9 @@ class Lockstep:
             self._needed = max(self._needed, request.written)
         return False
 
+    def before_end(self, drafts: list[int]) -> list[int]:
+        return drafts
+
     def end(self, request: Request, reason: str, error: Exception | None) -> None:
         pass
 

@@ -22,6 +22,9 @@ class Listener(Protocol):
     def take(self, request: "Request", token: int, logprobs: Logprobs | None) -> bool:
         """A token has been added to the request. True ends the answer with it."""
 
+    def before_end(self, drafts: list[int]) -> list[int]:
+        """Those before the first that `take` may end the answer with."""
+
     def end(self, request: "Request", reason: str, error: Exception | None) -> None:
         """Once: for "stop", "length", "cancelled" or "error"."""
 

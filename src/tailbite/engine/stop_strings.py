@@ -5,19 +5,19 @@ from collections.abc import Sequence
 
 class StopStrings:
     def __init__(self, strings: Sequence[str]) -> None:
-        self._strings, self._held = strings, ""
+        self.strings, self._held = strings, ""
         self.found: str | None = None
 
     def push(self, piece: str, *, armed: bool = True) -> tuple[str, bool]:
         """The text that can be shown, without what may be the start of a stop string, and whether one is complete."""
-        if not self._strings:
+        if not self.strings:
             return piece, False
         seen, text = len(self._held), self._held + piece
-        starts = [(at, each) for each in self._strings if (at := text.find(each, max(seen - len(each) + 1, 0))) >= 0]
+        starts = [(at, each) for each in self.strings if (at := text.find(each, max(seen - len(each) + 1, 0))) >= 0]
         if starts and armed:
             self._held, (start, self.found) = "", min(starts)
             return text[:start], True
-        cut = min(_unfinished(text, each) for each in self._strings)
+        cut = min(_unfinished(text, each) for each in self.strings)
         self._held = text[cut:]
         return text[:cut], False
 

@@ -28,6 +28,8 @@ class Writer:
         self.on_end: list[Callable[[], object]] = []
         self._detokenizer, self._stop, self._start = detokenizer, stop, time.perf_counter()
         self._reader, self._stopped = reader, False
+        self._endings = *stop.strings, *(reader.endings if reader else ())
+        self._recent = ""  # the end of the text, if there are endings
 
     def take(self, request: Request, token: int, logprobs: Logprobs | None) -> bool:
         answer, text = self.answer, ""
@@ -37,9 +39,20 @@ class Writer:
         answer.logprobs += [logprobs] if logprobs else []
         if self._detokenizer and token not in request.stop_tokens:
             armed = request.written >= request.min_new_tokens
-            text, self._stopped = self._stop.push(self._detokenizer.push(token), armed=armed)
+            text, self._stopped = self._stop.push(new := self._detokenizer.push(token), armed=armed)
+            if self._endings:
+                self._recent = (self._recent + new)[-max(map(len, self._endings)) :]
         answer.pieces.append(Piece(text, token, logprobs, self._events(text)))
         return self._stopped or (self._reader is not None and self._reader.is_done)
+
+    def before_end(self, drafts: list[int]) -> list[int]:
+        if self._endings and self._detokenizer:
+            text = self._recent
+            for count, piece in enumerate(map(self._detokenizer.after(self.answer.tokens).push, drafts)):
+                seen, text = len(text), text + piece
+                if any(text.find(each, max(seen - len(each) + 1, 0)) >= 0 for each in self._endings):
+                    return drafts[:count]
+        return drafts
 
     def _events(self, text: str, reason: str | None = None) -> tuple[Event, ...]:
         if self._reader is not None:

@@ -129,7 +129,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise UnsupportedError(f"{type(tokenizer).__name__} cannot stream text; use a model with a tokenizer.json")
-        self._backend = tokenizer.backend_tokenizer
+        self._tokenizer, self._backend = tokenizer, tokenizer.backend_tokenizer
         recent = list(prompt[-_CONTEXT:])  # it may begin inside a character, and then all its bytes seem unfinished
         starts = (recent[skipped:] for skipped in range(min(_LONGEST_CHARACTER, len(recent))))
         self._restart(next((each for each in starts if not self._decode(each).endswith(_REPLACEMENT)), list(prompt)))
@@ -158,6 +158,10 @@ class Detokenizer:
         text = text.removeprefix(self._decode(self._unfinished)) if self._unfinished else text
         self._held, self._unfinished = [], []
         return text
+
+    def after(self, tokens: Sequence[int]) -> "Detokenizer":
+        """Another, for what may follow these."""
+        return Detokenizer(self._tokenizer, tokens[-2 * _CONTEXT :])
 
     def flush(self) -> str:
         """The text of the tokens that are held back."""

@@ -47,6 +47,13 @@ class Reader:
         self._begun: set[Kind] = set() if expected.start != "content" else {"content"}
         self._reading = self._read()
 
+    @property
+    def endings(self) -> tuple[str, ...]:
+        """A well-formed answer can be done only with one of these."""
+        if not (self._expected.one_call and self._expected.tools):
+            return ()
+        return _MESSAGE_ENDS if self._expected.thinking is CHANNELS else self._closers[-1:] or ("}",)
+
     def push(self, text: str, *, is_last: bool = False, is_cut: bool = False) -> tuple[Event, ...]:
         """The last text `is_cut` if it was not the model that ended the answer."""
         self._cursor.feed(text)
