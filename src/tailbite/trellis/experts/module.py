@@ -1,7 +1,7 @@
 """The routed experts of a mixture, on trellis-coded weights."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,7 +11,7 @@ from tailbite.errors import InputError, UnsupportedError
 from tailbite.rowwise.reference import ACTIVATIONS, Activation, Norm
 from tailbite.trellis.experts.cuda import MAX_EXPERTS
 from tailbite.trellis.experts.ops import mix
-from tailbite.trellis.experts.plain import Experts, Stack
+from tailbite.trellis.experts.plain import Experts, Shared, Stack
 from tailbite.trellis.linear.module import TrellisLinear
 from tailbite.trellis.linear.packed_module import PackedModule, checked_input, refusing_gradient
 
@@ -40,6 +40,9 @@ def check_routing(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> 
 class Bank(PackedModule):
     """Experts that are coded alike, and so run in the same launches. The arguments are those of `Experts`."""
 
+    on_host = False  # see `offload`
+    numbers: torch.Tensor | None
+
     def __init__(self, stacks: Sequence[Stack], numbers: torch.Tensor | None = None) -> None:
         super().__init__()
         self.codebooks = tuple(stack.codebook for stack in stacks)
@@ -53,6 +56,22 @@ class Bank(PackedModule):
         tensors: list[Any] = list(self._buffers.values())
         *gate, up, down = map(Stack, tensors[0::4], tensors[1::4], tensors[2::4], self.codebooks, tensors[3::4])
         return Experts(gate[0] if gate else None, up, down, inner, activation, tensors[-1])
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Those that have a first axis of experts."""
+        return [tensor for name, tensor in self._buffers.items() if tensor is not None and name != "numbers"]
+
+    def over(self, tensors: Sequence[torch.Tensor]) -> "Bank":
+        """A bank of the same coding with other `tensors`, and no numbers."""
+        given = iter(tensors)
+        parts: list[Any] = [None if own is None else next(given) for own in list(self._buffers.values())[:-1]]
+        return Bank(list(map(Stack, parts[0::4], parts[1::4], parts[2::4], self.codebooks, parts[3::4])))
+
+    def mix(
+        self, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, inner: int, activation: Activate,
+        **options: Any,
+    ) -> torch.Tensor:  # fmt: skip
+        return mix(x, ids, weights, self.experts(inner, activation), **options)
 
 
 def _stacked(layers: Sequence[TrellisLinear]) -> Stack:
@@ -111,9 +130,17 @@ class TrellisExperts(nn.Module):
             raise InputError(f"the experts take [rows, {self.hidden}], not {list(x.shape)}")
         return checked_input(x, next(self.buffers()).device)
 
+    def each_bank(self) -> Iterator[Bank]:
+        return iter(self.banks)  # type: ignore[arg-type]
+
+    @property
+    def on_host(self) -> bool:
+        """Whether a card runs them from the host's memory. Only `mix` brings them there."""
+        return any(bank.on_host for bank in self.banks)
+
     def stacks(self) -> list[Experts]:
         """Each bank, as the operator takes it."""
-        return [bank.experts(self.inner, self.activation) for bank in self.banks]  # type: ignore[operator]
+        return [bank.experts(self.inner, self.activation) for bank in self.each_bank()]
 
     def mix(
         self,
@@ -124,10 +151,13 @@ class TrellisExperts(nn.Module):
         norm: Norm | None = None,
         residual: torch.Tensor | None = None,
         trusted: bool = False,
+        shared: Shared | None = None,
     ) -> torch.Tensor:
         """`experts_ops.mix` over all banks, with nothing checked."""
-        for experts in self.stacks():
-            residual = y = mix(x, ids, weights, experts, norm=norm, residual=residual, trusted=trusted)
+        for bank in self.each_bank():
+            options = {"norm": norm, "residual": residual, "trusted": trusted, "shared": shared}
+            residual = y = bank.mix(x, ids, weights, self.inner, self.activation, **options)
+            shared = None
         return y
 
     def extra_repr(self) -> str:
