@@ -73,9 +73,10 @@ class Mixture:
         seen, through = (given, self.router_norm) if self.router_norm else (x, inner_norm)
         tokens = step.ids if step and self.router.rule.table is not None else None
         assert self.router.rule.table is None or (tokens is not None and len(tokens) == len(x)), "a row for each token"
-        listed = self._with_shared if x.is_cuda and x.shape[0] <= _LISTED_ROWS else None
+        on_card = x.is_cuda and not self.experts.on_host
+        listed = self._with_shared if on_card and x.shape[0] <= _LISTED_ROWS else None
         outputs = self.shared(x, step, norm=norm if inner_norm else None) if self.shared and not listed else None
-        if x.is_cuda and x.shape[0] <= whole.MOST_ROWS and seen is x:
+        if on_card and x.shape[0] <= whole.MOST_ROWS and seen is x:
             experts = listed or self.experts.stacks()[0]
             if plan := whole.plan(len(x), x.dtype, self.router, experts, card(x.device)):
                 return whole.run(
@@ -87,10 +88,7 @@ class Mixture:
             return mix(x, ids, weights, listed, norm=inner_norm, residual=residual, trusted=True)
         ids, weights, gates = route(seen, self.router, norm=through, tokens=tokens)
         shared = None if outputs is None else Shared(outputs, gates)
-        for bank in self.experts.stacks():
-            residual = y = mix(x, ids, weights, bank, norm=inner_norm, residual=residual, trusted=True, shared=shared)
-            shared = None
-        return y
+        return self.experts.mix(x, ids, weights, norm=inner_norm, residual=residual, trusted=True, shared=shared)
 
     @cached_property
     def _with_shared(self) -> Experts | None:

@@ -6,7 +6,8 @@ The work must read and write only fixed addresses. What one replay leaves in its
 import gc
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -23,16 +24,37 @@ class _Shared(threading.local):
 
     def __init__(self) -> None:
         self.latest: dict[torch.cuda.Stream, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
+        self.is_exclusive = False  # whether the work that is being captured has entered `exclusive`
 
 
 _shared = _Shared()
+_exclusive = threading.RLock()
+_exclusive_streams: dict[torch.device, torch.cuda.Stream] = {}  # on which each card last had such work
+
+
+@contextmanager
+def exclusive(device: torch.device) -> Iterator[None]:
+    """For launches that change a model's memory and then rely on it. No such work of another thread or stream cuts in.
+
+    The whole replay of a graph that `capture` makes of them is such work.
+    """
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        _shared.is_exclusive = True
+        yield
+        return
+    with _exclusive:
+        current = torch.cuda.current_stream(device)
+        if (last := _exclusive_streams.get(device, current)) != current:
+            current.wait_stream(last)
+        _exclusive_streams[device] = current
+        yield
 
 
 def capture(work: Callable[[], object], device: torch.device) -> Callable[[], None]:
     """The replay of work on a GPU, which does not run meanwhile."""
     current, graph = torch.cuda.current_stream(device), torch.cuda.CUDAGraph()
     stream, latest = _shared.latest.get(current) or (torch.cuda.Stream(device), None)
-    collecting = gc.isenabled()
+    collecting, _shared.is_exclusive = gc.isenabled(), False
     with torch.cuda.stream(stream):  # not torch.cuda.graph, which waits for the card and empties the allocator
         torch.cuda.current_blas_handle()  # a thread's first cannot be made during a capture
         try:
@@ -45,7 +67,7 @@ def capture(work: Callable[[], object], device: torch.device) -> Callable[[], No
             if collecting:
                 gc.enable()
     _shared.latest[current] = stream, graph
-    return graph.replay
+    return exclusive(device)(graph.replay) if _shared.is_exclusive else graph.replay
 
 
 def run_and_watch(work: Callable[[], Result]) -> tuple[Result, bool]:

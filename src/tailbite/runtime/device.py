@@ -138,6 +138,11 @@ def resolve_device(device: str | int | torch.device | None = None) -> torch.devi
     return torch.device("cuda", index)
 
 
+def shares_host_memory(device: torch.device) -> bool:
+    """Whether it is a GPU with no memory of its own."""
+    return device.type == "cuda" and bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
 def free_bytes(device: torch.device) -> int:
     """Memory that new tensors can take, counting what torch's allocator holds unused."""
     if device.type == "meta":  # where sizes are worked out
@@ -145,6 +150,6 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cpu":
         return int(psutil.virtual_memory().available)
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    if torch.cuda.get_device_properties(device).is_integrated:  # the driver would count the page cache as taken
+    if shares_host_memory(device):  # the driver would count the page cache as taken
         return free_bytes(torch.device("cpu")) + unused
     return torch.cuda.mem_get_info(device)[0] + unused

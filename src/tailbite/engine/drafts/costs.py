@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import nn
 
 from tailbite.layers.decoder import Decoder
-from tailbite.layers.mlp import Mixture
+from tailbite.layers.mlp import Branches, LatentMixture, Mixture
 
 
 class Costs(NamedTuple):
@@ -21,6 +21,8 @@ class Costs(NamedTuple):
         On a CPU with AVX2, 8 rows cost 2.3 steps of a dense model, and 5 rows cost 3.2 of a mixture.
         """
         is_mixture = any(isinstance(block.mlp, Mixture) for block in decoder.blocks)
+        if any(_fetches(block.mlp) for block in decoder.blocks):  # a row then costs the copies of its own experts
+            return cls(0.7, 0.05)
         if decoder.device.type == "cuda":
             return cls(0.14, 0.25) if is_mixture else cls(0.024, 0.25, (0.0, 0.07, 0.19, 0.165, 0.43))
         if _is_plain(decoder):  # torch takes as long for each of a few rows as for one alone
@@ -32,6 +34,12 @@ class Costs(NamedTuple):
         drafting = self.wait * waits + (depth - 1) * draft * (1 + self.row * (requests - 1)) if depth > 1 else 0
         rows = requests * depth
         return 1 + self.row * (rows - 1) + self.extras[min(rows, len(self.extras)) - 1] + drafting
+
+
+def _fetches(mlp: object) -> bool:
+    if isinstance(mlp, Branches):
+        return any(_fetches(each) for _, each, _ in mlp.branches)
+    return isinstance(mlp, Mixture | LatentMixture) and mlp.experts.on_host
 
 
 def _is_plain(decoder: Decoder) -> bool:

@@ -185,7 +185,7 @@ def mix(
         return grouped.mix(x, ids.contiguous(), weights, experts, norm, addends, y)
     alike = len({(stack.codebook, stack.trellis.shape) for stack in stacks[:-1]}) == 1
     firsts, last = [slice(0, len(stacks) - 1)] if alike else [slice(0, 1), slice(1, 2)], slice(len(stacks) - 1, None)
-    count = experts.up.trellis.shape[0]
+    count = min(experts.up.trellis.shape[0], experts.known)
     activation = experts.activation if isinstance(experts.activation, Activation) else None
     products = [_product(stacks[some], x, "norm" if norm else "bare", count if extra else 0) for some in firsts]
     products.append(_product(stacks[last], x, activation or "bare", count if extra else 0))

@@ -67,7 +67,7 @@ def mix(
     """Fills y. The addends are a shared expert's outputs, their gates and the residual. All is contiguous."""
     (rows, hidden), activation = x.shape, cast(Activation, experts.activation)
     codings = tuple(Coding(rate_of(stack.trellis), stack.codebook, stack.bias is not None) for stack in experts.stacks)
-    sizes = experts.up.suh.shape[0], experts.known, hidden, experts.inner, ids.shape[1]
+    sizes = min(experts.up.suh.shape[0], experts.known), experts.known, hidden, experts.inner, ids.shape[1]
     form = Form(*sizes, codings, activation, x.dtype == torch.bfloat16, norm is not None)
     turns = -(-rows // most_rows(form))
     if turns == 1:  # views would cost the host more than a launch
