@@ -1,8 +1,10 @@
 """Loading a transformers model, EXL3 or not, with no weight left to chance."""
 
 import copy
+import gc
 import logging
 import os
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,19 +12,22 @@ from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from tailbite.checkpoint import foreign
 from tailbite.checkpoint.adapting import apply_adapter
-from tailbite.checkpoint.assembly import read_weights
+from tailbite.checkpoint.assembly import empty_module, read_weights
 from tailbite.checkpoint.files import INDEX, WEIGHTS, first_line
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.lora import Adapter
 from tailbite.checkpoint.matching import Matching
 from tailbite.checkpoint.naming import block_paths, stored_names
 from tailbite.checkpoint.narrow_embedding import NarrowEmbedding, narrow_tables
-from tailbite.checkpoint.placement import Device, DeviceMap, Placement, enclosing, place, requested
+from tailbite.checkpoint.offloading import Offload, plan_offload, spills
+from tailbite.checkpoint.placement import Device, DeviceMap, Placement, Request, enclosing, place, requested
 from tailbite.checkpoint.quantizer import mark_quantized
 from tailbite.checkpoint.skeleton import DELICATE, auto_class, empty_model
 from tailbite.checkpoint.unpacked_matching import check_unpacked
 from tailbite.checkpoint.unused import MEND, log_unread
 from tailbite.errors import CapacityError, InputError, UnsupportedError
+from tailbite.runtime.device import free_bytes, shares_host_memory
+from tailbite.runtime.pinned import NotPinned
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -34,6 +39,7 @@ def load(
     dtype: torch.dtype | None = None,
     device_map: DeviceMap | None = None,
     lora: str | os.PathLike[str] | Adapter | None = None,
+    keep_free: int | None = None,
 ) -> PreTrainedModel:
     """A transformers model for inference, from a folder or a hub id (`owner/name` or `owner/name@revision`).
 
@@ -41,20 +47,26 @@ def load(
     default fp32 on a CPU; on a GPU fp16 for a model published in fp16, and bf16 for any other.
 
     `device_map` spreads the blocks, and so their cache: over all GPUs ("auto"), over a list of devices by their free
-    memory, or as a dictionary from blocks' names to devices says, with "" for all the rest.
+    memory, or as a dictionary from blocks' names to devices says, with "" for all the rest. If a list has
+    GPUs and then "cpu", the host takes what does not fit them: a packed mixture's experts, or else whole blocks.
+    `keep_free` is then the bytes that each GPU keeps for the cache and the work, by default 15% or somewhat more.
 
     `lora` is the folder or hub id of a LoRA adapter, as peft saves it.
     """
     if dtype is not None and dtype not in DTYPES:
         raise InputError(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {dtype!r}")
     request = requested(device, device_map)
+    if keep_free is not None and (type(keep_free) is not int or keep_free < 0):
+        raise InputError(f"keep_free must be a whole number of bytes, not {keep_free!r:.80}")
+    if keep_free is not None and not spills(request):
+        raise InputError('keep_free needs a device_map that lists GPUs and then the host, such as [0, "cpu"]')
     on_gpu = any(each.type == "cuda" for each in (request.values() if isinstance(request, dict) else request))
     checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model)
     check_format(checkpoint)
     if dtype == torch.float32 and on_gpu and checkpoint.is_exl3:
         raise UnsupportedError("EXL3 weights run in fp16 or bf16 on a GPU; choose one of them as dtype")
     adapter = lora if lora is None or isinstance(lora, Adapter) else Adapter(lora, checkpoint.config)
-    return load_checkpoint(checkpoint, request, dtype or _default_dtype(checkpoint.config, on_gpu), adapter)
+    return load_checkpoint(checkpoint, request, dtype or _default_dtype(checkpoint.config, on_gpu), adapter, keep_free)
 
 
 def check_format(checkpoint: Checkpoint) -> None:
@@ -98,20 +110,42 @@ def _block_bytes(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[str, int]:
     return sizes
 
 
+def has_packed_experts(checkpoint: Checkpoint) -> bool:
+    return any(".experts." in name and name.endswith(".trellis") for name in checkpoint.tensors)
+
+
+def _offload_for(
+    checkpoint: Checkpoint, dtype: torch.dtype, sizes: dict[str, int], request: Request, keep_free: int | None
+) -> Offload | None:
+    if not spills(request) or not has_packed_experts(checkpoint) or any(map(shares_host_memory, request)):
+        return None
+    matching = Matching(empty_model(checkpoint.config, dtype), checkpoint.tensors)
+    experts: dict[str, Any] = {path: empty_module(matching, path, dtype) for path in matching.banks}
+    return plan_offload(sizes, experts, {device: free_bytes(device) for device in request}, keep_free)
+
+
 def load_checkpoint(
     checkpoint: Checkpoint,
-    where: torch.device | list[torch.device] | dict[str, torch.device],
+    where: torch.device | Request,
     dtype: torch.dtype,
     adapter: Adapter | None = None,
+    keep_free: int | None = None,
 ) -> PreTrainedModel:
     request, what = [where] if isinstance(where, torch.device) else where, f"the weights of {checkpoint.folder}"
     undivided = isinstance(request, list) and len(request) == 1
     sizes = {"": weight_bytes(checkpoint, dtype)} if undivided else _block_bytes(checkpoint, dtype)
-    placement = place(what, sizes, request)
+    offload = _offload_for(checkpoint, dtype, sizes, request, keep_free)
+    placement = offload or place(what, sizes, request, keep_free)
     generation, stop = checkpoint.generation_config(), checkpoint.end_tokens()
     try:
-        model = _load_exl3(checkpoint, placement, dtype) if checkpoint.is_exl3 else _load_unpacked(checkpoint, dtype)
-        placement.apply(model)
+        try:
+            model = _load_placed(checkpoint, placement, dtype)
+        except NotPinned as error:
+            logging.getLogger(__name__).warning("the CPU runs whole blocks, which is slow, since %s", str(error))
+            model = None  # what was loaded is freed with the error
+        if model is None:
+            gc.collect()
+            model = _load_placed(checkpoint, place(what, sizes, request, keep_free), dtype)
         if adapter:
             apply_adapter(model, adapter, dtype)
     except torch.OutOfMemoryError as error:  # the allocator rounds sizes up, and other programs take memory too
@@ -128,6 +162,12 @@ def load_checkpoint(
     return model.eval().requires_grad_(False)
 
 
+def _load_placed(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> PreTrainedModel:
+    model = _load_exl3(checkpoint, placement, dtype) if checkpoint.is_exl3 else _load_unpacked(checkpoint, dtype)
+    placement.apply(model)
+    return model
+
+
 def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> PreTrainedModel:
     model = empty_model(checkpoint.config, dtype)
     narrow = narrow_tables(model, checkpoint.tensors) if dtype == torch.float32 else {}
@@ -142,7 +182,7 @@ def _load_exl3(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype)
 
 def fill(model: nn.Module, matching: Matching, placement: Placement, dtype: torch.dtype) -> None:
     """Gives an empty model its weights."""
-    modules, others = read_weights(matching, dtype, placement.__getitem__)
+    modules, others = read_weights(matching, dtype, placement.read_to)
     for path, module in modules.items():
         model.set_submodule(path, module)
     for name, tensor in others.items():

@@ -19,8 +19,9 @@ from tailbite.runtime.device import free_bytes, resolve_device, usable_gpus
 
 Device = str | int | torch.device
 DeviceMap = Device | Sequence[Device] | Mapping[str, Device]
+Request = list[torch.device] | dict[str, torch.device]
 
-_FILL = 0.85  # of a GPU's free memory, before blocks spill to the CPU; the cache and the activations need the rest
+FILL = 0.85  # of a GPU's free memory, before blocks spill to the CPU; the cache and the activations need the rest
 
 
 def device_of(module: nn.Module) -> torch.device:
@@ -39,10 +40,11 @@ def module_bytes(module: torch.nn.Module) -> int:
 
 
 def check_fits(what: str, needed: int, *devices: torch.device) -> None:
-    if needed > (free := sum(map(free_bytes, devices))):
+    if needed > sum(free := list(map(free_bytes, devices))):
         have = f"{' and '.join(map(str, devices))} {'has' if len(devices) == 1 else 'have'}"
+        each = f" ({' and '.join(f'{size / 1e9:,.2f}' for size in free)})" if len(devices) > 1 else ""
         raise CapacityError(
-            f"{what} need {needed / 1e9:,.2f} GB, but {have} {free / 1e9:,.2f} GB free; "
+            f"{what} need {needed / 1e9:,.2f} GB, but {have} {sum(free) / 1e9:,.2f} GB free{each}; "
             "use a smaller model, fewer bits, another device or more of them in a device map"
         )
 
@@ -55,6 +57,10 @@ class Placement:
     def __getitem__(self, name: str) -> torch.device:
         """The device of a module or a tensor."""
         return self.blocks.get(enclosing(name, self.blocks), self.home)
+
+    def read_to(self, name: str) -> torch.device:
+        """Where it is to lie before `apply`."""
+        return self[name]
 
     def apply(self, model: PreTrainedModel) -> None:
         """Moves whatever is not yet in its place, and joins the blocks if they lie apart."""
@@ -108,7 +114,7 @@ class _ReturnHome:
         return _moved(output, device_of(self.resident))
 
 
-def requested(device: Device | None, device_map: DeviceMap | None) -> list[torch.device] | dict[str, torch.device]:
+def requested(device: Device | None, device_map: DeviceMap | None) -> Request:
     """The user's choice, checked: devices to share the blocks among, or the devices of named modules."""
     if device_map is None:
         return [resolve_device(device)]
@@ -135,7 +141,7 @@ def _resolved(place: Any) -> torch.device:
     return resolve_device(place)
 
 
-def place(what: str, sizes: Mapping[str, int], request: list[torch.device] | dict[str, torch.device]) -> Placement:
+def place(what: str, sizes: Mapping[str, int], request: Request, keep_free: int | None = None) -> Placement:
     """`sizes` has the bytes of each block by its path, and under '' those of the rest. Refuses what does not fit."""
     blocks = {path: size for path, size in sizes.items() if path}
     if isinstance(request, dict):
@@ -148,7 +154,8 @@ def place(what: str, sizes: Mapping[str, int], request: list[torch.device] | dic
         placement = Placement(request[""], {path: request.get(path, request[""]) for path in blocks})
     else:
         check_fits(what, sum(sizes.values()), *request)
-        placement = Placement(request[0], _share(blocks, sizes[""], request))
+        free = {device: free_bytes(device) for device in request}
+        placement = Placement(request[0], share_blocks(blocks, sizes[""], free, keep_free))
     needed: Counter[torch.device] = Counter()
     for path, size in sizes.items():
         needed[placement[path]] += size
@@ -157,10 +164,15 @@ def place(what: str, sizes: Mapping[str, int], request: list[torch.device] | dic
     return placement
 
 
-def _share(blocks: dict[str, int], rest: int, devices: list[torch.device]) -> dict[str, torch.device]:
+def share_blocks(
+    blocks: dict[str, int], rest: int, memory: Mapping[torch.device, int], keep_free: int | None = None
+) -> dict[str, torch.device]:
     """Runs of blocks in proportion to the GPUs' room, so that the cache, which follows its blocks, fills them alike."""
-    free = [free_bytes(device) - (0 if index else rest) for index, device in enumerate(devices)]
-    room = [0.0 if device.type == "cpu" else max(0, _FILL * size) for device, size in zip(devices, free, strict=True)]
+    devices, free = list(memory), [size - (0 if index else rest) for index, size in enumerate(memory.values())]
+    room = [
+        0.0 if device.type == "cpu" else max(0, FILL * size if keep_free is None else size - keep_free)
+        for device, size in zip(devices, free, strict=True)
+    ]
     left = sum(blocks.values())
     for index, device in enumerate(devices):
         if device.type == "cpu":
