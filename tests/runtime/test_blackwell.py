@@ -23,6 +23,7 @@ from tailbite.runtime.nvrtc import PACKAGE, compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts.grouped import route as grouped_route
 from tailbite.trellis.experts.grouped.plan import Coding, Form, plan
+from tailbite.trellis.experts.offload import bank as offload_bank
 from tailbite.trellis.linear.int8 import plan as int8_plan
 from tailbite.trellis.linear.plan import Format, dense_kernel, fused_plan, group_rows
 from tailbite.trellis.linear.sliced import sliced_plan
@@ -76,6 +77,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         drafts.kernel("join", dtype, True),
         inputs.kernel("turn", True),
         unread.KERNEL,
+        offload_bank._FETCH,
         wavefront_cuda.kernels()[0],
     ]
     files = {file.relative_to(PACKAGE).as_posix() for file in PACKAGE.rglob("*.cu")}

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 Suites = Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help="Default: all of them.")]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option(metavar="NAME", help="A model's shape for the suites generate and loading, such as llama-3.1-8b."),
+    typer.Option(
+        metavar="NAME", help="A model's shape for the suites generate, loading and offload, such as llama-3.1-8b."
+    ),
 ]
 
 
@@ -37,6 +39,7 @@ def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, 
     from tailbite.bench import SUITES
     from tailbite.bench.generate import generate
     from tailbite.bench.loading import loading
+    from tailbite.bench.offload import offload
     from tailbite.bench.shapes import shape_config
     from tailbite.bench.timing import ceilings
     from tailbite.runtime.device import card, resolve_device
@@ -47,9 +50,9 @@ def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, 
     shapes = [name.lower() for name in shape or ()]
     for name in shapes:
         shape_config(name)  # an unknown one is named before any work
-    shaped = {"generate": generate, "loading": loading}
+    shaped = {"generate": generate, "loading": loading, "offload": offload}
     if shapes and not shaped.keys() & names:
-        raise InputError("--shape is for the suite generate or loading; name one of them too")
+        raise InputError("--shape is for the suite generate, loading or offload; name one of them too")
     where = resolve_device(device)
     hardware = card(where).name if where.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
     limits, show, results = ceilings(where), note if as_json else say, []

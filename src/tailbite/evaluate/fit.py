@@ -5,17 +5,21 @@ The answers come from the code that runs models, given one whose tensors take no
 
 import copy
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
 from tailbite.attention.checks import MAX_LENGTH
+from tailbite.cache import Bits
 from tailbite.checkpoint.draft_layer import draft_layer_names, empty_draft_layer
+from tailbite.checkpoint.experts import form_of
 from tailbite.checkpoint.files import TensorFiles
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import weight_bytes
+from tailbite.checkpoint.offloading import WORK_BYTES, usually_kept
+from tailbite.checkpoint.placement import module_bytes
 from tailbite.checkpoint.summary import hollow_model, with_ones
 from tailbite.convert.effort import EFFORTS
 from tailbite.convert.plan import ConversionPlan
@@ -31,10 +35,13 @@ from tailbite.layers.decoder import Decoder
 from tailbite.memory.page_table import PAGE_SIZE, pages_for
 from tailbite.memory.shared import SharedMemory
 from tailbite.memory.step import CHUNK_ROWS
+from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.format.rotation import padded
 
 RATES = 2, 2.5, 3, 3.5, 4, 5, 6, 8
 CACHE_BITS = 16, 8, 6, 4
-SPARE_BYTES = 1_500_000_000  # for the libraries, and the work of a step
+_LIBRARY_BYTES = 500_000_000
+SPARE_BYTES = _LIBRARY_BYTES + WORK_BYTES
 _DTYPES = {"cuda": torch.bfloat16, "cpu": torch.float32}
 _HEAD_BITS = 6.0
 
@@ -47,6 +54,16 @@ class Fit:
     cache_bytes: int
 
 
+@dataclass(frozen=True)
+class HostFit:
+    """An edition of a mixture that is too large for a GPU, with its experts on the host as the commands put them."""
+
+    weights: str
+    host_bytes: int
+    slot_bytes: int
+    contexts: dict[int, int]  # as in `Fit`, by the bits of the cache
+
+
 class Hollow:
     """A checkpoint as it would run on a device of this `kind`, "cuda" or "cpu", with the drafts of the commands."""
 
@@ -54,7 +71,7 @@ class Hollow:
         self.dtype, self._chunk = _DTYPES[kind], CHUNK_ROWS[kind]
         self.context = min(context_length(checkpoint.config) or MAX_LENGTH, MAX_LENGTH)
         self._model = hollow_model(checkpoint, self.dtype)
-        self._memories: dict[int, SharedMemory] = {}
+        self._memories: dict[Bits, SharedMemory] = {}
         self._decoder: Decoder | None = None
         self.not_fused: str | None = None
         try:
@@ -70,7 +87,7 @@ class Hollow:
         self._decoder, self._undo = (drafts.decoder, drafts.most) if drafts else (None, 0)
 
     @torch.no_grad()
-    def cache_bytes(self, bits: int, tokens: int) -> int:
+    def cache_bytes(self, bits: Bits, tokens: int) -> int:
         """Of an engine with so many `cache_tokens`, for one request at a time.
 
         Which layers get wider keys for the size of their offsets only the weights can tell, so none is counted.
@@ -90,6 +107,22 @@ class Hollow:
         return [
             Fit(name, bits, context, context and self.cache_bytes(bits, context)) for name, context in contexts.items()
         ]
+
+    def expert_bytes(self, rate: float | None = None) -> list[int]:
+        """Of each block's routed experts: as they are packed, or as they would be at a `rate`."""
+        if rate is None:
+            return [module_bytes(each) for each in self._model.modules() if isinstance(each, TrellisExperts)]
+        forms = filter(None, map(form_of, self._model.modules()))
+        return [int(rate * f.members * (2 + f.has_gate) * padded(f.hidden) * padded(f.inner) / 8) for f in forms]
+
+    def host_fit(self, name: str, size: int, experts: list[int], memory: int, widths: Iterable[int]) -> HostFit | None:
+        """None for an edition that fits without the host, or not even with it."""
+        free = memory - _LIBRARY_BYTES
+        kept = usually_kept(free)
+        slots = free - kept - (size - sum(experts))
+        if size + WORK_BYTES <= free or not experts or not max(experts) <= slots < sum(experts):
+            return None
+        return HostFit(name, sum(experts), slots, {bits: self._longest(bits, kept - WORK_BYTES) for bits in widths})
 
     def _longest(self, bits: int, room: int) -> int:
         lengths = range(PAGE_SIZE, pages_for(self.context) * PAGE_SIZE + 1, PAGE_SIZE)
