@@ -88,5 +88,12 @@ def _say_fits(found: "Survey", memory: int) -> None:
     say(f"\nThe longest context that fits {size(memory)}, with {size(SPARE_BYTES)} to spare.", end=" ")
     say(f"The model's own limit is {found.context} tokens.\n")
     say("\n".join(table(rows, numbers=True)))
+    if found.host_fits:
+        rows = [["Weights", "On the host", "Also on the GPU", *rows[0][2:]]]
+        for fit in found.host_fits:
+            contexts = (str(context or "-") for context in fit.contexts.values())
+            rows.append([fit.weights, size(fit.host_bytes), f"{fit.slot_bytes / fit.host_bytes:.0%}", *contexts])
+        say("\nThese run with their experts on the host. For a longer context, give --cache-tokens.\n")
+        say("\n".join(table(rows, numbers=True)))
     for line in found.notes:
         say(f"\n{line}.")

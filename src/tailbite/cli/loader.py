@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tailbite.cli.options import Loading
+from tailbite.cli.output import note
 from tailbite.errors import InputError
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class Loader:
         self._loading = loading
         self.cache_bits = parse_bits(16 if loading.cache_bits is None else loading.cache_bits)
         self.cache_tokens = loading.cache_tokens
-        requested(loading.device, loading.device_map)
+        self._request = requested(loading.device, loading.device_map)
         self.checkpoint = Checkpoint(model)
         self.config = self.checkpoint.config  # an unsupported architecture is named before its tokenizer fails
         self._adapter = None if loading.lora is None else Adapter(loading.lora, self.config)
@@ -48,9 +49,15 @@ class Loader:
 
     def load(self) -> "PreTrainedModel":
         from tailbite.checkpoint.loading import load
+        from tailbite.cli.spilling import on_host, with_host
 
-        loading = self._loading
-        return load(self.checkpoint, device=loading.device, device_map=loading.device_map, lora=self._adapter)
+        request, keep_free = with_host(
+            self.checkpoint, self._request, self.cache_bits, self.cache_tokens, self._drafter
+        )
+        model = load(self.checkpoint, device_map=request, lora=self._adapter, keep_free=keep_free)
+        if line := on_host(model, was_asked=request is self._request):
+            note(line)
+        return model
 
     def load_draft(self, model: "PreTrainedModel") -> "Draft":
         from tailbite.checkpoint.loading import load

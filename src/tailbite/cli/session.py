@@ -56,11 +56,12 @@ class Session(Loader):
     def start(self, max_batch: int = 1) -> "Engine":
         from tailbite.checkpoint.placement import module_bytes
         from tailbite.engine.api import Engine
+        from tailbite.trellis.experts.offload.bank import usage
 
         model = self.load()
         draft = self.load_draft(model)
         models: list[Any] = [model] if isinstance(draft, str) else [model, draft]
-        self._weight_bytes = sum(map(module_bytes, models))
+        self._weight_bytes = sum(map(module_bytes, models)) + usage(model).slots
         room: dict[str, Any] = {"cache_bits": self.cache_bits, "cache_tokens": self.cache_tokens}
         self.engine = Engine(model, self.tokenizer, max_batch=max_batch, draft=draft, **room)
         return self.engine
