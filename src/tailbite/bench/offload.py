@@ -1,5 +1,6 @@
 """The suite `offload`: a mixture in 8 GB of a GPU with its experts on the host, beside whole blocks on the CPU."""
 
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from itertools import islice
@@ -23,7 +24,9 @@ from tailbite.runtime.device import free_bytes
 from tailbite.trellis.experts.offload.bank import usage
 
 FREE_BYTES = 7_500_000_000  # of a card of 8 GB, once CUDA has started
-CASES = (1, 256, 32), (8, 256, 8), (1, 4096, 0)  # requests, their prompts' length, and the timed steps; 0: the prompt
+# Requests, their prompts' length, and the timed steps; with none, the prompt is timed.
+CASES = (1, 32, 32), (8, 32, 5), (1, 1024, 0), (1, 4096, 0)
+_LONGEST_ON_CPU = 1024  # tokens of a prompt, which then takes seconds
 _UNTIMED = 5  # tokens: the prompt's, and those around the first step and the capture
 _TOKEN_SCALE = 200  # of the embeddings, which so outweigh what the blocks add
 
@@ -91,13 +94,14 @@ class Case:
 def _shape(name: str, device: torch.device) -> Iterator[Result]:
     subject = Subject(shape_config(name), device)
     subject.spread_blocks()
-    rivals = [Rival("blocks on the CPU", Case(subject.model, *case).time().microseconds) for case in CASES]
+    theirs = {case: Case(subject.model, *case).time().microseconds for case in CASES if case[1] <= _LONGEST_ON_CPU}
     del subject
+    gc.collect()
     subject = Subject(shape_config(name), device)
     subject.offload()
     error = error_by_block(name, subject.model)
     subject.route_uniformly()
-    for (batch, length, steps), rival in zip(CASES, rivals, strict=True):
+    for batch, length, steps in CASES:
         torch.cuda.reset_peak_memory_stats(device)
         microseconds, fetched = Case(subject.model, batch, length, steps).time()
         note = (
@@ -105,7 +109,8 @@ def _shape(name: str, device: torch.device) -> Iterator[Result]:
             f"{fetched / microseconds / 1e3:.0f} GB/s, at most {torch.cuda.max_memory_allocated(device) / 1e9:.2f} GB"
         )
         case = f"{name}, {batch} x {length}" if steps else f"{name}, prefill of {length}"
-        yield Result(case, microseconds, error, 0, 0, (rival,), note)
+        rival = theirs.get((batch, length, steps))
+        yield Result(case, microseconds, error, 0, 0, (Rival("blocks on the CPU", rival),) if rival else (), note)
 
 
 def offload(device: torch.device, shapes: Sequence[str] = ()) -> Iterator[Result]:
