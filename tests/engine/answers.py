@@ -4,9 +4,26 @@ import torch
 from fused_models import TOKENS
 
 import tailbite
+from tailbite.engine import runner
+from tailbite.engine.buckets import Buckets
+from tailbite.engine.runner import FusedRunner
+from tailbite.runtime import capture
 
 GREEDY = {"temperature": 0, "stop_tokens": ()}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16, "rope_theta": 1e4}
+
+
+def as_on_a_gpu(monkeypatch):
+    begin = FusedRunner.__init__
+
+    def like_a_gpu(self, decoder, memory, *, batch, longest, drafts=0):
+        begin(self, decoder, memory, batch=batch, longest=longest, drafts=drafts)
+        self.runs_ahead, self._shapes = True, Buckets(batch, longest, drafts, on_gpu=True)
+
+    monkeypatch.setattr(FusedRunner, "__init__", like_a_gpu)
+    monkeypatch.setattr(runner, "_SEEN_BEFORE_CAPTURE", 1 << 30)
+    monkeypatch.setattr(capture, "capture", lambda work, _: work)
+    monkeypatch.setattr(capture, "run_and_watch", lambda work: (work(), False))
 
 
 def text(row, length, start=0):

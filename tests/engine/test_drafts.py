@@ -11,7 +11,7 @@ from itertools import islice
 import published_models
 import pytest
 import torch
-from engine.answers import GREEDY, LONG_ROPE, assert_greedy, assert_idle, text
+from engine.answers import GREEDY, LONG_ROPE, as_on_a_gpu, assert_greedy, assert_idle, text
 from fused_models import TOKENS, packed
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,7 +23,6 @@ from tailbite import Engine, InputError, KVCache, UnsupportedError
 from tailbite.convert.effort import EFFORTS
 from tailbite.engine import runner
 from tailbite.engine.awaited import Awaited
-from tailbite.engine.buckets import Buckets
 from tailbite.engine.drafts import lookup
 from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.lookup import longest_match
@@ -52,19 +51,6 @@ def stepping(request, monkeypatch, device):
     if device.type == "cuda":
         pytest.skip("a GPU does so by itself")
     as_on_a_gpu(monkeypatch)
-
-
-def as_on_a_gpu(monkeypatch):
-    begin = FusedRunner.__init__
-
-    def like_a_gpu(self, decoder, memory, *, batch, longest, drafts=0):
-        begin(self, decoder, memory, batch=batch, longest=longest, drafts=drafts)
-        self.runs_ahead, self._shapes = True, Buckets(batch, longest, drafts, on_gpu=True)
-
-    monkeypatch.setattr(FusedRunner, "__init__", like_a_gpu)
-    monkeypatch.setattr(runner, "_SEEN_BEFORE_CAPTURE", 1 << 30)
-    monkeypatch.setattr(capture, "capture", lambda work, _: work)
-    monkeypatch.setattr(capture, "run_and_watch", lambda work: (work(), False))
 
 
 @pytest.mark.parametrize("stepping", ["as on a GPU"], indirect=True)

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from engine.answers import GREEDY, LONG_ROPE, assert_greedy, assert_idle, text
+from engine.answers import GREEDY, LONG_ROPE, as_on_a_gpu, assert_greedy, assert_idle, text
 from fused_models import packed, placed
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -128,6 +128,23 @@ def test_longrope_keeps_the_two_sides_of_its_switch_apart():
         for _ in range(9):
             ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(-1)], 1)
         assert answer.tokens == ids[0, -9:].tolist()
+
+
+def test_a_crowd_fills_a_large_batch_by_large_steps(device, model, monkeypatch):
+    if device.type == "cpu":
+        as_on_a_gpu(monkeypatch)
+    shapes, run = [], FusedRunner._run
+    monkeypatch.setattr(runner, "_SEEN_BEFORE_CAPTURE", 0)
+    monkeypatch.setattr(FusedRunner, "_run", lambda self, step: shapes.append(step.shape) or run(self, step))
+    prompts = np.random.default_rng(0).integers(3, VOCABULARY, (147, 42)).tolist()
+    with Engine(model, cache_bits=8, cache_tokens=150 * 128, max_batch=150) as engine:
+        answers = engine.generate(prompts, max_new_tokens=10, **GREEDY)
+        assert_idle(engine)
+    assert any(shape.singles and shape.rows > 1024 for shape in shapes)
+    assert any(shape.prompts and shape.singles == 150 for shape in shapes)
+    for prompt, answer in list(zip(prompts, answers, strict=True))[::7]:
+        assert len(answer.tokens) == 10
+        assert_greedy(model, prompt, answer, 8, tie=0.05)
 
 
 def test_an_answer_goes_on_while_a_long_prompt_is_taken_in(monkeypatch):

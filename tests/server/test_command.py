@@ -96,6 +96,13 @@ def test_the_cache_fills_the_room_and_no_more(monkeypatch, architecture, bits):
         assert 0.9 < engine.statistics().cache_bytes / (4 << 20) <= 1
 
 
+def test_a_batch_is_larger_than_usual_as_far_as_the_cache_serves_it(monkeypatch):
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: 1 << 40)
+    monkeypatch.setitem(sizing._LARGEST_BATCH, "cpu", 100)
+    sizes = [sizing.fitting_size(tiny_model(), 4, tokens) for tokens in (1000, 40 * 2048, 1 << 20, None)]
+    assert [size.max_batch for size in sizes] == [16, 40, 100, 100]
+
+
 def test_a_drafters_cache_is_counted(monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda device: 64 << 20)
     alone, beside = (sizing.fitting_size(tiny_model(), 16, draft=draft) for draft in (None, tiny_model()))

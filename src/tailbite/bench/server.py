@@ -18,6 +18,7 @@ from tailbite.bench.results import Result, Rival
 from tailbite.engine.api import Engine
 from tailbite.engine.sizing import fitting_size
 from tailbite.errors import TailbiteError
+from tailbite.memory.page_table import PAGE_SIZE
 from tailbite.server.access import Access
 from tailbite.server.app import App
 from tailbite.server.exchange import Served
@@ -31,9 +32,9 @@ class Case(NamedTuple):
     answer: int
 
 
-# The shape, the server's `max_batch` and the cases. With more clients than that, a request is always waiting.
+# The shape, the server's `max_batch` if it fits, and the cases. In the last, all places of the batch are taken.
 LOADS = {
-    "cuda": ("llama-3.1-8b", 128, [Case(1, 1, 128, 1000), Case(64, 64, 128, 1000), Case(160, 256, 1000, 1000)]),
+    "cuda": ("llama-3.1-8b", 512, [Case(1, 1, 128, 1000), Case(64, 64, 128, 1000), Case(512, 512, 1000, 1000)]),
     "cpu": ("smollm2-135m", 4, [Case(1, 1, 16, 48), Case(4, 4, 16, 48), Case(6, 8, 48, 48)]),
 }
 _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"  # a letter is then a token
@@ -62,7 +63,8 @@ def measure(subject: Subject, batch: int, cases: list[Case]) -> Iterator[Result]
     model, generator = subject.model, np.random.default_rng(0)
     tokenizer = random_tokenizer(model.config.vocab_size)
     tokenizer.chat_template, model.generation_config.eos_token_id = _TEMPLATE, tokenizer.eos_token_id
-    wanted = 2 * batch * max(case.prompt + case.answer for case in cases)
+    batch = min(batch, fitting_size(model, 4).max_batch)
+    wanted = batch * (max(case.prompt + case.answer for case in cases) + 2 * PAGE_SIZE)
     tokens = min(max(wanted, 4096), fitting_size(model, 4, batch=batch).cache_tokens or wanted)
     clock = [0.0]  # the CPU time of the server's thread at the end of each request
 
@@ -78,7 +80,7 @@ def measure(subject: Subject, batch: int, cases: list[Case]) -> Iterator[Result]
                 _over_http(port, brief := case._replace(requests=min(case.clients, batch), answer=8), chats(brief))
                 before, written = clock[-1], case.requests * case.answer
                 seconds = _over_http(port, case, chats(case))
-                rivals = [_engine_alone(engine, case, chats(case))] if case.clients <= batch else []
+                rivals = [_engine_alone(engine, case, chats(case))] if case.clients < batch else []
                 note = f"{written / seconds:.0f} tokens/s, {1e6 * (clock[-1] - before) / written:.0f} us of CPU a token"
                 name = f"{case.clients} x {case.prompt} in and {case.answer} out, batch {batch}"
                 yield Result(name, 1e6 * seconds, subject.error, rivals=tuple(rivals), note=note)

@@ -14,6 +14,7 @@ from tailbite.memory.sequence import Sequence
 from tailbite.memory.shared import WORTH_A_SNAPSHOT, Admission
 
 _REWRITTEN = 16  # last tokens of a prompt that a next turn may lack, such as those that begin the thinking
+_MOST_PROMPTS = 48  # that are being read at once; admitting many more would only keep the next step waiting
 
 
 class Seats(Protocol):
@@ -43,11 +44,16 @@ class Admissions:
             if request.key != rotary_key(self._config, request.length):  # LongRoPE now turns all its keys otherwise
                 running.remove(request)
                 self.set_back(request, crowded=False)
-        for request in list(self.waiting) if len(running) < self._max_batch else ():
+        if not self.waiting or len(running) == self._max_batch:
+            return []
+        reading = [request for request in running if not request.written]
+        for request in list(self.waiting):
             if len(running) == self._max_batch or (self._is_full and running) or request.awaited >= 0:
                 break
+            if len(reading) >= _MOST_PROMPTS:
+                break
             tokens = request.text()
-            if self._follows_another(request, tokens, running):
+            if self._follows_another(request, tokens, reading):
                 continue
             try:
                 self._seat(request, tokens)
@@ -56,6 +62,7 @@ class Admissions:
                 return [] if running else [(request, error)]
             self.waiting.remove(request)
             running.append(request)
+            reading += [] if request.written else [request]
         return []
 
     def _seat(self, request: Request, tokens: np.ndarray) -> None:
@@ -68,10 +75,11 @@ class Admissions:
                 last = max(min((last - 1) // PAGE_SIZE * PAGE_SIZE, last - _REWRITTEN), 0)
             request.snapshots = sorted(length for length in {branch, last} if length)
 
-    def _follows_another(self, request: Request, tokens: np.ndarray, running: list[Request]) -> bool:
+    def _follows_another(self, request: Request, tokens: np.ndarray, reading: list[Request]) -> bool:
         """Whether a running request is about to compute much of this one's prompt. It is then told to keep that."""
-        for other in () if request.is_scoring else running:
-            if other.sequence and not other.written and other.key == rotary_key(self._config, len(tokens)):
+        key = rotary_key(self._config, len(tokens))
+        for other in () if request.is_scoring else reading:
+            if other.sequence and other.key == key and other.tokens[0] == request.tokens[0]:
                 shared = min(shared_length(tokens[:-1], other.text()), len(other.tokens) - 1)
                 if shared > other.sequence.length and (
                     shared in other.snapshots or shared - other.sequence.length >= WORTH_A_SNAPSHOT

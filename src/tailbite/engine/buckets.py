@@ -12,10 +12,13 @@ DEPTHS = (2, 3, 4, 5, 8, 16)  # a token and its drafts
 CHECKED_ROWS = 64  # of a step that checks drafts
 _FEW_SINGLES = 8  # below this, attention is chosen by lengths under 4096 too
 _MIXED_LENGTHS = (4096, 32768)
+_MIXED_SINGLES = 128  # a step with prompts has room for so many, or else for the whole batch
+_SINGLES_STEPS = ((256, 64), (64, 32), (32, 16), (16, 8))  # from how many on, and how far apart the buckets lie
 
 
 def _rounded_singles(singles: int) -> int:
-    step = 32 if singles > 64 else 16 if singles > 32 else 8 if singles > 16 else 1 << (singles - 1).bit_length()
+    steps = (step for least, step in _SINGLES_STEPS if singles > least)
+    step = next(steps, 1 << (singles - 1).bit_length())
     return -(-singles // step) * step
 
 
@@ -36,8 +39,9 @@ class Buckets:
     def __iter__(self) -> Iterator[Shape]:
         """All that a GPU captures, the largest first, so that the others fit into its memory."""
         mixed = [
-            self.holding(Shape(rows, 0, 0, prompts, rows, min(pages_for(length), prompts * self._longest)))
+            self.holding(Shape(rows, singles, 0, prompts, rows, min(pages_for(length), prompts * self._longest)))
             for rows in range(MIXED_ROWS, 0, -64)
+            for singles in (self._batch, 0)
             for prompts in (MIXED_PROMPTS, 1)
             for length in _MIXED_LENGTHS
         ]
@@ -62,7 +66,9 @@ class Buckets:
             rows = singles * shape.depth
             return Shape(rows, singles, max(width, shape.width), logits=rows, depth=shape.depth)
         rows, prompts = _rounded_rows(shape.rows), 1 if shape.prompts == 1 else MIXED_PROMPTS
-        singles, pages = min(rows, self._batch), max(shape.width, shape.entries)
+        is_few = max(shape.singles, shape.logits) <= _MIXED_SINGLES
+        singles = min(rows, self._batch, _MIXED_SINGLES if is_few else rows)
+        pages = max(shape.width, shape.entries)
         entries = next((each for each in map(pages_for, _MIXED_LENGTHS) if each >= pages), None)
         if (
             not self._on_gpu

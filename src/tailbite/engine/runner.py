@@ -66,13 +66,18 @@ class FusedRunner:
         self._logits: Tensor | None = None  # all graphs write here, so that none holds memory of its own
 
     def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
-        """Prompts alone take the chunks that are quickest. Beside answers they take those that keep the pause short."""
+        """Prompts alone take the chunks that are quickest. Beside answers they take those that keep the pause short.
+
+        Many prompts that wait take the quickest too: until they answer, each step is short of that many answers.
+        """
         if scoring:
             return _SCORED_ROWS, MIXED_PROMPTS
         if not singles:
             return CHUNK_ROWS[self.device.type], prompts
         if not self.runs_ahead:
             return _CPU_MIXED_ROWS, MIXED_PROMPTS
+        if deepest < _DEEP and prompts > MIXED_PROMPTS:
+            return CHUNK_ROWS["cuda"] - singles, prompts
         rows = MIXED_ROWS if deepest < _DEEP else MIXED_ROWS // 2
         return max(rows - singles, rows // 2), MIXED_PROMPTS
 

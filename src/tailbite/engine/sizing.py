@@ -1,6 +1,6 @@
 """The size of an engine that has its device to itself."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from typing import NamedTuple
 
@@ -19,7 +19,8 @@ from tailbite.memory.page_table import PAGE_SIZE, pages_for
 from tailbite.memory.step import CHUNK_ROWS
 from tailbite.runtime.device import free_bytes
 
-_USUAL_BATCH = {"cuda": 128, "cpu": 16}
+_USUAL_BATCH, _LARGEST_BATCH = {"cuda": 128, "cpu": 16}, {"cuda": 512, "cpu": 16}
+_TOKENS_EACH = 2048  # that the cache must have for each answer of a batch larger than the usual
 _MOST_TOKENS = {"cuda": MAX_LENGTH, "cpu": 32768}  # a CPU takes many minutes to read more
 _STEP_BYTES = 2 << 30  # for the activations of a chunk, its logits and the graphs
 _SEAT_SHARE = 3  # the recurrent states of a batch may take the room divided by this
@@ -56,9 +57,14 @@ def fitting_size(
     shares = Counter(each.device for each in needs)
     promised = {model.device: unread_bytes(model)}
     room = min(room_for_cache(device, promised.get(device, 0)) * len(needs) // n for device, n in shares.items())
+
+    def is_too_large(batch: int) -> bool:
+        wanted = batch * _TOKENS_EACH
+        has_pages = nbytes(wanted, batch) <= room if tokens is None else wanted <= tokens
+        return nbytes(0, batch) > room // _SEAT_SHARE or (batch > _USUAL_BATCH[kind] and not has_pages)
+
     if batch is None:
-        batches = range(2, _USUAL_BATCH[kind] + 1)
-        batch = 1 + bisect_right(batches, room // _SEAT_SHARE, key=lambda n: nbytes(0, n))
+        batch = 1 + bisect_left(range(2, _LARGEST_BATCH[kind] + 1), True, key=is_too_large)
     if tokens is None:
         most = min(batch * pages_for(context_length(model.config) or MAX_LENGTH) * PAGE_SIZE, _MOST_TOKENS[kind])
         sizes = range(PAGE_SIZE, most + 1, PAGE_SIZE)

@@ -33,10 +33,12 @@ class Writer:
 
     def take(self, request: Request, token: int, logprobs: Logprobs | None) -> bool:
         answer, text = self.answer, ""
-        answer.cached_tokens, answer.prompt_logprobs = request.cached_tokens or 0, request.scores
+        if not answer.tokens:
+            answer.cached_tokens, answer.prompt_logprobs = request.cached_tokens or 0, request.scores
         answer.tokens.append(token)
         answer.seconds.append(time.perf_counter() - self._start)
-        answer.logprobs += [logprobs] if logprobs else []
+        if logprobs:
+            answer.logprobs.append(logprobs)
         if self._detokenizer and token not in request.stop_tokens:
             armed = request.written >= request.min_new_tokens
             text, self._stopped = self._stop.push(new := self._detokenizer.push(token), armed=armed)

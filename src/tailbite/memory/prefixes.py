@@ -28,7 +28,7 @@ class Prefix:
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self._prefixes: dict[Prefix, None] = {}
+        self._prefixes: dict[Prefix, bytes] = {}  # with their first tokens
 
     def __len__(self) -> int:
         return len(self._prefixes)
@@ -42,7 +42,7 @@ class PrefixIndex:
     def touch(self, prefix: Prefix) -> None:
         """Adds it, or makes it the latest."""
         self._prefixes.pop(prefix, None)
-        self._prefixes[prefix] = None
+        self._prefixes[prefix] = prefix.tokens[:1].tobytes()
 
     def remove(self, prefix: Prefix) -> None:
         del self._prefixes[prefix]
@@ -50,5 +50,5 @@ class PrefixIndex:
     def matches(self, tokens: np.ndarray, key: object) -> list[tuple[Prefix, int]]:
         """Those that start as `tokens` does, each with the length that they share."""
         start = tokens[:1].tobytes()
-        alike = (each for each in self._prefixes if each.key == key and each.tokens[:1].tobytes() == start)
+        alike = (each for each, own in self._prefixes.items() if own == start and each.key == key)
         return [(prefix, shared_length(prefix.tokens, tokens)) for prefix in alike]

@@ -21,7 +21,7 @@ from tailbite.server.wire import KEEP_ALIVE, dumps
 
 QUIET_SECONDS = 15  # after which a stream shows that it is alive
 _WRITES_A_SECOND = 1000  # of all streams together
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1  # seconds
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25  # seconds
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
