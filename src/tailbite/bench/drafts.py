@@ -15,6 +15,7 @@ from tailbite.bench.generate import Subject
 from tailbite.bench.results import Result, Rival
 from tailbite.bench.shapes import random_model, shape_config, with_random_weights
 from tailbite.checkpoint.draft_layer import empty_draft_layer
+from tailbite.engine.answer import Answer
 from tailbite.engine.api import Engine
 from tailbite.engine.drafts.costs import Costs
 from tailbite.engine.drafts.drafter import Drafter
@@ -103,8 +104,8 @@ class _Cases:
 
     def _token_seconds(
         self, engine: Engine, options: dict[str, Any], tokens: int, *, whole: bool = False
-    ) -> tuple[float, float]:
-        """Of the stream that starts last, in the second of two runs; and its tokens in a step."""
+    ) -> tuple[float, Answer]:
+        """Of the stream that starts last, in the second of two runs; and its answer."""
         for count in tokens // 8, tokens:
             shape = self._streams, _PROMPT
             prompts = self._generator.integers(8, min(self._subject.model.config.vocab_size, _COMMON), shape)
@@ -112,12 +113,13 @@ class _Cases:
         list(map(str, answers))  # raises any error
         last = max(answers, key=lambda answer: answer.seconds[0])
         seconds = last.seconds if whole else last.seconds[tokens // 8 : tokens * 7 // 8 + 1]
-        return (seconds[-1] - seconds[0]) / (len(seconds) - 1), tokens / (tokens - last.accepted)
+        return (seconds[-1] - seconds[0]) / (len(seconds) - 1), last
 
     def result(self, case: str, engine: Engine, options: dict[str, Any], kind: _Kind = "steady") -> Result:
         tokens = self._tokens // 3 if kind == "steady" else self._tokens
-        seconds, per_step = self._token_seconds(engine, options, tokens, whole=kind == "learning")
-        cost, rivals = seconds * per_step / self._plain, (Rival("plain", 1e6 * self._plain),)
+        seconds, last = self._token_seconds(engine, options, tokens, whole=kind == "learning")
+        per_step, rivals = tokens / (steps := tokens - last.accepted), (Rival("plain", 1e6 * self._plain),)
+        cost = ((last.seconds[-1] - last.seconds[0]) / (steps - 1) if last.accepted else seconds) / self._plain
         note = f"{self._streams / seconds:.0f} tokens/s, {per_step:.2f} in a step that costs {cost:.2f} plain ones"
         return Result(case, 1e6 * seconds, self._subject.error, rivals=rivals, note=note)
 
