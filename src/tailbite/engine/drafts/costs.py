@@ -7,6 +7,8 @@ from torch import nn
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.mlp import Branches, LatentMixture, Mixture
 
+_DENSE_EXTRAS = 0.0, 0.06, 0.135, 0.13, 0.22, 0.21, 0.2, 0.19, 0.37
+
 
 class Costs(NamedTuple):
     row: float  # each after the first
@@ -15,8 +17,8 @@ class Costs(NamedTuple):
 
     @classmethod
     def of(cls, decoder: Decoder) -> "Costs":
-        """On a GPU, 2, 4, 8 and 16 rows count as 1.10, 1.24, 1.60 and 1.78 steps of a dense model. That errs high: an
-        H100 takes 1.18 for 4 and 1.60 for 16. For a mixture, whose rows bring other experts, 16 are estimated at 3.1.
+        """On a GPU, 2, 4, 8, 16 and 64 rows count as 1.08, 1.18, 1.31, 1.63 and 2.44 steps of a dense model, about as
+        on an H100. For a mixture, whose rows bring other experts, 16 are estimated at 3.1.
 
         On a CPU with AVX2, 8 rows cost 2.3 steps of a dense model, and 5 rows cost 3.2 of a mixture.
         """
@@ -24,7 +26,7 @@ class Costs(NamedTuple):
         if any(_fetches(block.mlp) for block in decoder.blocks):  # a row then costs the copies of its own experts
             return cls(0.7, 0.05)
         if decoder.device.type == "cuda":
-            return cls(0.14, 0.25) if is_mixture else cls(0.024, 0.25, (0.0, 0.07, 0.19, 0.165, 0.43))
+            return cls(0.14, 0.25) if is_mixture else cls(0.017, 0.25, _DENSE_EXTRAS)
         if _is_plain(decoder):  # torch takes as long for each of a few rows as for one alone
             return cls(0.3, 1.5)
         return cls(0.55 if is_mixture else 0.18, 0.05)
