@@ -78,6 +78,8 @@ def plan(running: Sequence[Request], limits: Limits, most_at_once: Callable[...,
             deepest = deepest or done
     if wishes:
         rows, most = limits(len(works), len(wishes), deepest, any(request.is_scoring for request, _ in wishes))
-        works += [work_for(*share) for share in share_out(wishes, rows, most, crowded=bool(works) and most <= MIXED_PROMPTS)]
+        works += [
+            work_for(*share) for share in share_out(wishes, rows, most, crowded=bool(works) and most <= MIXED_PROMPTS)
+        ]
         works.sort(key=lambda work: len(work.chunk.tokens) > 1)
     return works
