@@ -50,7 +50,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def unrecorded():
-    replay.forget()  # another test may have patched the choice of kernels
+    replay._known.calls.clear()  # another test may have patched the choice of kernels
 
 
 @pytest.fixture

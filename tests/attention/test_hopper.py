@@ -229,7 +229,7 @@ def test_a_large_batch_is_as_accurate_as_the_portable_kernels(size, dtype, monke
     ours = [check(q, kv, **options)[0] for q in queries]
     assert torch.equal(ours[0], attend(q, kv, **options))
     monkeypatch.setattr(hopper, "takes", lambda *_: False)
-    replay.forget()
+    replay._known.calls.clear()
     for q, out in zip(queries, ours, strict=True):
         expected = attend_reference(q, kv, **options)[0]
         assert (out - expected).norm() <= 1.2 * (attend(q, kv, **options) - expected).norm()

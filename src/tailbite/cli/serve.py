@@ -24,7 +24,7 @@ Hosts = Annotated[list[str] | None, typer.Option(metavar="NAME", help="Another n
 Origins = Annotated[list[str] | None, typer.Option(metavar="ORIGIN", help="Web pages that may call. Repeatable.")]
 Name = Annotated[str | None, typer.Option(metavar="TEXT", help="The model's name in answers. Default: MODEL.")]
 MaxBatch = Annotated[
-    int | None, typer.Option(min=1, max=1024, help="Answers that run together. Default: 64 on a GPU, 16 on a CPU.")
+    int | None, typer.Option(min=1, max=1024, help="Answers that run together. Default: up to 512, or 16 on a CPU.")
 ]
 MaxQueue = Annotated[int, typer.Option(min=1, help="Answers that run or wait; more are refused.")]
 

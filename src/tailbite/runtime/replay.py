@@ -87,11 +87,6 @@ def replayed(key: Hashable, inputs: Sequence[Any], work: Callable[[], Result]) -
     return result
 
 
-def forget() -> None:
-    """Drops this thread's replays, after a change to a setting that chooses kernels."""
-    _known.calls.clear()
-
-
 class _Watch(TorchDispatchMode):
     """Keeps what the work allocates, so that no address serves twice, unless it runs an operator of torch's."""
 
