@@ -27,6 +27,7 @@ from numba.extending import intrinsic
 
 from tailbite.runtime import recording
 from tailbite.runtime.fingerprint import fingerprint
+from tailbite.runtime.simd import Code, Value
 
 # A job begins with two counters for `claim`; the arguments of `Kernel.run` follow.
 PIECES, WORKERS, ARGUMENTS = 0, 1, 2
@@ -76,6 +77,18 @@ def pointer(_: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(raw[0], context.get_value_type(kind))
 
     return kind(types.int64, dtype), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """Ask for a cache line. The address need not be valid."""
+
+    def generate(context: Any, builder: Any, _: Any, raw: Any) -> Any:
+        code = Code(builder)
+        code.prefetch(Value(code, raw[0]))
+        return context.get_dummy_value()
+
+    return types.void(types.int64), generate
 
 
 @intrinsic

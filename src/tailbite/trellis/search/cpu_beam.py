@@ -121,9 +121,15 @@ def _limit(best: int, margin: float) -> int:
 
 
 @subroutine
-def prune(candidates: int, count: int, best: int, margin: float, wanted: float, most: int, kept: int) -> int:
-    """Keep those within `margin` of the best, once that has been moved towards keeping `wanted`. Returns how many."""
-    margin *= np.sqrt(np.float32(wanted) / np.float32(_count_below(0, (candidates, count, _limit(best, margin)))))
+def fitted(candidates: int, count: int, best: int, margin: float, wanted: float) -> float:
+    """`margin`, moved towards one that keeps `wanted` candidates."""
+    within = _count_below(0, (candidates, count, _limit(best, margin)))
+    return margin * np.sqrt(np.float32(wanted) / np.float32(within))
+
+
+@subroutine
+def prune(candidates: int, count: int, best: int, margin: float, most: int, kept: int) -> int:
+    """Keep those within `margin` of the best, or fewer if they are more than `most`. Returns how many."""
     while True:
         limit = _limit(best, margin)
         left = _select(0, (candidates, count, limit, kept))
