@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
@@ -177,7 +177,21 @@ class Variable:
 @cache
 def _features() -> frozenset[str]:
     """Of the processor that numba compiles for."""
-    return frozenset(cpu_target.target_context.codegen().magic_tuple()[2].split(","))
+    return features_of(*cpu_target.target_context.codegen().magic_tuple())
+
+
+def features_of(triple: str, processor: str, listed: str) -> frozenset[str]:
+    """LLVM leaves Arm's dot products out of its list, and knows them by the processor's name. So it is tried."""
+    features = frozenset(listed.split(","))
+    if not triple.startswith(("aarch64", "arm64")):
+        return features
+    function = ir.Function(ir.Module(), ir.FunctionType(I32, [vector(I8, 16)] * 2), "dot")
+    code = Code(ir.IRBuilder(function.append_basic_block()))
+    a, b = (Value(code, argument).widen(I32) for argument in function.args)
+    code.builder.ret((a * b).reduce("add").raw)
+    machine = binding.Target.from_triple(triple).create_target_machine(processor, listed)
+    has_dots = "udot" in machine.emit_assembly(binding.parse_assembly(str(function.module)))
+    return features | {"+dotprod"} if has_dots else features
 
 
 def vector_bits() -> int:
@@ -185,6 +199,16 @@ def vector_bits() -> int:
     if not {"+avx", "+avx2"} <= _features():
         return 0
     return 512 if {"+avx512f", "+avx512bw"} <= _features() else 256
+
+
+def has_bit_fields() -> bool:
+    """Whether there is `Code.bit_fields`, which came with AVX-512's VBMI."""
+    return vector_bits() == 512 and "+avx512vbmi" in _features()
+
+
+def has_byte_dots() -> bool:
+    """Whether there is `Code.add_bytes`, which is one of Arm's dot products."""
+    return "+dotprod" in _features()
 
 
 class Code:
@@ -268,6 +292,30 @@ class Code:
         parts = (indices.shuffle(range(first, first + 32)) for first in range(0, indices.kind.count, 32))
         return concatenate([self.call("llvm.x86.avx2.pshuf.b", entries.kind, entries, part) for part in parts])
 
+    def bit_fields(self, windows: Value, lowest: Sequence[int]) -> Value:
+        """With VBMI only: 32 I16 lanes, four from each of 8 I64 lanes, which begin at these bits."""
+        starts = self.constant(vector(I8, 64), [bit + byte for bit in lowest for byte in (0, 8)])
+        fields = self.call("llvm.x86.avx512.pmultishift.qb.512", starts.kind, starts, windows.reshape(starts.kind))
+        return fields.reshape(vector(I16, 32))
+
+    def add_bytes(self, sums: Value, words: Value) -> Value:
+        """With Arm's dot products only: `sums` plus the four bytes of each of `words`, for a multiple of 4 lanes."""
+        ones, name = self.constant(vector(I8, 16), 1), "llvm.aarch64.neon.udot.v4i32.v16i8"
+        parts = [range(first, first + 4) for first in range(0, sums.kind.count, 4)]
+        operands = [(sums.shuffle(part), words.shuffle(part).reshape(ones.kind), ones) for part in parts]
+        return concatenate([self.call(name, vector(I32, 4), *each) for each in operands])
+
+    def add_pairs(self, sums: Value, a: Value, b: Value) -> Value:
+        """With VNNI only: the step of `PairSums`. LLVM would split its own instruction in two, at half the pace."""
+        binding.initialize_native_asmparser()
+        text, kinds = ("vpdpwssd", "=v,0,v,v") if vector_bits() == 512 else ("{vex} vpdpwssd", "=x,0,x,x")
+        kind, results = vector(I32, vector_bits() // 32), []
+        for first in range(0, 16, kind.count):
+            parts = [each.reshape(sums.kind).shuffle(range(first, first + kind.count)).raw for each in (sums, a, b)]
+            raw = self.builder.asm(ir.FunctionType(kind, [kind] * 3), f"{text} $3, $2, $0", kinds, parts, False)
+            results.append(Value(self, raw))
+        return concatenate(results)
+
     def byte_sums(self, halves: Value) -> Value:
         """For a multiple of 32 I16 lanes, the sum of each lane's two bytes."""
         if not vector_bits():
@@ -285,7 +333,9 @@ class PairSums:
         self._code, self._sums = code, Variable(code.constant(vector(I32, 16 if vector_bits() else 32), 0))
 
     def add(self, a: Value, b: Value) -> None:
-        if vector_bits():
+        if {256: "+avxvnni", 512: "+avx512vnni"}.get(vector_bits()) in _features():
+            self._sums.value = self._code.add_pairs(self._sums.value, a, b)
+        elif vector_bits():
             self._sums.value += self._code.in_parts({256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}, I32, a, b)
         else:
             self._sums.value += a.widen(I32, signed=True) * b.widen(I32, signed=True)

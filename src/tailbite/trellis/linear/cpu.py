@@ -30,7 +30,7 @@ _USUAL_ROWS, _ROWS_AT_4_BITS = (tuple(at.paired_rows(words)) for words in (0, 32
 @emitter
 def _store_pair(code: Code, _: int, pairs: Value, mul1: Value, first: Value, second: Value) -> None:
     """Write the values of two decoded rows of a tile as fp32, before their rounding to fp16."""
-    order = [half + at.LANE_COLUMNS.index(column) for half in (0, 8) for column in range(8)]
+    order = [at.LANE_COLUMNS.index(column) for column in range(16)]
     both = code.load(pairs, vector(I32, 16)).shuffle(order)
     for row, upper in (first, both << 16), (second, both):
         whole = upper.shift_signed(16).to_float()

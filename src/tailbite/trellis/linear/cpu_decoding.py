@@ -4,16 +4,34 @@ Positions 32c to 32c + 31 of a ring fill columns c and c + 8 of its tile. So wit
 lanes find their states at the same shifts. Each lane takes two states of one column, as a multiply-add of pairs wants.
 """
 
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from tailbite.runtime.cpu import Kernel
-from tailbite.runtime.simd import I8, I16, I32, Code, Value, concatenate, emitter, vector, vector_bits
+from tailbite.runtime.simd import (
+    I8,
+    I16,
+    I32,
+    Code,
+    Value,
+    concatenate,
+    emitter,
+    has_bit_fields,
+    has_byte_dots,
+    vector,
+    vector_bits,
+)
 from tailbite.trellis.format.codebooks import CODEBOOKS, HALVES_FLIP, INCREMENT, MULTIPLIER
 
-# A decoded tile is 8 vectors, each of two rows: 16 lanes of two weights. Lane 8h + i holds column 8h + LANE_COLUMNS[i].
+# A decoded tile is 8 vectors, each of two rows: 16 lanes of two weights. Lane i holds column LANE_COLUMNS[i].
 PAIRS, PAIR_BYTES = vector(I16, 32), 64
-LANE_COLUMNS = (0, 2, 4, 6, 1, 3, 5, 7)
+_RUNS = (0, 2, 4, 6, 1, 3, 5, 7)
+LANE_COLUMNS = (
+    [run + half for run in range(8) for half in (0, 8)]
+    if has_bit_fields()
+    else [run + half for half in (0, 8) for run in _RUNS]
+)
 COLUMN_BYTES = 8 * 8 * PAIR_BYTES  # of 8 tiles, one below the other
 COLUMNS_AT_ONCE = 2
 DECODED_BYTES = COLUMNS_AT_ONCE * COLUMN_BYTES
@@ -28,6 +46,8 @@ TILES, STRIDE, DECODED, SHIFT, AHEAD, AHEAD_STRIDE, DECODER_FIELDS = range(7)
 
 def _paired_positions(words: int) -> list[tuple[int, int]]:
     """Those of a lane's 32 that lie in its first column. Each is followed, 4 later, by the same row of the second."""
+    if has_bit_fields():
+        return [(first, first + 1) for first in range(32) if not first & 5]
     if words == 32:  # At 4 bits these lie a byte apart, so that one shuffle of bytes takes both.
         return [(first, first + 2) for first in range(32) if not first & 6]
     return [(first, first + 16) for first in range(16) if not first & 4]
@@ -66,13 +86,13 @@ class _Lanes:
 
     def __init__(self, code: Code, tile: Value, words: int) -> None:
         self._ring, self._words = code.load(tile, vector(I32, words)), words
-        self._starts = [4 * words * column for column in LANE_COLUMNS]  # In bits. At a half rate some are mid-word.
+        self._starts = [4 * words * column for column in _RUNS]  # In bits. At a half rate some are mid-word.
         # A long ring is transposed by hand: LLVM's shuffles across whole vectors would be a quarter of the work.
         self._own: dict[int, Value] = {}
         if words >= 32:
             for first in words // 8 - 4, 0:
                 self._own |= enumerate(_transposed(code, tile + 4 * first, words // 2), first)
-            before = [LANE_COLUMNS.index((column - 1) % 8) for column in LANE_COLUMNS]
+            before = [_RUNS.index((column - 1) % 8) for column in _RUNS]
             self._own[-1] = self._own[words // 8 - 1].shuffle(before)
 
     def _whole_word(self, index: int) -> Value:
@@ -98,7 +118,10 @@ class _Lanes:
         return parts[0].shuffle([2 * lane + each for lane in range(8) for each in order], parts[1])
 
     def states(self, position: int) -> Value:
-        """Of a position and the one that it is paired with."""
+        """Of a position and the one that it is paired with, in both of each run's columns."""
+        return concatenate([self._column_states(position), self._column_states(position + 4)])
+
+    def _column_states(self, position: int) -> Value:
         end = (position + 1) * self._words // 8
         if self._words == 32:
             window = self._ending_at(end + -end % 16) >> -(end + 8) % 16
@@ -106,6 +129,29 @@ class _Lanes:
             return window.reshape(vector(I8, 32)).shuffle(order).reshape(vector(I16, 16))
         used = end % 16
         return self._halves(end - used).funnel(self._halves(end - used + 16), used) if used else self._halves(end)
+
+
+class _Windows:
+    """With VBMI, a permutation brings 64 bits of each run into a lane, and one instruction cuts four states from it."""
+
+    def __init__(self, code: Code, tile: Value, words: int) -> None:
+        self._code, self._words = code, words
+        # Whole vectors, of which the last overlaps the one before. LLVM shuffles odd sizes byte by byte.
+        size = min(64, 1 << (4 * words).bit_length() - 1)
+        starts = [min(at, 4 * words - size) for at in range(0, 1 << (4 * words - 1).bit_length(), size)]
+        self._ring = concatenate([code.load(tile + at, vector(I8, size)) for at in starts])
+        self._bytes = [at + byte for at in starts for byte in range(size)]
+
+    def states(self, position: int) -> Value:
+        """As `_Lanes.states`."""
+        # Up to 6 bits a window holds 8 states, and so serves two calls.
+        last = position | 7 if self._words <= 48 else position + 5
+        order, lowest = [], []
+        for run in range(0, 256, 32):
+            end = -(-(run + last + 1) * self._words // 64)  # in bytes
+            order += [self._bytes.index((end - 1 - byte) % (4 * self._words) ^ 3) for byte in range(8)]
+            lowest += [8 * end - (run + position + step + 1) * self._words // 8 for step in (0, 1, 4, 5)]
+        return self._code.bit_fields(self._ring.shuffle(order), lowest)
 
 
 def _half(code: Code, bits: Value) -> Value:
@@ -123,6 +169,10 @@ def _half(code: Code, bits: Value) -> Value:
 
 
 def _weights(code: Code, codebook: str, states: Value, shift: Value) -> Value:
+    if codebook == "mul1" and has_byte_dots():
+        both = states.reshape(vector(I32, 16))
+        first, second = (state * MULTIPLIER[codebook] for state in (both & 0xFFFF, both >> 16))
+        return code.add_bytes(code.add_bytes(code.constant(both.kind, 0), second) << 16, first).reshape(PAIRS)
     (factor_high, factor_low), (carried, added) = (divmod(each[codebook], 1 << 16) for each in (MULTIPLIER, INCREMENT))
     low, high = states * factor_low + added, states.multiply_high(factor_low) + states * factor_high + carried
     if codebook == "mul1":
@@ -131,22 +181,34 @@ def _weights(code: Code, codebook: str, states: Value, shift: Value) -> Value:
     return (_half(code, low) + _half(code, high)).shift_signed(shift.narrow(I16).splat(32))
 
 
-@emitter
-def _decode(code: Code, variant: int, tiles: Value, stride: Value, to: Value, shift: Value, ahead: Value) -> None:
+def variant_of(codebook: str, words: int) -> int:
+    """A tile has 8 `words` for each bit of the rate."""
+    return words * len(CODEBOOKS) + CODEBOOKS.index(codebook)
+
+
+def decoded_column(
+    code: Code, variant: int, tiles: Value, stride: Value, shift: Value, ahead: Value
+) -> Iterator[tuple[Value, int, Value]]:
+    """Emit a loop over 8 tiles, and yield inside it the tile's index, and each pair of rows with its number."""
     words, codebook = divmod(variant, len(CODEBOOKS))
     with code.loop(8) as index:
         for line in range(0, 4 * words, 64):
             code.prefetch(ahead + index * 4 * words + line)
-        lanes = _Lanes(code, tiles + index * stride, words)
+        lanes = (_Windows if has_bit_fields() else _Lanes)(code, tiles + index * stride, words)
         for pair, (position, _) in enumerate(_paired_positions(words)):
-            states = concatenate([lanes.states(position), lanes.states(position + 4)])
-            code.store(to + (index * 8 + pair) * PAIR_BYTES, _weights(code, CODEBOOKS[codebook], states, shift & 15))
+            yield index, pair, _weights(code, CODEBOOKS[codebook], lanes.states(position), shift & 15)
+
+
+@emitter
+def _decode(code: Code, variant: int, tiles: Value, stride: Value, to: Value, shift: Value, ahead: Value) -> None:
+    for index, pair, weights in decoded_column(code, variant, tiles, stride, shift, ahead):
+        code.store(to + (index * 8 + pair) * PAIR_BYTES, weights)
 
 
 @cache
 def decoder(codebook: str, words: int) -> Kernel:
-    """For other kernels to `call`. A tile has 8 `words` for each bit of the rate."""
-    variant = words * len(CODEBOOKS) + CODEBOOKS.index(codebook)
+    """For other kernels to `call`."""
+    variant = variant_of(codebook, words)
 
     def decode(job: Any) -> None:
         for column in range(COLUMNS_AT_ONCE):

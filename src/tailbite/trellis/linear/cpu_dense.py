@@ -10,14 +10,16 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tailbite.runtime.cpu import ARGUMENTS, Kernel, integer, pieces, pointer
+from tailbite.runtime.cpu import ARGUMENTS, Kernel, integer, pieces, pointer, prefetch
 from tailbite.trellis.format.codebooks import MUL1_OFFSET, MUL1_SLOPE
 from tailbite.trellis.format.packing import TILE
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.cpu_decoding import COLUMN_BYTES, paired_rows
-from tailbite.trellis.linear.cpu_tiles import INPUT_BYTES, ROWS_AT_ONCE, multiply_rows, round_input
+from tailbite.trellis.linear.cpu_decoding import COLUMNS_AT_ONCE, DECODED_BYTES, paired_rows
+from tailbite.trellis.linear.cpu_tiles import INPUT_BYTES, multiply_rows, round_input
 
 _REACH = 500 * MUL1_SLOPE  # of an output's largest weight; the grid goes 510 steps each way
+_PANEL = COLUMNS_AT_ONCE * TILE  # outputs
+_FETCHED = 192  # bytes of the next block of weights for each row, so that all is fetched by the 43rd
 _ROUNDED_AT_ONCE = 1024  # outputs
 _PRODUCTS_PER_MICROSECOND = 50_000
 
@@ -25,13 +27,13 @@ _X, _ROWS, _INPUTS, _WEIGHTS, _SCALES, _OUTPUTS, _Y = range(ARGUMENTS, ARGUMENTS
 
 
 def _multiply(job: Any) -> None:
-    """Each thread rounds all the inputs for itself, and then takes 16 outputs at a time."""
-    blocks, rows = -(-job[_INPUTS] // BLOCK), -(-job[_ROWS] // ROWS_AT_ONCE) * ROWS_AT_ONCE
-    memory = np.zeros(64 + 4 * BLOCK + rows * (4 * TILE + blocks * INPUT_BYTES), np.uint8)
+    """Each thread rounds all the inputs for itself, and then takes a panel at a time."""
+    blocks, rows = -(-job[_INPUTS] // BLOCK), job[_ROWS]
+    memory = np.empty(64 + 4 * BLOCK + rows * (4 * _PANEL + blocks * INPUT_BYTES), np.uint8)
     spare = integer(memory.ctypes.data) + 63 & -64
     sums = spare + 4 * BLOCK
-    inputs, values, totals = sums + rows * 4 * TILE, pointer(spare, np.float32), pointer(sums, np.float32)
-    for row in range(job[_ROWS]):
+    inputs, values, totals = sums + rows * 4 * _PANEL, pointer(spare, np.float32), pointer(sums, np.float32)
+    for row in range(rows):
         for block in range(blocks):
             x = pointer(job[_X] + 4 * (row * job[_INPUTS] + block * BLOCK), np.float32)
             count = min(BLOCK, job[_INPUTS] - block * BLOCK)
@@ -40,18 +42,24 @@ def _multiply(job: Any) -> None:
             for i in range(count, BLOCK):
                 values[i] = 0
             round_input(0, (spare, 0, 0, inputs + (block * rows + row) * INPUT_BYTES))
-    for panel in pieces(job, -(-job[_OUTPUTS] // TILE)):
-        for i in range(rows * TILE):
+    for panel in pieces(job, -(-job[_OUTPUTS] // _PANEL)):
+        for i in range(rows * _PANEL):
             totals[i] = 0
         for block in range(blocks):
-            weights = job[_WEIGHTS] + (panel * blocks + block) * COLUMN_BYTES
-            for row in range(0, rows, ROWS_AT_ONCE):
-                multiply_rows(ROWS_AT_ONCE, (weights, inputs + (block * rows + row) * INPUT_BYTES, sums + 64 * row))
-        scales = pointer(job[_SCALES] + 4 * TILE * panel, np.float32)
-        for row in range(job[_ROWS]):
-            y = pointer(job[_Y] + 4 * (row * job[_OUTPUTS] + TILE * panel), np.float32)
-            for i in range(min(TILE, job[_OUTPUTS] - TILE * panel)):
-                y[i] = totals[row * TILE + i] * scales[i]
+            weights, row = job[_WEIGHTS] + (panel * blocks + block) * DECODED_BYTES, integer(0)
+            depth, fetched = min(BLOCK, job[_INPUTS] - block * BLOCK + TILE - 1 & -TILE), 0
+            while row < rows:
+                row = multiply_rows(weights, inputs + block * rows * INPUT_BYTES, depth, sums, row, rows)
+                while fetched < min(row * _FETCHED, DECODED_BYTES):
+                    prefetch(weights + DECODED_BYTES + fetched)
+                    fetched += 64
+        for column in range(COLUMNS_AT_ONCE):
+            first = panel * _PANEL + column * TILE
+            scales = pointer(job[_SCALES] + 4 * first, np.float32)
+            for row in range(rows):
+                y = pointer(job[_Y] + 4 * (row * job[_OUTPUTS] + first), np.float32)
+                for i in range(min(TILE, job[_OUTPUTS] - first)):
+                    y[i] = totals[(column * rows + row) * TILE + i] * scales[i]
     memory[0] = 0  # Its last use: numba would free it while its addresses were held.
 
 
@@ -80,9 +88,11 @@ class CoarseLinear:
 
 
 def _rounded(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `multiply_rows` reads decoded tiles, int16 [outputs / 16, pairs of inputs, 16, 2], and each output's scale."""
-    weight = functional.pad(weight.float(), (0, -weight.shape[1] % BLOCK, 0, -len(weight) % TILE))
+    """As `multiply_rows` reads them, int16 [panels, blocks, columns, pairs, 16 x 2], and each output's scale."""
+    weight = functional.pad(weight.float(), (0, -weight.shape[1] % BLOCK, 0, -len(weight) % _PANEL))
     scales = weight.abs().amax(1) / _REACH
     steps = (weight / scales[:, None]).nan_to_num_(0, 0, 0).sub_(MUL1_OFFSET).div_(MUL1_SLOPE).round_().short()
-    paired = steps.view(len(steps), -1, TILE)[..., paired_rows(0)].reshape(len(steps) // TILE, TILE, -1, 2)
-    return paired.transpose(1, 2).contiguous(), scales
+    tiles = steps.view(-1, TILE)
+    paired = tiles.gather(1, torch.tensor(paired_rows(0), device="cpu").expand(tiles.shape)).view(torch.int32)
+    paired = paired.view(len(steps) // _PANEL, COLUMNS_AT_ONCE, TILE, -1, BLOCK // 2)
+    return paired.permute(0, 3, 1, 4, 2).contiguous().view(torch.int16), scales

@@ -14,6 +14,7 @@ from tailbite.runtime.cpu import PIECES, Kernel, call, claim, integer, pointer, 
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear import cpu_decoding as decoding
 from tailbite.trellis.linear import cpu_job as at
+from tailbite.trellis.linear import cpu_row
 from tailbite.trellis.linear.cpu_inputs import inputs_kernel
 from tailbite.trellis.linear.cpu_job import count_groups, first_input, group_of, matrix_of
 from tailbite.trellis.linear.cpu_tiles import (
@@ -31,12 +32,15 @@ from tailbite.trellis.linear.plan import input_kind
 WEIGHTS_PER_MICROSECOND = 12_000
 _INPUTS_PER_MICROSECOND = 1000
 
+_MOST_TASKS = 8  # in a piece
+_LEAST_PIECES = 4  # for each thread, so that a slow one holds up little
+
 
 @subroutine
-def _find(job: Any, piece: int) -> tuple[Any, int, int, int, int]:
-    """A piece is one panel for one group: its group, matrix, panel in that, first tile, and the bytes of a strip."""
+def _find(job: Any, task: int) -> tuple[Any, int, int, int, int]:
+    """A task is one panel for one group: its group, matrix, panel in that, first tile, and the bytes of a strip."""
     product = pointer(job[at.PRODUCT], np.int64)
-    group, panel, number = group_of(job, piece // product[at.PANELS]), piece % product[at.PANELS], product[at.COUNT] - 1
+    group, panel, number = group_of(job, task // product[at.PANELS]), task % product[at.PANELS], product[at.COUNT] - 1
     while panel < matrix_of(job, number)[at.FIRST_PANEL]:
         number -= 1
     matrix = matrix_of(job, number)
@@ -64,54 +68,57 @@ def _write_panel(job: Any, group: Any, matrix: Any, panel: int, sums: int, spare
 
 
 @subroutine
-def _multiply_columns(decoded: int, inputs: int, sums: int, rows: int) -> None:
-    row = integer(0)
-    while row < rows:
-        count = ROWS_AT_ONCE if rows - row >= ROWS_AT_ONCE else min(rows - row, 2)
-        for column in range(decoding.COLUMNS_AT_ONCE):
-            weights = decoded + column * decoding.COLUMN_BYTES
-            operands = weights, inputs + row * INPUT_BYTES, sums + 64 * (column * rows + row)
-            if count == ROWS_AT_ONCE:
-                multiply_rows(ROWS_AT_ONCE, operands)
-            elif count == 2:
-                multiply_rows(2, operands)
-            else:
-                multiply_rows(1, operands)
-        row += count
+def _multiply_block(order_address: int, matrix: Any, tiles: int, ahead: int, inputs: int, sums: int, rows: int) -> None:
+    """Of 8 x 8 tiles. A few at a time are decoded into the first cache, and there meet all rows."""
+    order = pointer(order_address, np.int64)
+    if rows == 1:
+        order[decoding.TILES], order[decoding.AHEAD] = tiles, ahead
+        order[cpu_row.INPUTS], order[cpu_row.SUMS] = inputs, sums
+        call(matrix[at.ROW_MULTIPLIER], order_address)
+        return
+    for column in range(0, 8, decoding.COLUMNS_AT_ONCE):
+        order[decoding.TILES] = tiles + 4 * matrix[at.WORDS] * column
+        order[decoding.AHEAD] = ahead + column * order[decoding.AHEAD_STRIDE]
+        call(matrix[at.DECODER], order_address)
+        row = integer(0)
+        while row < rows:
+            row = multiply_rows(order[decoding.DECODED], inputs, integer(BLOCK), sums + 64 * column * rows, row, rows)
 
 
 @cache
 def _kernel() -> Kernel:
     def multiply(job: Any) -> None:
-        """A few tiles at a time are decoded into the first cache, and there meet all rows of the group."""
-        product = pointer(job[at.PRODUCT], np.int64)
-        blocks, count = product[at.BLOCKS], product[at.PANELS] * count_groups(job)
-        sums_bytes = 4 * BLOCK * min(job[at.ROWS], at.GROUP_ROWS)
-        memory = np.empty(8 * decoding.DECODER_FIELDS + 64 + decoding.DECODED_BYTES + sums_bytes, np.uint8)
+        """A piece is a run of tasks, which advance together. Memory gives long runs of a strip more quickly."""
+        product, most_rows = pointer(job[at.PRODUCT], np.int64), min(job[at.ROWS], at.GROUP_ROWS)
+        blocks, tasks = product[at.BLOCKS], product[at.PANELS] * count_groups(job)
+        widest = min(_MOST_TASKS, at.GROUP_ROWS // max(most_rows, 1))
+        count = min(tasks, job[at.THREADS] * max(_LEAST_PIECES, -(-tasks // (widest * job[at.THREADS]))))
+        sums_bytes = 4 * BLOCK * most_rows
+        memory = np.empty(8 * cpu_row.ROW_FIELDS + 64 + decoding.DECODED_BYTES + widest * sums_bytes, np.uint8)
         order_address = integer(memory.ctypes.data)
-        decoded = order_address + 8 * decoding.DECODER_FIELDS + 63 & -64
+        decoded = order_address + 8 * cpu_row.ROW_FIELDS + 63 & -64
         sums, order = decoded + decoding.DECODED_BYTES, pointer(order_address, np.int64)
         order[decoding.DECODED], order[decoding.SHIFT] = decoded, DROPPED_BITS
         piece = claim(job, PIECES)
         while piece < count:
-            group, number, panel, tiles, stride = _find(job, piece)
-            matrix, rows = matrix_of(job, number), group[at.END_ROW] - group[at.FIRST_ROW]
-            for i in range(rows * BLOCK):
-                pointer(sums, np.float32)[i] = 0
-            order[decoding.STRIDE] = order[decoding.AHEAD_STRIDE] = stride
+            first, end = piece * tasks // count, (piece + 1) * tasks // count
+            group, number, panel, tiles, order[decoding.STRIDE] = _find(job, first)
             for block in range(blocks):
-                inputs = job[at.INPUTS] + first_input(job, number, group, block) * INPUT_BYTES
-                ahead = tiles + 8 * stride
-                if block == blocks - 1:  # The next piece is claimed early, so that its first tiles can be fetched.
-                    piece = claim(job, PIECES)
-                    ahead, order[decoding.AHEAD_STRIDE] = _find(job, min(piece, count - 1))[3:]
-                for column in range(0, 8, decoding.COLUMNS_AT_ONCE):
-                    order[decoding.TILES] = tiles + 4 * matrix[at.WORDS] * column
-                    order[decoding.AHEAD] = ahead + column * order[decoding.AHEAD_STRIDE]
-                    call(matrix[at.DECODER], order_address)
-                    _multiply_columns(decoded, inputs, sums + 64 * column * rows, rows)
-                tiles = ahead
-            _write_panel(job, group, matrix, panel, sums, decoded)
+                for task in range(first, end):
+                    later, below = (task + 1, block) if task + 1 < end else (first, block + 1)
+                    if below == blocks:  # The next piece is claimed early, so that its first tiles can be fetched.
+                        piece = claim(job, PIECES)
+                        later, below = min(piece, count - 1) * tasks // count, 0
+                    found, own = _find(job, later), sums + (task - first) * sums_bytes
+                    ahead, order[decoding.AHEAD_STRIDE] = found[3] + 8 * below * found[4], found[4]
+                    matrix, rows = matrix_of(job, number), group[at.END_ROW] - group[at.FIRST_ROW]
+                    for i in range(0 if block else rows * BLOCK):
+                        pointer(own, np.float32)[i] = 0
+                    inputs = job[at.INPUTS] + first_input(job, number, group, block) * INPUT_BYTES
+                    _multiply_block(order_address, matrix, tiles, ahead, inputs, own, rows)
+                    if block == blocks - 1:
+                        _write_panel(job, group, matrix, panel, own, decoded)
+                    group, number, panel, tiles, order[decoding.STRIDE] = found[0], found[1], found[2], ahead, found[4]
         memory[0] = 0  # Its last use: numba would free it while its addresses were held.
 
     return Kernel(multiply)
@@ -140,9 +147,8 @@ class Product:
         for (trellis, suh, svh, bias, out_features), own in zip(matrices, codebooks, strict=True):
             columns, words = trellis.shape[-2], trellis.shape[-1] // 2
             fields.extend((trellis.data_ptr(), suh.data_ptr(), svh.data_ptr(), 0 if bias is None else bias.data_ptr()))
-            fields.extend(
-                (columns, out_features, width, panels, words, own != "mul1", decoding.decoder(own, words).address)
-            )
+            fields.extend((columns, out_features, width, panels, words, own != "mul1"))
+            fields.extend((decoding.decoder(own, words).address, cpu_row.row_multiplier(own, words).address))
             panels, width = panels + columns // 8, width + out_features
         weight, constants = (norm.weight.float(), array("d", norm[1:])) if norm else (None, array("d"))
         if activation := Activation.of(gate) if gate else None:
@@ -180,7 +186,7 @@ class Product:
         self, x: torch.Tensor, residual: torch.Tensor | None, rows: int, groups: int, sources: int, hold: object
     ) -> torch.Tensor:
         y, inputs = x.new_empty((rows, self._width)), x.new_empty(rows * self._row_blocks * INPUT_BYTES // 4)
-        job = *self.job(x, residual, y), inputs.data_ptr(), groups, sources
+        job = *self.job(x, residual, y), inputs.data_ptr(), groups, sources, torch.get_num_threads()
         shared = (rows - 1) * self._row_blocks * BLOCK / _INPUTS_PER_MICROSECOND  # A row is one thread's work.
         self._prepare.run(*job, microseconds=shared, hold=(self, hold))
         self._multiply.run(*job, microseconds=rows * self._row_microseconds)

@@ -7,11 +7,11 @@ import numpy as np
 from tailbite.runtime.cpu import ARGUMENTS, pointer, subroutine
 
 # Of a job. INPUTS is room for the rounded inputs. Row i reads row i of X, or row SOURCES[i] if that is not null.
-PRODUCT, X, X_STRIDE, ROWS, WIDTH, RESIDUAL, Y, INPUTS, GROUPS, SOURCES = range(ARGUMENTS, ARGUMENTS + 10)
+PRODUCT, X, X_STRIDE, ROWS, WIDTH, RESIDUAL, Y, INPUTS, GROUPS, SOURCES, THREADS = range(ARGUMENTS, ARGUMENTS + 11)
 # Of the product that it names, and of each matrix, which follow the product's. A panel is 128 columns.
 BLOCKS, PANELS, Y_WIDTH, INPUT, WEIGHT, CONSTANTS, COUNT, MATRICES = range(8)
 TRELLIS, SUH, SVH, BIAS, COLUMNS, OUT_FEATURES, FIRST_OUTPUT, FIRST_PANEL = range(8)
-WORDS, HALVES, DECODER, MATRIX_FIELDS = range(8, 12)  # WORDS are a tile's; HALVES is 0 for mul1
+WORDS, HALVES, DECODER, ROW_MULTIPLIER, MATRIX_FIELDS = range(8, 13)  # WORDS are a tile's; HALVES is 0 for mul1
 # GROUPS holds their count, and then these for each: a run of rows, and which of a stack of matrices they meet.
 EXPERT, FIRST_ROW, END_ROW, GROUP_FIELDS = range(4)
 

@@ -7,10 +7,19 @@ so a row's result has the same bits whichever rows come with it.
 import math
 from typing import Any
 
+from tailbite.runtime.cpu import subroutine
 from tailbite.runtime.simd import F32, I16, I32, Code, PairSums, Value, Variable, emitter, vector, vector_bits
 from tailbite.trellis.format.codebooks import MUL1_OFFSET, MUL1_SLOPE
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.cpu_decoding import HALVES_UNIT, LANE_COLUMNS, PAIR_BYTES, PAIRS, paired_rows
+from tailbite.trellis.linear.cpu_decoding import (
+    COLUMN_BYTES,
+    COLUMNS_AT_ONCE,
+    HALVES_UNIT,
+    LANE_COLUMNS,
+    PAIR_BYTES,
+    PAIRS,
+    paired_rows,
+)
 
 _WORDS, _FLOATS = vector(I32, 8), vector(F32, 8)
 
@@ -24,25 +33,57 @@ DROPPED_BITS = 2
 _MOST_MEAN = 2 ** (16 + DROPPED_BITS) / BLOCK
 _MEAN_DROPPED = 0.25
 
-ROWS_AT_ONCE = {0: 2, 256: 4, 512: 8}[vector_bits()]  # Their sums take a quarter or a half of the registers.
+# Their sums take at most half of the registers. With two columns of 16, an input is loaded once for two multiply-adds.
+ROWS_AT_ONCE, _COLUMNS = {0: (2, 1), 256: (4, 1), 512: (8, 2)}[vector_bits()]
+
+
+def input_pair(code: Code, address: Value) -> Value:
+    return code.load(address, I32).splat(16).reshape(PAIRS)
+
+
+def add_scaled(code: Code, totals: list[PairSums], block: Value, sums: Value) -> None:
+    """Add to 16 `sums` what the products of a block of inputs came to."""
+    whole = sum((each.value for each in totals), code.load(block + _START, I32).splat(16))
+    factor = code.load(block + _FACTOR, F32).splat(16)
+    code.store(sums, whole.to_float().multiply_add(factor, code.load(sums, factor.kind)))
 
 
 @emitter
-def multiply_rows(code: Code, rows: int, weights: Value, inputs: Value, sums: Value) -> None:
-    """Add the products of blocks of inputs and 128 x 16 decoded weights to 16 `sums` for each row."""
+def _multiply(code: Code, rows: int, weights: Value, inputs: Value, depth: Value, sums: Value, apart: Value) -> None:
     blocks = [inputs + row * INPUT_BYTES for row in range(rows)]
     # AVX-512 multiplies and adds at once, so a few rows need several sums each, or each would wait for the last.
     steps, chains = 2 if rows > 2 else 8, max(4 // rows, 1) if vector_bits() == 512 else 1
-    totals = [[PairSums(code) for _ in range(chains)] for _ in blocks]
-    with code.loop(2 * BLOCK, 4 * steps) as at:
+    totals = [[[PairSums(code) for _ in range(chains)] for _ in range(_COLUMNS)] for _ in blocks]
+    with code.loop(depth * 2, 4 * steps) as at:
         for step in range(steps):
-            pairs = code.load(weights + at * (PAIR_BYTES // 4) + step * PAIR_BYTES, PAIRS)
-            for block, own in zip(blocks, totals, strict=True):
-                own[step % chains].add(pairs, code.load(block + at + 4 * step, I32).splat(16).reshape(PAIRS))
-    for row, (block, own) in enumerate(zip(blocks, totals, strict=True)):
-        whole = sum((each.value for each in own), code.load(block + _START, I32).splat(16))
-        at, factor = sums + 64 * row, code.load(block + _FACTOR, F32).splat(16)
-        code.store(at, whole.to_float().multiply_add(factor, code.load(at, factor.kind)))
+            first = weights + at * (PAIR_BYTES // 4) + step * PAIR_BYTES
+            columns = [code.load(first + column * COLUMN_BYTES, PAIRS) for column in range(_COLUMNS)]
+            for block, row in zip(blocks, totals, strict=True):
+                both = input_pair(code, block + at + 4 * step)
+                for pairs, own in zip(columns, row, strict=True):
+                    own[step % chains].add(pairs, both)
+    for number, (block, row) in enumerate(zip(blocks, totals, strict=True)):
+        for column, own in enumerate(row):
+            add_scaled(code, own, block, sums + 64 * number + apart * column)
+
+
+@subroutine
+def multiply_rows(decoded: int, inputs: int, depth: int, sums: int, row: int, rows: int) -> int:
+    """Multiply a decoder's columns by a few of `rows` blocks of inputs, from `row` on, and return the next row.
+
+    `sums` is fp32 [columns, rows, 16]. Past `depth`, a multiple of 16, the inputs must be zero.
+    """
+    count = ROWS_AT_ONCE if rows - row >= ROWS_AT_ONCE else min(rows - row, 2)
+    for column in range(0, COLUMNS_AT_ONCE, _COLUMNS):
+        weights, own = decoded + column * COLUMN_BYTES, sums + 64 * (column * rows + row)
+        operands = weights, inputs + row * INPUT_BYTES, depth, own, 64 * rows
+        if count == ROWS_AT_ONCE:
+            _multiply(ROWS_AT_ONCE, operands)
+        elif count == 2:
+            _multiply(2, operands)
+        else:
+            _multiply(1, operands)
+    return row + count
 
 
 def _rotate(parts: list[Value]) -> list[Value]:
@@ -66,8 +107,9 @@ def rotate_input(code: Code, _: int, block: Value, scales: Value, to: Value) -> 
 @emitter
 def rotate_output(code: Code, _: int, sums: Value, stride: Value, scales: Value, to: Value) -> None:
     """Rotate 8 runs of 16 sums, which lie `stride` bytes apart, and multiply them by their fp16 scales."""
-    order = [LANE_COLUMNS.index(column) for column in range(8)]
-    parts = [code.load(sums + stride * run + half, _FLOATS).shuffle(order) for run in range(8) for half in (0, 32)]
+    order = [LANE_COLUMNS.index(column) for column in range(16)]
+    runs = [code.load(sums + stride * run, vector(F32, 16)) for run in range(8)]
+    parts = [run.shuffle(half) for run in runs for half in (order[:8], order[8:])]
     for i, part in enumerate(_rotate(parts)):
         code.store(to + 32 * i, part * code.load_halves(scales + 16 * i, 8))
 
