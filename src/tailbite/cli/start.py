@@ -1,5 +1,6 @@
 """What a command does before its work: it imports the large libraries, and takes over their messages."""
 
+import gc
 import logging
 import os
 import signal
@@ -28,9 +29,12 @@ def _import_libraries() -> None:
     """Nothing is lost yet by Ctrl-C, and an import that it interrupts may fail in any way, or swallow it."""
     in_main = threading.current_thread() is threading.main_thread()
     usual = signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED)) if in_main else None
+    gc.disable()  # The libraries' objects are there to stay, and each full collection would visit them all.
     try:
         import_module("tailbite.checkpoint.loading")
     finally:
+        gc.freeze()
+        gc.enable()
         if in_main:
             signal.signal(signal.SIGINT, usual)
     warnings.formatwarning = lambda *parts, usual=warnings.formatwarning, **named: printable(usual(*parts, **named))  # type: ignore[misc]
