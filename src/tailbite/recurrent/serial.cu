@@ -6,6 +6,7 @@
 //
 // A token makes the matrix decay S + k change'. So what a later token reads follows from S as it was, and from its own
 // products with the keys between. All TOKENS thus read the matrix at once, and none waits for another.
+// PROMPTS have two teams of THREADS: one brings the matrix up to date while the other prepares the tokens.
 #include "runtime/warp.cuh"
 
 enum { FP32, FP16, BF16 };
@@ -13,6 +14,7 @@ constexpr int WARPS = THREADS / 32, CHANNELS = 2 * KEY + VALUE, OWN_CHANNELS = (
 constexpr int WIDTH = VALUE % 4 ? 1 : 4, COLUMNS = (VALUE + 32 * WIDTH - 1) / (32 * WIDTH) * WIDTH, WIDE = 32 * COLUMNS;
 constexpr int ROWS = (KEY + 4 * WARPS - 1) / (4 * WARPS) * 4, TALL = WARPS * ROWS;
 constexpr int RECORD = CHANNELS + KEY + VALUE + 1;  // see rule.py
+constexpr int TEAMS = PROMPTS ? 2 : 1;
 constexpr bool LOGS = RECORDS > 0;
 constexpr float UNIT_EPSILON = 1e-6f;
 static_assert(TOKENS <= WARPS && WARPS == 8);
@@ -64,10 +66,11 @@ struct alignas(16) Shared {
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
+__device__ inline int team_thread() { return threadIdx.x % THREADS; }
 __device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
-__device__ inline int own_channel(int i) { return min(i * THREADS + int(threadIdx.x), CHANNELS - 1); }
-__device__ inline bool has_channel(int i) { return i * THREADS + threadIdx.x < CHANNELS; }
+__device__ inline int own_channel(int i) { return min(i * THREADS + team_thread(), CHANNELS - 1); }
+__device__ inline bool has_channel(int i) { return i * THREADS + team_thread() < CHANNELS; }
 __device__ inline int column_of(int i) { return (i / WIDTH * 32 + lane_id()) * WIDTH + i % WIDTH; }
 __device__ inline bool has_column(int i) { return VALUE == WIDE || column_of(i) < VALUE; }
 
@@ -78,7 +81,7 @@ __device__ inline void store_output(void* out, i64 index, float value) {
 
 __device__ inline void prefetch_bytes(const void* start, int count) {
 #pragma unroll 1
-  for (int at = threadIdx.x * 128; at < count; at += THREADS * 128) prefetch((const u8*)start + at);
+  for (int at = team_thread() * 128; at < count; at += THREADS * 128) prefetch((const u8*)start + at);
 }
 
 // A lane's numbers of a row.
@@ -112,7 +115,8 @@ struct Matrix {
   Columns rows[ROWS];
   int first_row;
 
-  __device__ Matrix(const float* from, int warp) : first_row(warp * ROWS) {
+  __device__ explicit Matrix(int warp) : first_row(warp * ROWS) {}
+  __device__ void load(const float* from) {
     UNROLL for (int r = 0; r < ROWS; r++)
       if (KEY == TALL || first_row + r < KEY) rows[r].load(from + (first_row + r) * VALUE);
   }
@@ -146,7 +150,7 @@ __device__ inline void multiply_gates(const Arguments& p, int row, int count, in
   float sums[TOKENS][3] = {};
 #pragma unroll 3
   for (int start = 0; start < HIDDEN; start += THREADS * 8) {
-    const int at = start + threadIdx.x * 8;
+    const int at = start + team_thread() * 8;
     if (HIDDEN % (THREADS * 8) && at >= HIDDEN) break;
     uint4 x[TOKENS];
     UNROLL for (int t = 0; t < TOKENS; t++) x[t] = __ldcg((const uint4*)(p.x + (row + min(t, count - 1)) * p.x_stride + at));
@@ -161,24 +165,24 @@ __device__ inline void multiply_gates(const Arguments& p, int row, int count, in
     }
   }
   UNROLL for (int t = 0; t < TOKENS; t++)
-    UNROLL for (int i = 0; i < 3; i++) memory.tokens[t].gates[i][threadIdx.x / 32] = warp_sum(sums[t][i]);
+    UNROLL for (int i = 0; i < 3; i++) memory.tokens[t].gates[i][team_thread() / 32] = warp_sum(sums[t][i]);
 }
 
 // As many as fit of `count` records, from that in `slot` on.
 __device__ inline void stage_records(const float* records, int undo, int slot, int count, Shared& memory) {
   constexpr int OWN = (TALL + WIDE + THREADS - 1) / THREADS;
   float entries[LOGS ? RECORDS : 1][OWN];
-  const int own = slot + threadIdx.x;
-  if (int(threadIdx.x) < min(count, RECORDS)) memory.records[threadIdx.x].decay = __ldcg(records + (own < undo ? own + 1 : own + 1 - undo) * RECORD - 1);
+  const int own = slot + team_thread();
+  if (team_thread() < min(count, RECORDS)) memory.records[team_thread()].decay = __ldcg(records + (own < undo ? own + 1 : own + 1 - undo) * RECORD - 1);
   UNROLL for (int n = 0; n < RECORDS; n++, slot = slot + 1 < undo ? slot + 1 : 0)
     UNROLL for (int i = 0; i < OWN; i++) {
-      const int at = i * THREADS + threadIdx.x;
+      const int at = i * THREADS + team_thread();
       const bool is_held = n < count && (at < KEY || (at >= TALL && at < TALL + VALUE));
       entries[n][i] = is_held ? __ldcg(records + slot * RECORD + CHANNELS + (at < KEY ? at : at - TALL + KEY)) : 0.f;
     }
   UNROLL for (int n = 0; n < RECORDS; n++)
     UNROLL for (int i = 0; i < OWN; i++)
-      if (const int at = i * THREADS + threadIdx.x; at < TALL + WIDE) ((float*)&memory.records[n])[at] = entries[n][i];
+      if (const int at = i * THREADS + team_thread(); at < TALL + WIDE) ((float*)&memory.records[n])[at] = entries[n][i];
 }
 
 // A warp's work on what the columns of token `t` share. Without HIDDEN, `gates` has its b and a.
@@ -221,24 +225,25 @@ __device__ inline Columns change_of(int t, const Shared& memory, Columns& read) 
   return change;
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, PROMPTS ? 1 : 2) advance(const Arguments p) {
-  Shared& memory = shared_memory<Shared>();
+// One team's work on the matrix, on the tokens, or on both. Teams meet wherever one needs what the other has made.
+template <bool OF_MATRIX, bool OF_TOKENS> __device__ inline void work(const Arguments& p, Shared& memory) {
   const int head = blockIdx.x, key_head = head / GROUP, member = head % GROUP, sequence = blockIdx.y, undo = p.undo;
-  const int warp = warp_id(), lane = lane_id();
+  const int warp = warp_id() % WARPS, lane = lane_id();
   auto output_of = [&](int row) { return (i64(row) * gridDim.x + head) * VALUE; };
-  admit_next_kernel();
-  if (!p.early) await_previous_kernel();
+  auto meet = [] { sync_named(0, TEAMS * THREADS); };
   const int length = __ldcg(p.lengths + sequence), end = PROMPTS ? __ldcg(p.starts + sequence + 1) : sequence + 1;
   const i64 place = i64(__ldcg(p.seats + sequence)) * gridDim.x + head;
   const int brought = PROMPTS ? end - __ldcg(p.starts + sequence) : length > 0;
   const bool settles = PROMPTS && p.settles;
   auto await_tokens = [&] {
+    if (!OF_TOKENS) return;
     await_previous_kernel();
     const int last_idle = !PROMPTS ? end : !settles && sequence == gridDim.y - 1 ? p.rows : 0;
     for (int row = PROMPTS || brought ? end : sequence; row < last_idle; row++)
-      for (int i = threadIdx.x; i < VALUE; i += THREADS) store_output(p.out, output_of(row) + i, 0.f);
+      for (int i = team_thread(); i < VALUE; i += THREADS) store_output(p.out, output_of(row) + i, 0.f);
   };
-  if (HIDDEN && sequence < EARLY_ROWS) prefetch_bytes(p.b.row(key_head, member), 2 * HIDDEN), prefetch_bytes(p.a.row(key_head, member), 2 * HIDDEN);
+  if (OF_TOKENS && HIDDEN && sequence < EARLY_ROWS)
+    prefetch_bytes(p.b.row(key_head, member), 2 * HIDDEN), prefetch_bytes(p.a.row(key_head, member), 2 * HIDDEN);
   if (brought <= (settles ? undo : 0)) return await_tokens();
 
   // The state is brought up to the first token. All loads are under way before the first is used.
@@ -246,85 +251,96 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROMPTS ? 1 : 2) advance(c
   const int settled = LOGS ? __ldcg(p.settled + place) : first, kept = settles ? first : max(settled, length - undo);
   float *stored = p.matrices + place * KEY * VALUE, *recent = p.recent + place * (TAPS - 1) * CHANNELS;
   float* const records = p.records + place * undo * RECORD;
-  if (LOGS && sequence < EARLY_ROWS) prefetch_bytes(records, 4 * undo * RECORD), prefetch_bytes(recent, 4 * (TAPS - 1) * CHANNELS);
-  Matrix matrix(stored, warp);
+  if (OF_TOKENS && LOGS && sequence < EARLY_ROWS) prefetch_bytes(records, 4 * undo * RECORD), prefetch_bytes(recent, 4 * (TAPS - 1) * CHANNELS);
+  Matrix matrix(warp);
+  if (OF_MATRIX) matrix.load(stored);
   const float rate = __ldg(p.rates + head), bias = __ldg(p.biases + head);
   float window[OWN_CHANNELS][TAPS - 1 + TOKENS], weights[OWN_CHANNELS][TAPS], oldest[OWN_CHANNELS][TAPS], gains[COLUMNS];
-  UNROLL for (int i = 0; i < COLUMNS; i++) gains[i] = has_column(i) ? __ldg(p.norm_weight + column_of(i)) : 0.f;
-  UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
-    UNROLL for (int t = 0; t < TAPS; t++) weights[i][t] = __ldg(p.convolution + (head * TAPS + t) * CHANNELS + own_channel(i));
   const int lap = LOGS ? first / u32(undo) * undo : 0;  // all tokens lie within `undo` of the first
   auto slot_of = [&](int token) { return token - lap + (token < lap ? undo : token - lap < undo ? 0 : -undo); };
   auto input_of = [&](int token, int i) {
     return __ldcg((LOGS && token >= settled ? records + slot_of(token) * RECORD : recent + (token - settled + TAPS - 1) * CHANNELS) + own_channel(i));
   };
-  UNROLL for (int t = 0; t < TAPS - 1; t++)
-    UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
-      window[i][t] = input_of(first - (TAPS - 1) + t, i);
-      if (LOGS) oldest[i][t] = input_of(kept - (TAPS - 1) + t, i);
-    }
+  if constexpr (OF_TOKENS) {
+    UNROLL for (int i = 0; i < COLUMNS; i++) gains[i] = has_column(i) ? __ldg(p.norm_weight + column_of(i)) : 0.f;
+    UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
+      UNROLL for (int t = 0; t < TAPS; t++) weights[i][t] = __ldg(p.convolution + (head * TAPS + t) * CHANNELS + own_channel(i));
+    UNROLL for (int t = 0; t < TAPS - 1; t++)
+      UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
+        window[i][t] = input_of(first - (TAPS - 1) + t, i);
+        if (LOGS) oldest[i][t] = input_of(kept - (TAPS - 1) + t, i);
+      }
+  }
+  auto keep_oldest = [&] {
+    UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
+      UNROLL for (int t = 0; t < TAPS - 1; t++)
+        if (LOGS && has_channel(i)) recent[t * CHANNELS + own_channel(i)] = oldest[i][t];
+  };
+  if constexpr (!OF_MATRIX) keep_oldest();
 
   int position = first, reached = settled;
   do {
+    const bool stores_late = PROMPTS && !settles && reached < kept && kept == position;  // when no one waits for it
 #pragma unroll 1
-    for (int n = RECORDS; LOGS && reached < position; n++) {
+    for (int n = RECORDS; OF_MATRIX && LOGS && reached < position; n++) {
       if (n == RECORDS) {
-        if (reached > settled) __syncthreads();
+        if (reached > settled) sync_named(1, THREADS);
         stage_records(records, undo, slot_of(reached), position - reached, memory), n = 0;
-        __syncthreads();
+        sync_named(1, THREADS);
       }
       matrix.update(memory.records[n].decay, memory.records[n].k, Columns().load(memory.records[n].change));
-      if (++reached == kept) matrix.store(stored);
+      if (++reached == kept && !stores_late) matrix.store(stored);
     }
-    UNROLL for (int i = 0; i < OWN_CHANNELS; i++)
-      UNROLL for (int t = 0; t < TAPS - 1; t++)
-        if (LOGS && position == first && has_channel(i)) recent[t * CHANNELS + own_channel(i)] = oldest[i][t];
+    if constexpr (TEAMS == 1) keep_oldest();  // once the records are under way too
     if (position == first) await_tokens();
     if (settles) {
-      __syncthreads();
-      if (!threadIdx.x) p.settled[place] = length - undo;  // as the chunks will leave it
+      meet();
+      if (OF_TOKENS && !team_thread()) p.settled[place] = length - undo;  // as the chunks will leave it
       return;
     }
 
     const int row = end - (length - position), count = PROMPTS ? min(length - position, TOKENS) : 1;
     const int own_row = row + min(warp, count - 1);  // each token has a warp for what concerns all its channels
     float z[COLUMNS], gates[3] = {};
-    UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
-      const int c = own_channel(i), column = c < 2 * KEY ? c % KEY : member * VALUE + c - 2 * KEY;
-      const View view = c < KEY ? p.q : c < 2 * KEY ? p.k : p.v;
-      UNROLL for (int t = 0; t < TOKENS; t++) window[i][TAPS - 1 + t] = view.at<TYPE>(row + min(t, count - 1), key_head, column);
-    }
-    UNROLL for (int i = 0; i < COLUMNS; i++) z[i] = p.z.at<TYPE>(own_row, key_head, member * VALUE + min(column_of(i), VALUE - 1));
-    if constexpr (HIDDEN > 0) multiply_gates(p, row, count, head, memory);
-    else gates[0] = p.b.at<GATE_TYPE>(own_row, key_head, member), gates[1] = p.a.at<GATE_TYPE>(own_row, key_head, member);
-    UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
-      const int c = own_channel(i), at = c < KEY ? c : c < 2 * KEY ? c - KEY + TALL : c - 2 * KEY + 2 * TALL;
-      if (!has_channel(i)) break;
-      UNROLL for (int t = 0; t < TOKENS; t++) {
-        float sum = 0;
-        UNROLL for (int tap = 0; tap < TAPS; tap++) sum += window[i][t + tap] * weights[i][tap];
-        ((float*)&memory.tokens[t])[at] = sum * sigmoid(sum);
-        if (LOGS && t < count) records[slot_of(position + t) * RECORD + c] = window[i][TAPS - 1 + t];
+    if constexpr (OF_TOKENS) {
+      UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
+        const int c = own_channel(i), column = c < 2 * KEY ? c % KEY : member * VALUE + c - 2 * KEY;
+        const View view = c < KEY ? p.q : c < 2 * KEY ? p.k : p.v;
+        UNROLL for (int t = 0; t < TOKENS; t++) window[i][TAPS - 1 + t] = view.at<TYPE>(row + min(t, count - 1), key_head, column);
       }
-      UNROLL for (int t = 0; t < TAPS - 1; t++) {
-        window[i][t] = window[i][t + TOKENS];
-        if (!LOGS) recent[t * CHANNELS + c] = window[i][t];
+      UNROLL for (int i = 0; i < COLUMNS; i++) z[i] = p.z.at<TYPE>(own_row, key_head, member * VALUE + min(column_of(i), VALUE - 1));
+      if constexpr (HIDDEN > 0) multiply_gates(p, row, count, head, memory);
+      else gates[0] = p.b.at<GATE_TYPE>(own_row, key_head, member), gates[1] = p.a.at<GATE_TYPE>(own_row, key_head, member);
+      UNROLL for (int i = 0; i < OWN_CHANNELS; i++) {
+        const int c = own_channel(i), at = c < KEY ? c : c < 2 * KEY ? c - KEY + TALL : c - 2 * KEY + 2 * TALL;
+        if (!has_channel(i)) break;
+        UNROLL for (int t = 0; t < TOKENS; t++) {
+          float sum = 0;
+          UNROLL for (int tap = 0; tap < TAPS; tap++) sum += window[i][t + tap] * weights[i][tap];
+          ((float*)&memory.tokens[t])[at] = sum * sigmoid(sum);
+          if (LOGS && t < count) records[slot_of(position + t) * RECORD + c] = window[i][TAPS - 1 + t];
+        }
+        UNROLL for (int t = 0; t < TAPS - 1; t++) {
+          window[i][t] = window[i][t + TOKENS];
+          if (!LOGS) recent[t * CHANNELS + c] = window[i][t];
+        }
       }
+      if (warp < TOKENS && KEY + lane < TALL) memory.tokens[warp].q[KEY + lane] = memory.tokens[warp].k[KEY + lane] = 0;
     }
-    if (warp < TOKENS && KEY + lane < TALL) memory.tokens[warp].q[KEY + lane] = memory.tokens[warp].k[KEY + lane] = 0;
-    __syncthreads();
+    meet();
 
-    if (warp < count) relate(p, warp, gates, rate, bias, memory);
+    if (OF_TOKENS && warp < count) relate(p, warp, gates, rate, bias, memory);
 #pragma unroll 1
-    for (int t = 0; t < count; t++) {
+    for (int t = 0; OF_MATRIX && t < count; t++) {
       auto& token = memory.tokens[t];
       const Columns recalled = matrix.read(token.k), read = matrix.read(token.q);
       recalled.store(token.recalled[warp]), read.store(token.read[warp]);
     }
-    __syncthreads();
+    meet();
 
-    if (LOGS && !threadIdx.x) p.settled[place] = kept;
-    if (warp < count || !LOGS) {
+    if (OF_MATRIX && stores_late) matrix.store(stored);
+    if (OF_TOKENS && LOGS && !team_thread()) p.settled[place] = kept;
+    if (OF_TOKENS && (warp < count || !LOGS)) {
       const int t = PROMPTS ? warp : 0;
       const auto& token = memory.tokens[t];
       Columns read = warp < count ? total(token.read) : Columns();
@@ -347,6 +363,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, PROMPTS ? 1 : 2) advance(c
       }
     }
     position += TOKENS;
-    if (PROMPTS && position < length) __syncthreads();  // the next pass goes through these records
+    if (PROMPTS && position < length) meet();  // the next pass goes through these records
   } while (PROMPTS && position < length);
+}
+
+extern "C" __global__ void __launch_bounds__(TEAMS * THREADS, 2 / TEAMS) advance(const Arguments p) {
+  Shared& memory = shared_memory<Shared>();
+  admit_next_kernel();
+  if (!p.early) await_previous_kernel();
+  if constexpr (TEAMS == 1) work<true, true>(p, memory);
+  else if (warp_id() < WARPS) work<true, false>(p, memory);
+  else work<false, true>(p, memory);
 }

@@ -34,7 +34,7 @@ def kernel(
         TYPE=_TYPES.index(dtype), GATE_TYPE=_TYPES.index(gate_dtype), HIDDEN=hidden, THREADS=THREADS,
         EARLY_ROWS=EARLY_ROWS if overlap else 0, SHARED_BYTES=shared, RECORDS=records, PROMPTS=prompts, TOKENS=tokens,
     )  # fmt: skip
-    return Kernel(program, "advance", THREADS, shared, overlap)
+    return Kernel(program, "advance", THREADS * (1 + prompts), shared, overlap)
 
 
 def advance(
