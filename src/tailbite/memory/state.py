@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,6 +24,15 @@ def _no_pages(
     heads: int, sizes: tuple[int, int], bits: tuple[Width, Width], dtype: torch.dtype, device: torch.device
 ) -> Pages:
     return Pages.allocate(0, PAGE_SIZE, heads, sizes[0], bits=bits, value_size=sizes[1], dtype=dtype, device=device)
+
+
+def _indices(step: Step) -> list[Tensor]:
+    """The prompts' `lent`, `returned` and `seats` as int64, to which torch would convert them at each use."""
+    if _indices not in step.derived:
+        step.derived[_indices] = [
+            each.long() for each in (step.prompts.lent, step.prompts.returned, step.prompts.seats)
+        ]
+    return cast(list[Tensor], step.derived[_indices])
 
 
 class Views(NamedTuple):
@@ -91,9 +100,27 @@ class PagedLayer:
         """Stores k and v, and attends. All are [rows, heads, size]; `options` are those of `tailbite.attend`."""
         (key_scale, value_scale), given, dtype = self.scales, q.dtype, self.needs.dtype
         if key_scale != 1 and given != dtype:  # the queries of large keys would vanish in fp16
-            q, k = q / key_scale, k * key_scale
+            q = q / key_scale
         elif key_scale != 1:
-            k, options = k * key_scale, {**options, "k_scale": 1 / key_scale}
+            options = {**options, "k_scale": 1 / key_scale}
+        q, k, v, rotary = self._fitted(q, k, v, rotary)
+        if step.shape.prompts:
+            out = self.store(step, k, v, rotary).attend(step, q, options)
+        else:
+            out = self.append(step, q, k, v, rotary, **options)
+        out = out if given == dtype else out.to(given)
+        return out if value_scale == 1 else out.div_(value_scale)
+
+    def keep(self, step: Step, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary | None) -> None:
+        """`attend` for rows whose results no one needs."""
+        self.store(step, *self._fitted(q, k, v, rotary)[1:])
+
+    def _fitted(
+        self, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary | None
+    ) -> tuple[Tensor, Tensor, Tensor, Rotary | None]:
+        """With the type and the `scales` of the pages."""
+        (key_scale, value_scale), given, dtype = self.scales, q.dtype, self.needs.dtype
+        k = k if key_scale == 1 else k * key_scale
         if value_scale != 1 and rotary is not None and rotary.value_norm is not None:
             rotary = replace(rotary, value_norm=rotary.value_norm.float() * value_scale)
         elif value_scale != 1:
@@ -101,12 +128,7 @@ class PagedLayer:
         if not given == k.dtype == v.dtype == dtype:  # an fp32 model on a GPU, or autocast
             q, k, v = ((x.clamp(-LARGEST, LARGEST) if dtype == torch.float16 else x).to(dtype) for x in (q, k, v))
             rotary = rotary and replace(rotary, queries=q)
-        if step.shape.prompts:
-            out = self.store(step, k, v, rotary).attend(step, q, options)
-        else:
-            out = self.append(step, q, k, v, rotary, **options)
-        out = out if given == dtype else out.to(given)
-        return out if value_scale == 1 else out.div_(value_scale)
+        return q, k, v, rotary
 
     def append(self, step: Step, q: Tensor, k: Tensor, v: Tensor, rotary: Rotary | None, **options: Any) -> Tensor:
         """`attend` for a step with no prompts, and for rows that have the type and the `scales` of the pages."""
@@ -141,12 +163,13 @@ class PagedLayer:
         else:
             wide = shape.prompts * step.borrowed_ring.rows
             borrowed = self.exact.new_zeros(wide + shape.singles + 1, *self.exact.shape[1:])
-            borrowed[prompts.lent[1]] = self.exact[prompts.lent[0]]
+            lent, returned, _ = _indices(step)
+            borrowed[lent[1]] = self.exact[lent[0]]
             copy = Pages(*self.halves(borrowed[:, None])), step.ring_slots
             self.pages.write(
                 k, v, step.slots[self.table], centring=centring, requests=step.seats, copy=copy, rotary=rotary
             )
-            self.exact[prompts.returned[0]] = borrowed[prompts.returned[1]]
+            self.exact[returned[0]] = borrowed[returned[1]]
             rings = borrowed[:wide].unflatten(0, (shape.prompts, -1))
             if centring is not None and step.images is not None and step.images.ahead is not None:
                 self._centre_within(step, rings)
@@ -154,7 +177,7 @@ class PagedLayer:
         if not shape.prompts:
             return Views(singles, None)
         if centring is not None:
-            key_mean, key_spread, value_mean = (tensor.index_select(0, prompts.seats) for tensor in centring.tensors)
+            key_mean, key_spread, value_mean = (tensor[_indices(step)[2]] for tensor in centring.tensors)
             centring = replace(centring, key_mean=key_mean, key_spread=key_spread, value_mean=value_mean)
         table = prompts.tables[self.table]
         view = PagedKV(
