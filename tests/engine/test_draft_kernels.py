@@ -15,7 +15,7 @@ from tailbite.layers import shortlist
 from tailbite.layers.linear import Linear
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
-from tailbite.memory.step import Shape
+from tailbite.memory.step import Shape, staged
 from tailbite.rowwise import drafts
 from tailbite.rowwise.reference import Norm
 from tailbite.trellis.linear.module import TrellisLinear
@@ -30,11 +30,11 @@ def card(request, monkeypatch):
     return torch.device("cpu")
 
 
-@pytest.mark.parametrize("bits", [16, 4])
+@pytest.mark.parametrize(("bits", "width"), [(16, 3), (4, 3), (4, 700)])
 @torch.inference_mode()
-def test_a_step_is_moved_to_where_the_host_would_have_put_it(card, bits):
+def test_a_step_is_moved_to_where_the_host_would_have_put_it(card, bits, width):
     memory = Memory(fused(tiny_model("gemma3_text", sliding_window=50)).needs(packed=bits < 16), bits=bits)
-    sequences, starts, shape = memory.open(5), [60, 125, 47, 80, 63], Shape(24, 6, 3, logits=24, depth=4)
+    sequences, starts, shape = memory.open(5), [60, 125, 47, 80, 63], Shape(24, 6, width, logits=24, depth=4)
     memory.extend(sequences, [start + 8 for start in starts])
     # Three drafts stand; one does; a fault follows the only one that is right; no token is awaited; none was drafted.
     tokens, expected = [5, 6, 7, 8, 1, 2, 3, 4, 0, 9], [-1, 5, 6, 7, -1, 1, 9, -1, 4, -1]
@@ -50,13 +50,10 @@ def test_a_step_is_moved_to_where_the_host_would_have_put_it(card, bits):
     wanted = described(
         moves, [[id_, *row[n : n + 3]] for id_, row, n in zip(firsts, guesses.tolist(), moves, strict=True)]
     )
-    for take, device in (unread.take_on_gpu, card), (unread.take_unread, torch.device("cpu")):
+    for take, device in (unread.deliver_on_gpu, card), (unread.deliver, torch.device("cpu")):
         columns = torch.tensor([tokens, [n == 8 for n in range(10)], expected], dtype=torch.int32, device=device)
-        step, choice = (
-            described([0] * 5, [[11] * 4] * 5).on(device),
-            Choice(*columns[:2], columns.T.contiguous()[:, 2], list),
-        )
-        take(step, 5, (64, 64), choice, guesses.to(device))
+        unmoved, choice = described([0] * 5, [[11] * 4] * 5), Choice(*columns[:2], columns.T.contiguous()[:, 2], list)
+        take(staged(unmoved.buffer, device), step := unmoved.like(device), 5, (64, 64), choice, guesses.to(device))
         assert step.buffer.tolist() == wanted.buffer.tolist()
 
 

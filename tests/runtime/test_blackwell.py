@@ -76,7 +76,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         *choice_cuda._kernels(card.overlaps),
         drafts.kernel("join", dtype, True),
         inputs.kernel("turn", True),
-        unread.KERNEL,
+        unread.kernel(True),
         offload_bank._FETCH,
         wavefront_cuda.kernels()[0],
     ]

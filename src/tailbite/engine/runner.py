@@ -15,7 +15,7 @@ from tailbite.cache.formats import parse_bits
 from tailbite.engine.buckets import MIXED_PROMPTS, MIXED_ROWS, Buckets
 from tailbite.engine.images.placed import inputs_with_images
 from tailbite.engine.sampler import Choice
-from tailbite.engine.unread import take_unread
+from tailbite.engine.unread import deliver
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.draft import DraftLayer
 from tailbite.memory.page_table import pages_for
@@ -85,8 +85,7 @@ class FusedRunner:
     def forward(self, chunks: Sequence[Chunk], choice: Choice | None, depth: int = 1) -> Tensor:
         """With a `depth`, all chunks have so many tokens."""
         has_images = any(chunk.images for chunk in chunks)
-        step, bucket = self._described(chunks, Shape.fitting(chunks, depth), replayed=not has_images)
-        self._take_unread(step, chunks, choice, None)
+        step, bucket = self._described(chunks, Shape.fitting(chunks, depth), choice, None, replayed=not has_images)
         if has_images:
             return self._decode(*inputs_with_images(self.decoder, step, chunks))
         return self._run(step) if bucket is None else self._replay(bucket)
@@ -97,12 +96,12 @@ class FusedRunner:
     ) -> tuple[Tensor, Callable[[], Tensor]]:
         """Runs chunks of one length, whose tokens after the first are drafts: of `guesses`, or else the draft layer's.
 
-        The device moves them on, as `take_unread` says, and none then ends past `furthest`. Gives the logits of all
+        The device moves them on, as `deliver` says, and none then ends past `furthest`. Gives the logits of all
         rows, and a wait for the rows' tokens that does not wait for the logits.
         """
         depth = len(chunks[0].tokens)
-        step, bucket = self._described(chunks, Shape.fitting(chunks, depth)._replace(width=pages_for(furthest)))
-        self._take_unread(step, chunks, choice, guesses)
+        shape = Shape.fitting(chunks, depth)._replace(width=pages_for(furthest))
+        step, bucket = self._described(chunks, shape, choice, guesses)
         if self.decoder.draft and depth > 1:
             self._draft(step, bucket)
         fetched = fetch(step.ids.view(-1, depth)[: len(chunks)])
@@ -119,18 +118,16 @@ class FusedRunner:
                 self._replay(bucket)
         self.is_warm = True
 
-    def _take_unread(self, step: Step, chunks: Sequence[Chunk], choice: Choice | None, guesses: Tensor | None) -> None:
-        unread = [number for number, chunk in enumerate(chunks, 1) if chunk.source >= 0 or guesses is not None]
-        if unread:
-            take_unread(step, unread[-1], tuple(table.page_size for table in self.memory.pools.tables), choice, guesses)
-
     def _described(
-        self, chunks: Sequence[Chunk], shape: Shape, *, replayed: bool = True
-    ) -> tuple[Step, _Bucket | None]:
-        if (bucket := self._bucket_for(shape) if replayed else None) is None:
-            return self.memory.describe(chunks, shape).on(self.device), None
-        step = bucket.step
-        step.buffer.copy_(staged(self.memory.describe(chunks, step.shape).buffer, self.device), non_blocking=True)
+        self, chunks: Sequence[Chunk], shape: Shape, choice: Choice | None, guesses: Tensor | None, *,
+        replayed: bool = True,
+    ) -> tuple[Step, _Bucket | None]:  # fmt: skip
+        bucket = self._bucket_for(shape) if replayed else None
+        described = self.memory.describe(chunks, bucket.step.shape if bucket else shape)
+        step = bucket.step if bucket else described.like(self.device)
+        unread = (number for number, chunk in enumerate(chunks, 1) if chunk.source >= 0 or guesses is not None)
+        sizes = tuple(table.page_size for table in self.memory.pools.tables)
+        deliver(staged(described.buffer, self.device), step, max(unread, default=0), sizes, choice, guesses)
         return step, bucket
 
     def _draft(self, step: Step, bucket: _Bucket | None) -> None:

@@ -12,7 +12,7 @@ from tailbite.errors import InputError
 from tailbite.rowwise.choice import cuda
 from tailbite.rowwise.choice.records import DRAFT_WORD, ROW_WORDS, Packed, Record, pack, unpack, upload
 from tailbite.rowwise.choice.rules import LARGEST_VOCABULARY, Chosen, Draw, Text
-from tailbite.runtime.transfer import fetch
+from tailbite.runtime.transfer import lend
 
 __all__ = ["Choice", "Chosen", "Draw", "History", "Sampler"]
 
@@ -44,7 +44,7 @@ class Sampler:
     def __init__(self, device: torch.device) -> None:
         self._records: dict[Text, Record] = {}
         self._sent: tuple[bytes, Tensor] | None = None
-        self._run: Callable[[Tensor, int, Tensor, int, Packed, Tensor], None] = cuda.run
+        self._run: Callable[[Tensor, int, Tensor, int, Packed, Tensor], Tensor | None] = cuda.run
         self._device = torch.empty(0, device=device).device  # with its index
         if self._device.type == "cuda":
             for kernel in cuda.kernels(self._device):
@@ -65,14 +65,15 @@ class Sampler:
         packed = pack(draws, records)
         if self._sent is None or self._sent[0] != packed.words:  # greedy rows are the same at every step
             self._sent = packed.words, upload(packed.words, self._device)
-        results = logits.new_empty(count * (2 + packed.report_words), dtype=torch.int32)
-        self._run(logits, _KINDS[logits.dtype], self._sent[1], count, packed, results)
+        size = count * (2 + packed.report_words)
+        results = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=logits.is_cuda)
+        kept = self._run(logits, _KINDS[logits.dtype], self._sent[1], count, packed, results)
+        kept, fetched = results if kept is None else kept, lend(results, self._device)
         for draw, record in zip(draws, records, strict=True):
             record.stored = len(draw.history.tokens)
-        fetched = fetch(results)
         drafts = self._sent[1][DRAFT_WORD : count * ROW_WORDS : ROW_WORDS]
         return Choice(
-            results[:count], results[count : 2 * count], drafts, lambda: unpack(fetched(), draws, packed.report_words)
+            kept[:count], kept[count : 2 * count], drafts, lambda: unpack(fetched(), draws, packed.report_words)
         )
 
     def forget(self, history: Text) -> None:

@@ -1,7 +1,10 @@
-// Gives a step the tokens that the host has not read; unread.py explains it. Grid (singles), and a thread for each row.
+// Gives a step the tokens that the host has not read; unread.py explains it. A warp for each single, a lane for each row.
 #include "runtime/warp.cuh"
 
 struct Arguments {
+  const volatile i64* described;  // on the host
+  i64* buffer;
+  i64 carried, count;  // how many of those the one block copies first, or 0; the singles that may move
   int *ids, *positions, *horizons, *ring_slots, *slots, *lengths;  // see step.py
   const int *seats, *sources, *tables, *page_sizes;
   i64 rows, singles, width, depth, table_count, ring_first, ring_rows;
@@ -11,8 +14,13 @@ struct Arguments {
   i64 guess_stride;
 };
 
-extern "C" __global__ void __launch_bounds__(32) take_unread(const Arguments p) {
-  const int single = blockIdx.x, lane = lane_id(), row = single * p.depth + lane;
+extern "C" __global__ void __launch_bounds__(1024) take_unread(const Arguments p) {
+  const int single = (blockIdx.x * 1024 + threadIdx.x) / 32, lane = lane_id(), row = single * p.depth + lane;
+  const i64 own = threadIdx.x < p.carried ? p.described[threadIdx.x] : 0;
+  await_previous_kernel();
+  if (threadIdx.x < p.carried) p.buffer[threadIdx.x] = own;
+  __syncthreads();
+  if (single >= p.count) return;
   const int source = p.sources[single], length = p.lengths[single], draw = source + lane;
   const bool is_drawn = source >= 0 && draw < p.draws, has_next = is_drawn && draw + 1 < p.draws;
   const int token = is_drawn ? p.tokens[draw] : 0;

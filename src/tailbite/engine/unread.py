@@ -12,29 +12,54 @@ from torch import Tensor
 
 from tailbite.engine.sampler import Choice
 from tailbite.memory.step import Step
+from tailbite.runtime.device import card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
+from tailbite.runtime.transfer import lend
 
-KERNEL = Kernel(Program.of("engine/unread.cu"), "take_unread", 32)
+_WARPS = 32  # of a block, one for each single
+_CARRIED_WORDS = 2 * 32 * _WARPS  # a description has an even number
 
 
-def take_unread(step: Step, count: int, sizes: tuple[int, ...], choice: Choice | None, guesses: Tensor | None) -> None:
-    """For the first `count` singles of a step whose tables have pages of these `sizes`.
+@cache
+def kernel(overlap: bool) -> Kernel:
+    return Kernel(Program.of("engine/unread.cu"), "take_unread", 32 * _WARPS, 0, overlap)
+
+
+def deliver(
+    described: Tensor, step: Step, count: int, sizes: tuple[int, ...], choice: Choice | None, guesses: Tensor | None
+) -> None:
+    """Fills a step from a `staged` buffer, and moves its first `count` singles on. Its pages have these `sizes`.
 
     A single's drafts are its row of `guesses`, if there are any, less as many at the start as it has been moved on.
     """
-    (take_on_gpu if step.ids.is_cuda else _take_on_cpu)(step, count, sizes, choice, guesses)
+    if step.ids.is_cuda:
+        deliver_on_gpu(described, step, count, sizes, choice, guesses)
+    else:
+        step.buffer.copy_(described)
+        _take_on_cpu(step, count, sizes, choice, guesses)
 
 
-def take_on_gpu(step: Step, count: int, sizes: tuple[int, ...], choice: Choice | None, guesses: Tensor | None) -> None:
+def deliver_on_gpu(
+    described: Tensor, step: Step, count: int, sizes: tuple[int, ...], choice: Choice | None, guesses: Tensor | None
+) -> None:
+    """The kernel reads a small description from the host itself, which takes the card less time than a copy does."""
     shape, singles, ring, device = step.shape, step.singles, step.ring, step.ids.device
-    KERNEL.launch(
-        device, (count,), step.ids, step.positions, step.horizons, step.ring_slots, step.slots, singles.lengths,
+    carries = 0 < count <= _WARPS and len(described) <= _CARRIED_WORDS
+    if not carries:
+        step.buffer.copy_(described, non_blocking=True)
+    if not count:
+        return
+    kernel(card(device).overlaps).launch(
+        device, (-(-count // _WARPS),), described, step.buffer, carries * len(described) // 2, count,
+        step.ids, step.positions, step.horizons, step.ring_slots, step.slots, singles.lengths,
         singles.seats, singles.sources, singles.tables, _listed(sizes, device),
         shape.rows, shape.singles, shape.width, shape.depth, len(sizes), (ring.first, ring.rows) if ring else (0, 0),
         (*choice[:3], len(choice.tokens), choice.drafts.stride(0)) if choice else [0] * 5,
         guesses, 0 if guesses is None else guesses.stride(0),
     )  # fmt: skip
+    if carries:
+        lend(described, device)
 
 
 @cache

@@ -67,6 +67,12 @@ class Attention:
         attended = attended if gates is None else self._gate(attended, gates)
         return joined(self.output([attended.flatten(1)], residual=residual))
 
+    def leave_keys(self, x: Tensor, step: Step, state: LayerState, norm: Norm | None) -> None:
+        """Only stores the rows' keys and values. It does not serve a variant that replaces `_attend`."""
+        assert state.keys is not None
+        q, k, v, _ = self._project(x, norm)
+        state.keys.keep(step, q, k, v, self._rotary(q, step))
+
     def _project(self, x: Tensor, norm: Norm | None) -> Heads:
         q, k, v = self._split(self.inputs([x], norm=norm), [self.heads, self.key_heads, self.key_heads])
         return q, k, v, None
@@ -75,8 +81,10 @@ class Attention:
         return q
 
     def _attend(self, keys: PagedLayer, step: Step, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        rotary = Rotary(q, *step.turns[self.rope], **self._norm_weights) if self.rope else None
-        return keys.attend(step, q, k, v, rotary=rotary, **self._options_in(step))
+        return keys.attend(step, q, k, v, rotary=self._rotary(q, step), **self._options_in(step))
+
+    def _rotary(self, q: Tensor, step: Step) -> Rotary | None:
+        return Rotary(q, *step.turns[self.rope], **self._norm_weights) if self.rope else None
 
     def _options_in(self, step: Step) -> dict[str, Any]:
         return self.options | {"ahead": step.images.ahead if self.two_way and step.images else None}

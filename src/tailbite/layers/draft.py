@@ -9,6 +9,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
+from tailbite.layers.attention import Attention
+from tailbite.layers.attention_variants import GatedAttention
 from tailbite.layers.block import Block
 from tailbite.layers.linear import Linear, joined
 from tailbite.layers.norm import Norm
@@ -39,7 +41,10 @@ class DraftLayer:
     def follow(self, embeddings: Tensor, states: Tensor, step: Step, state: LayerState) -> None:
         """Stores the keys of a step's tokens, given the model's state at each."""
         x = self._joined(embeddings, states, _kept(step, state))
-        self.block(x, step, state, rows=step.logit_rows[:0])
+        if type(mixer := self.block.mixer) is Attention or type(mixer) is GatedAttention:
+            mixer.leave_keys(x, step, state, self.block.before_mixer)
+        else:
+            self.block(x, step, state, rows=step.logit_rows[:0])
 
     def write(self, embedding: nn.Embedding, step: Step, state: LayerState) -> None:
         """Fills in all of each single's ids but the first with its likeliest tokens."""

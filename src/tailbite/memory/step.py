@@ -117,6 +117,11 @@ class Step:
         copy = self.over(buffer.to(device, non_blocking=device.type == "cuda"), self.shape, self.ring, len(self.slots))
         return replace(copy, carried=self.carried)
 
+    def like(self, device: torch.device) -> "Step":
+        """Of the same shape, with a buffer there that is yet to be filled."""
+        buffer = torch.empty(len(self.buffer), dtype=torch.int32, device=device)
+        return self.over(buffer, self.shape, self.ring, len(self.slots))
+
     def by_depth(self) -> Iterator["Step"]:
         """For each row of the singles, a step of that row alone, for a mixer that keeps only pages.
 

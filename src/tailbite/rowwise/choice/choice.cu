@@ -59,6 +59,7 @@ struct Choice {
   Notes* notes;      // [rows, groups]
   float* scores;     // [rows with a cut, groups * GROUP]
   int* results;      // tokens [rows], faults [rows], then reports [rows, report_words]
+  int* kept;         // the tokens and the faults again, since `results` lies on the host
   i64 kind, stride, vocabulary, groups, report_words;
 };
 
@@ -407,6 +408,7 @@ __device__ void report(const Team& team, const Logits& logits, int count, int to
 
 // Grid (rows).
 extern "C" __global__ void __launch_bounds__(ROW_THREADS) decide(const Choice p) {
+  admit_next_kernel();
   await_previous_kernel();
   const Row& row = p.rows[blockIdx.x];
   const Team team{p.notes + blockIdx.x * p.groups, int(p.groups), warp_id(), shared_memory<Board>()};
@@ -426,6 +428,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS) decide(const Choice p)
   else if (cut < 0) token = token_of(team.max_of(best_noisy));
   else token = draw_with_cuts(team, row, p.scores + cut * p.groups * GROUP, best);
   if (!threadIdx.x) p.results[blockIdx.x] = token, p.results[gridDim.x + blockIdx.x] = fault;
+  if (!threadIdx.x) p.kept[blockIdx.x] = token, p.kept[gridDim.x + blockIdx.x] = fault;
   if (logprobs >= 0 && !fault)
     report(team, Logits(p, row), logprobs, token, peak, p.results + 2 * gridDim.x + blockIdx.x * p.report_words);
 }

@@ -29,14 +29,16 @@ def kernels(device: torch.device) -> tuple[Kernel, Kernel]:
     return _kernels(card(device).overlaps)
 
 
-def run(logits: Tensor, kind: int, rows: Tensor, count: int, packed: Packed, results: Tensor) -> None:
+def run(logits: Tensor, kind: int, rows: Tensor, count: int, packed: Packed, results: Tensor) -> Tensor:
+    """`results` is pinned memory of the host. Gives the tokens and the faults on the device too."""
     device, vocabulary = logits.device, logits.shape[1]
     groups = -(-vocabulary // _GROUP)
     score_words = packed.cuts * groups * _GROUP
-    scratch = results.new_empty(score_words + count * groups * _NOTE_WORDS)
+    scratch, kept = rows.new_empty(score_words + count * groups * _NOTE_WORDS), rows.new_empty(2 * count)
     scores = scratch.data_ptr()
     addresses = logits.data_ptr(), rows.data_ptr(), scores + 4 * score_words, scores, results.data_ptr()
-    arguments = *addresses, kind, logits.stride(0), vocabulary, groups, packed.report_words
+    arguments = *addresses, kept, kind, logits.stride(0), vocabulary, groups, packed.report_words
     summarize, decide = kernels(device)
     summarize.launch(device, (count, -(-vocabulary // _SLICE)), *arguments)
     decide.launch(device, (count,), *arguments)
+    return kept
