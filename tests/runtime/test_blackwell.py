@@ -81,7 +81,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         wavefront_cuda.kernels()[0],
     ]
     files = {file.relative_to(PACKAGE).as_posix() for file in PACKAGE.rglob("*.cu")}
-    files.remove("trellis/experts/whole/whole.cu")  # only sm_90 runs it
+    files -= {"trellis/experts/whole/whole.cu", "trellis/experts/dealt/dealt.cu"}  # only sm_90 runs these
     assert {kernel.program.path for kernel in kernels} == {file for file in files if "hopper" not in file}
     for kernel in kernels:
         assert kernel.shared_bytes <= card.shared_bytes
