@@ -20,14 +20,14 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
 
-def _version() -> int:
+def version() -> int:
     """The latest CUDA that the driver serves, such as 12040 for 12.4; 0 with no driver. It starts nothing on a GPU."""
-    version = ctypes.c_int()
+    found = ctypes.c_int()
     try:
-        library().cuDriverGetVersion(ctypes.byref(version))
+        library().cuDriverGetVersion(ctypes.byref(found))
     except OSError:
         return 0
-    return version.value
+    return found.value
 
 
 def availability() -> tuple[bool, str | None]:
@@ -46,19 +46,19 @@ def availability() -> tuple[bool, str | None]:
 def _obstacle(complaint: str) -> str | None:
     """`complaint` is torch's warning, which it gives only to the first caller in a process."""
     reported = re.search(r"too old \(found version (\d+)", complaint)
-    version = int(reported[1]) if reported else _version()
+    latest = int(reported[1]) if reported else version()
     if torch.version.cuda is None:
-        if not (version or shutil.which("nvidia-smi")):
+        if not (latest or shutil.which("nvidia-smi")):
             return None
         return (
             f"there is an NVIDIA driver, but torch {torch.__version__} is built without CUDA: "
             f"pip uninstall torch, then install a CUDA build from {_BUILDS}"
         )
-    served, needed = version // 1000, int(torch.version.cuda.partition(".")[0])
+    served, needed = latest // 1000, int(torch.version.cuda.partition(".")[0])
     if reported or 0 < served < needed:
         wanted = f" to {_FIRST_DRIVERS[needed]} or later" if served < needed and needed in _FIRST_DRIVERS else ""
         return (
-            f"the NVIDIA driver is too old, as it serves CUDA {served}.{version % 1000 // 10} and torch is built for "
+            f"the NVIDIA driver is too old, as it serves CUDA {served}.{latest % 1000 // 10} and torch is built for "
             f"{torch.version.cuda}: update the driver{wanted}, or install a torch for an older CUDA from {_BUILDS}"
         )
     if complaint:

@@ -8,6 +8,7 @@ else. Its shared memory is dynamic, and the kernel asserts at compile time that 
 import contextlib
 import ctypes
 import functools
+import math
 import struct
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
@@ -16,11 +17,13 @@ from typing import Any
 
 import torch
 
+from tailbite.runtime import driver as drivers
 from tailbite.runtime import toolchain
 from tailbite.runtime.nvrtc import Program, checked, compile_program
 
 Argument = torch.Tensor | int | float | bytes | tuple[Any, ...] | list[Any] | None
 _NESTED, _WORD, _DOUBLE = (tuple, list), struct.Struct("q"), struct.Struct("d")
+_COMMON_BYTES = 164 << 10  # see `_common_split`
 # While `replay` records, each launch adds its kernel, its grid and its arguments.
 launched: ContextVar[list[tuple[Any, tuple[int, ...], Sequence[Argument]]] | None] = ContextVar(
     "launched", default=None
@@ -60,6 +63,9 @@ class Kernel:
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes = self.shared_bytes
+        split, processors = _common_split(device)
+        if self.overlap and math.prod(grid) <= processors * (_COMMON_BYTES // (self.shared_bytes + 1024)):
+            attributes = [*attributes, split]
         if attributes:
             config.attrs, config.numAttrs = attributes, len(attributes)
         return function, config
@@ -139,6 +145,21 @@ def _loaded(kernel: Kernel, device: torch.device) -> tuple[Any, list[Any]]:
         together.id, together.value.cooperative = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
         attributes.append(together)
     return function, attributes
+
+
+@functools.cache
+def _common_split(device: torch.device) -> tuple[Any, int]:
+    """The attribute that gives shared memory `_COMMON_BYTES` of a processor's L1, and the processors that can take it.
+
+    A processor changes that split only when it is idle, so a kernel cannot start early beside one with another split.
+    """
+    facts = torch.cuda.get_device_properties(device)
+    if (facts.major, facts.minor) != (9, 0) or drivers.version() < 12050:  # no other card has been measured
+        return None, 0
+    split = toolchain.driver().CUlaunchAttribute()
+    split.id = toolchain.driver().CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+    split.value.sharedMemCarveout = 100 * _COMMON_BYTES // (228 << 10)  # percent, which the driver rounds up
+    return split, facts.multi_processor_count
 
 
 def _launch(kernel: Kernel, device: torch.device, grid: tuple[int, ...], fields: bytes) -> None:
