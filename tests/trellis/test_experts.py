@@ -147,7 +147,7 @@ def test_kernels_take_an_expert_that_lies_apart(where, rows, top_k, group_rows):
     extra = tuple(Stack(*(tensor[-1:].clone() for tensor in stack[:3]), stack.codebook) for stack in whole[:3])
     (ids, weights), norm = choices(rows, top_k, count - 1, where), random_norm(x)
     ids[:, -1] = count - 1
-    assert experts_cuda._group_rows(rows * top_k, top_k, count, 2, H100) == group_rows
+    assert experts_cuda._group_rows(rows * top_k, top_k, count, H100) == group_rows
     y = experts_cuda.mix(x, ids.int(), weights, Experts(*others, *whole[3:6], extra), norm, x, True)
     assert_near(y, x + expected_mix(module, normed(x, norm), ids, weights))
 

@@ -11,8 +11,10 @@ from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Argument, Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts.dealt import launch as dealt
 from tailbite.trellis.experts.grouped import launch as grouped
 from tailbite.trellis.experts.grouped import route as grouped_route
+from tailbite.trellis.experts.pairs import pairs_arguments
 from tailbite.trellis.experts.plain import RULES, Choice, Experts, Router, Shared, Stack
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
@@ -26,7 +28,6 @@ _ROUTED_ROWS = 128  # the kernel reads the router once a row, so beyond this a m
 _BLOCK_EXPERTS = 4  # whose logits one block makes
 _SCRATCH_BYTES = 512 << 20  # besides the groups' empty rows; more rows than fit are taken in turns
 _LARGE_UNITS = 1024  # of 128 x 128 weights; a smaller matrix is too short a job for groups that have a processor each
-_SPARE_ROWS = 48  # in a group, beyond the mean of an expert
 _MOST_PAIRS = 1 << 15  # keeps the groups within a grid's second axis
 
 
@@ -112,34 +113,30 @@ class Schedule(NamedTuple):
     plans: tuple[Plan, ...]
 
 
-def _group_rows(pairs: int, top_k: int, count: int, units: int, card: Card) -> int:
+def _group_rows(pairs: int, top_k: int, count: int, card: Card) -> int:
     """A group reads its expert's weights once, but pays for its empty rows too."""
     if pairs == top_k or 2 * pairs <= count:
         return 1
-    most = GROUP_ROWS if units < _LARGE_UNITS else pairs // count + _SPARE_ROWS
-    return group_rows(min(-(-2 * pairs // count), most), card)
+    return group_rows(min(-(-2 * pairs // count), GROUP_ROWS), card)
 
 
-def _blocks(rows: int, groups: int, top_k: int, product: Product, card: Card) -> int:
+def _blocks(rows: int, groups: int, top_k: int, units: int, card: Card) -> int:
     """For each group. One row's groups are all busy and start at once; others are cut finer, so as to end together."""
-    units, panels = product.units, sum(product.widths) // BLOCK
     if rows == 1 and groups == top_k:
         twice = units >= _LARGE_UNITS and card.is_hopper  # Mixtral's take 83 us in place of 132
         return max(1, (1 + twice) * card.processors // groups)
     # The blocks that a processor holds, and the least work that repays starting one.
     places, least = (2, 32) if rows <= GEMV_ROWS else (1, 96)
-    blocks = max(1, places * card.processors // groups, min(units // least, 8 * card.processors // groups))
-    # Where three blocks would share panels and four would not, four are quicker: none waits for another's sums.
-    return blocks + (1 < rows <= GEMV_ROWS and blocks == 3 and panels % 3 != 0 and panels % 4 == 0)
+    return max(1, places * card.processors // groups, min(units // least, 8 * card.processors // groups))
 
 
 @functools.lru_cache(1024)
 def schedule(pairs: int, top_k: int, count: int, products: tuple[Product, ...], card: Card) -> Schedule:
-    rows = _group_rows(pairs, top_k, count, products[-1].units, card)
+    rows = _group_rows(pairs, top_k, count, card)
     while True:
         busy = min(count, pairs)
         groups = pairs if rows == 1 else busy + (pairs - busy) // rows
-        shares = (replace(card, processors=_blocks(rows, groups, top_k, product, card)) for product in products)
+        shares = (replace(card, processors=_blocks(rows, groups, top_k, product.units, card)) for product in products)
         plans = tuple(fused_plan(rows, 1, *product, share) for product, share in zip(products, shares, strict=True))
         planned = max(plan.tiling.rows for plan in plans)
         if planned == rows:
@@ -151,20 +148,31 @@ def _routes(
     ids: torch.Tensor, experts: Experts, plan: Schedule, kernel: Kernel, trusted: bool
 ) -> tuple[torch.Tensor, Routes]:
     """Each pair's expert in the stacks, or -1, and the groups."""
-    top_k, ids = ids.shape[1], ids.contiguous().view(-1)
+    top_k, ids = ids.shape[1], ids.contiguous()
     if trusted and experts.numbers is None and plan.group_rows == 1:
-        return ids, Routes(ids, None, top_k)
-    chosen, groups, places = torch.empty_like(ids, dtype=torch.int32), None, None
+        return ids, Routes(ids.view(-1), None, top_k)
+    chosen, groups, places = ids.new_empty(ids.numel(), dtype=torch.int32), None, None
     if plan.group_rows > 1:
         groups, places = chosen.new_empty(plan.groups), chosen.new_empty(plan.groups, plan.group_rows)
-    sizes = int(ids.dtype == torch.int64), len(ids), experts.known, plan.groups, plan.group_rows
-    kernel.launch(ids.device, (1,), ids, experts.numbers, chosen, groups, places, *sizes)
+    kernel.launch(ids.device, (1,), pairs_arguments(ids, experts), chosen, groups, places, plan.groups, plan.group_rows)
     return chosen, Routes(chosen if groups is None else groups, places, top_k)
 
 
 def _product(stacks: tuple[Stack, ...], x: torch.Tensor, kind: Input, extra: int) -> Product:
     form = Format(rate_of(stacks[0].trellis), stacks[0].codebook, x.dtype == torch.bfloat16, kind, True, extra)
     return Product(stacks[0].suh.shape[1], tuple(stack.svh.shape[1] for stack in stacks), form)
+
+
+def _combine(
+    outputs: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor, addends: list[torch.Tensor | None],
+    y: torch.Tensor, letters: torch.Tensor | None = None,
+) -> None:  # fmt: skip
+    """Fills y, and wipes each row's `letters`."""
+    (rows, hidden), count = y.shape, 0 if letters is None else letters.shape[1]
+    # The blocks gather on the first processors that fall idle, so more of them share the wiping among more processors.
+    grid = rows, max(-(-hidden // 512), count // 256)
+    fields = outputs, chosen, weights, *addends, y, hidden, weights.shape[1], letters, count
+    kernels(y.dtype, card(y.device)).combine.launch(y.device, grid, *fields)
 
 
 def mix(
@@ -183,13 +191,16 @@ def mix(
     addends = [None if tensor is None else dense(tensor) for tensor in (*(shared or (None, None)), residual)]
     if grouped.serves(ids, experts):
         return grouped.mix(x, ids.contiguous(), weights, experts, norm, addends, y)
+    if kernel := dealt.plan(x, ids.numel(), experts, norm, card(x.device)):
+        outputs, chosen, letters = dealt.run(kernel, x, ids.contiguous(), experts, norm)
+        _combine(outputs, chosen, weights, addends, y, letters)
+        return y
     alike = len({(stack.codebook, stack.trellis.shape) for stack in stacks[:-1]}) == 1
     firsts, last = [slice(0, len(stacks) - 1)] if alike else [slice(0, 1), slice(1, 2)], slice(len(stacks) - 1, None)
     count = min(experts.up.trellis.shape[0], experts.known)
     activation = experts.activation if isinstance(experts.activation, Activation) else None
     products = [_product(stacks[some], x, "norm" if norm else "bare", count if extra else 0) for some in firsts]
     products.append(_product(stacks[last], x, activation or "bare", count if extra else 0))
-    own = kernels(x.dtype, card(x.device))
     # A pair has rotated inputs, fp32 sums and outputs for either product.
     most = max(1, min(_MOST_PAIRS, _SCRATCH_BYTES // (6 * hidden + 12 * experts.inner)) // top_k)
     step = -(-rows // -(-rows // most)) if rows else 1
@@ -197,7 +208,7 @@ def mix(
         part = slice(start, start + step)
         inputs = x[part]
         plan = schedule(len(inputs) * top_k, top_k, count + bool(extra), tuple(products), card(x.device))
-        chosen, routes = _routes(ids[part], experts, plan, own.group, trusted)
+        chosen, routes = _routes(ids[part], experts, plan, kernels(x.dtype, card(x.device)).group, trusted)
         halves = [
             fused(
                 inputs,
@@ -223,9 +234,8 @@ def mix(
             extra=_matrices(extra[last], hidden),
         )
         added = [None if tensor is None else tensor[part] for tensor in addends]
-        fields = outputs, chosen, weights[part], *added, y[part], hidden, top_k
-        own.combine.launch(x.device, (len(inputs), -(-hidden // 512)), *fields)
-        del halves, middle, outputs, fields  # their memory serves the next turn
+        _combine(outputs, chosen, weights[part], added, y[part])
+        del halves, middle, outputs  # their memory serves the next turn
     return y
 
 

@@ -1,14 +1,14 @@
 // What surrounds the products of a mixture's experts: sorting rows by expert, and adding the results up.
-// A pair is one row's choice of one expert, numbered row * top_k + choice. Constants: BF16; MAX_EXPERTS.
-#include "runtime/warp.cuh"
+// Constants: BF16; MAX_EXPERTS.
+#include "trellis/experts/letter.cuh"
+#include "trellis/experts/pairs.cuh"
 
 struct Grouping {
-  const void* ids;     // [pairs]: int32, or int64 if `wide`
-  const int* numbers;  // [known]: each expert's number in the stacks, or -1; null if they are the same
-  int* chosen;         // [pairs]: the number in the stacks, or -1
-  int* experts;        // [groups], or null if the pairs need no sorting
-  int* places;         // [groups, group_rows]: pairs, or -1
-  i64 wide, pairs, known, groups, group_rows;
+  Pairs pairs;
+  int* chosen;   // [pairs]: the number in the stacks, or -1
+  int* experts;  // [groups], or null if the pairs need no sorting
+  int* places;   // [groups, group_rows]: pairs, or -1
+  i64 groups, group_rows;
 };
 
 struct GroupMemory {
@@ -23,9 +23,8 @@ extern "C" __global__ void __launch_bounds__(MAX_EXPERTS) group(const __grid_con
   memory.counts[expert] = 0;
   __syncthreads();
   await_previous_kernel();
-  for (int at = threadIdx.x; at < g.pairs; at += MAX_EXPERTS) {
-    const i64 id = g.wide ? __ldcg((const i64*)g.ids + at) : __ldcg((const int*)g.ids + at);
-    const int number = id < 0 || id >= g.known ? -1 : g.numbers ? g.numbers[id] : int(id);
+  for (int at = threadIdx.x; at < g.pairs.count; at += MAX_EXPERTS) {
+    const int number = g.pairs.number(at);
     g.chosen[at] = number;
     if (number >= 0) atomicAdd(memory.counts + number, 1);
   }
@@ -35,18 +34,14 @@ extern "C" __global__ void __launch_bounds__(MAX_EXPERTS) group(const __grid_con
   __syncthreads();
 
   const int groups = (memory.counts[expert] + rows - 1) / rows;
-  int end = groups;
-  UNROLL for (int step = 1; step < 32; step *= 2) {
-    const int before = __shfl_sync(ALL_LANES, end, (lane - step) & 31);
-    end += lane >= step ? before : 0;
-  }
+  int end = sum_up_to_lane(groups);
   if (lane == 31) memory.warp_groups[expert / 32] = end;
   __syncthreads();
   end += __reduce_add_sync(ALL_LANES, lane < expert / 32 ? memory.warp_groups[lane] : 0);
   for (int at = end - groups; at < end; at++) g.experts[at] = expert;
   memory.counts[expert] = (end - groups) * rows;  // from here on, the expert's next place
   __syncthreads();
-  for (int at = threadIdx.x; at < g.pairs; at += MAX_EXPERTS)
+  for (int at = threadIdx.x; at < g.pairs.count; at += MAX_EXPERTS)
     if (const int number = g.chosen[at]; number >= 0) g.places[atomicAdd(memory.counts + number, 1)] = at;
 }
 
@@ -59,6 +54,8 @@ struct Combination {
   const u16* residual;   // [rows, hidden], or null
   u16* y;                // [rows, hidden]
   i64 hidden, top_k;
+  Letter* spent;  // [rows, letters]: what the launch before has left to be wiped
+  i64 letters;
 };
 
 template <int AT_ONCE> __device__ void add_pairs(float (&v)[4], const Combination& c, i64 row, i64 column) {
@@ -83,6 +80,7 @@ template <int AT_ONCE> __device__ void add_pairs(float (&v)[4], const Combinatio
 extern "C" __global__ void __launch_bounds__(128, 4) combine(const __grid_constant__ Combination c) {
   const i64 row = blockIdx.x, column = (blockIdx.y * 128 + threadIdx.x) * 4;
   await_previous_kernel(), admit_next_kernel();
+  for (int at = blockIdx.y * 128 + threadIdx.x; at < c.letters; at += gridDim.y * 128) c.spent[row * c.letters + at].wipe();
   if (column >= c.hidden) return;
   const uint2 residual = c.residual ? __ldcg((const uint2*)(c.residual + row * c.hidden + column)) : uint2{0, 0};
   const uint2 shared = c.shared ? __ldcg((const uint2*)(c.shared + row * c.hidden + column)) : uint2{0, 0};

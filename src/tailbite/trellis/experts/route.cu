@@ -2,7 +2,7 @@
 //
 // It has few blocks, and admits the next kernel only when the one before it has ended: a product that started earlier
 // would find some processors taken, and put two blocks on others.
-#include "runtime/mail.cuh"
+#include "trellis/experts/letter.cuh"
 #include "trellis/experts/router.cuh"
 
 constexpr int ROUTE_WARPS = 4, ROUTE_THREADS = 32 * ROUTE_WARPS, BLOCK_EXPERTS = 4;
@@ -12,7 +12,7 @@ struct Routing : Router {
   int* ids;        // [rows, top_k + lists_shared], best first
   float* shares;   // the same: their weights
   float* gates;    // [rows], if there is a gate and the shared expert is not listed
-  uint4* mail;     // [rows, gridDim.x, BLOCK_EXPERTS / 2]: two scores, each beside a Mailbox's stamp
+  Letter* mail;    // [rows, gridDim.x, BLOCK_EXPERTS / 2]: two scores in each
 };
 
 struct RouteMemory : Scores {
@@ -51,12 +51,12 @@ __device__ void multiply(float (&sums)[BLOCK_EXPERTS + 1], const Routing& r) {
   }
 }
 
-// Grid (count / BLOCK_EXPERTS, rows). Each block posts its scores, as mail.cuh explains, to the last one of its row.
+// Grid (count / BLOCK_EXPERTS, rows). Each block posts its scores to the last one of its row.
 extern "C" __global__ void __launch_bounds__(ROUTE_THREADS, WIDE ? 4 : 6) route(const __grid_constant__ Routing r) {
   constexpr int LETTERS = BLOCK_EXPERTS / 2;
   RouteMemory& memory = shared_memory<RouteMemory>();
   float* const scores = memory.scores;
-  uint4* const mail = r.mail + blockIdx.y * gridDim.x * LETTERS;
+  Letter* const mail = r.mail + blockIdx.y * gridDim.x * LETTERS;
   const bool collects = blockIdx.x == gridDim.x - 1;
   if (RULE != 0 && collects)
     for (int at = threadIdx.x; at < r.count; at += ROUTE_THREADS) memory.numbers[at] = r.numbers[at];
@@ -76,17 +76,11 @@ extern "C" __global__ void __launch_bounds__(ROUTE_THREADS, WIDE ? 4 : 6) route(
     const int at = blockIdx.x * LETTERS + threadIdx.x;
     a = score(r, 2 * at, a * scale), b = score(r, 2 * at + 1, b * scale);
     if (collects) scores[2 * at] = a, scores[2 * at + 1] = b;
-    else store_coherent(mail + at, uint4{__float_as_uint(a), Mailbox::STAMP, __float_as_uint(b), Mailbox::STAMP});
+    else mail[at].post(a, b);
   }
   if (!collects) return;
-  for (int at = ROUTE_THREADS - 1 - threadIdx.x; at < blockIdx.x * LETTERS; at += ROUTE_THREADS) {
-    Patience patience;
-    uint4 letter;
-    do letter = load_coherent(mail + at);
-    while ((letter.y != Mailbox::STAMP || letter.w != Mailbox::STAMP) && patience.lasts());
-    store_coherent(mail + at, uint4{0, 0, 0, 0});
-    scores[2 * at] = __uint_as_float(letter.x), scores[2 * at + 1] = __uint_as_float(letter.z);
-  }
+  for (int at = ROUTE_THREADS - 1 - threadIdx.x; at < blockIdx.x * LETTERS; at += ROUTE_THREADS)
+    mail[at].take(scores[2 * at], scores[2 * at + 1]);
   __syncthreads();
   if (threadIdx.x < 32) {
     const Choice choice = choose(r, memory, listed);

@@ -1,8 +1,4 @@
-// y = x W for up to four rows, with both rotations, in one launch.
-//
-// No weight is ever formed. Each is a sum (format.cuh), whose terms go to the tensor core as they are, against an
-// activation repeated for each term: a weight costs one bit field, one multiply and, but for mul1, one mask. Under
-// mul1 the terms are bytes, and an activation keeps 16 bits as a high and a low int8 column.
+// y = x W for up to four rows, with both rotations, in one launch. It multiplies as terms.cuh says.
 //
 // WARPS multipliers rotate the inputs and take the weights. One more warp for each row, its ender, takes their sums of
 // each panel to the output. All that can be done before the last sums arrive, it does while they multiply.
@@ -11,9 +7,8 @@
 #include "runtime/mail.cuh"
 #include "trellis/linear/low_rank.cuh"
 #include "trellis/linear/product.cuh"
+#include "trellis/linear/terms.cuh"
 
-// The inputs that a block needs are scaled to this peak, which fits int16 (with the low byte's carry) and fp16 alike.
-constexpr float PEAK = 32000.f;
 constexpr int MULTIPLIERS = 32 * WARPS, THREADS = MULTIPLIERS + 32 * ROWS;
 
 // The barriers. The first two are among the multipliers, and there is one of each of the last two for each turn.
@@ -22,8 +17,7 @@ enum { ROTATED = 1, STORED, TOTALLED, FILLED, EMPTIED = FILLED + PASS };
 struct Memory {
   WeightStream::Ring rings[WARPS];
   Partials partials[PASS][ROWS][LAYERS];  // panels take turns
-  // The inputs from step `origin` on, round the end of k if need be. 32 bytes for each 16 inputs: fp16 numbers, or 16
-  // high bytes and then 16 low ones.
+  // The inputs from step `origin` on, round the end of k if need be.
   u8 activations[ROWS][ROUNDS * WARPS * 256 + 16];
   int totals[ROWS][ROUNDS * WARPS];  // of each 128 activations
   u32 peaks[ROWS][WARPS];
@@ -36,9 +30,6 @@ using Arguments = Adapted;
 using Arguments = Product;
 #endif
 __device__ inline const Adapted& adapted(const Product& p) { return static_cast<const Adapted&>(p); }
-
-template <bool BYTES> struct Accumulator { using type = float; };
-template <> struct Accumulator<true> { using type = int; };
 
 __device__ inline float peak_of(const Memory& memory, int row) {
   return __uint_as_float(__reduce_max_sync(ALL_LANES, memory.peaks[row][lane_id() % WARPS]));
@@ -95,49 +86,13 @@ struct Activations {
       if (!busy) break;
       const float scale = __fdividef(PEAK, peak_of(memory, row));
       UNROLL for (int round = 0; round < ROUNDS; round++)
-        totals[row][round] = store(memory.activations[row] + round * WARPS * 256, v[row][round], scale);
+        totals[row][round] = store_activations(memory.activations[row] + round * WARPS * 256, threadIdx.x, v[row][round], scale);
     }
     sync_named(STORED, MULTIPLIERS);
     UNROLL for (int i = 0; i < ROWS * ROUNDS * MUL1; i++) memory.totals[i / ROUNDS][i % ROUNDS * WARPS + warp] = totals[i / ROUNDS][i % ROUNDS];
     arrive_named(TOTALLED, THREADS);
   }
-
-  // A thread's four of a round. Under mul1 it gives the warp's total.
-  __device__ static int store(u8* round, float (&v)[4], float scale) {
-    if constexpr (MUL1) {
-      // Adding 1.5 * 2^23 leaves a whole number in the low bits. The low byte counts as signed, so 128 more carry into the high one.
-      constexpr u32 SHIFT = 0x4b400080;
-      u32 q[4];
-      UNROLL for (int i = 0; i < 4; i++) q[i] = __float_as_uint(fmaf(v[i], scale, __uint_as_float(SHIFT)));
-      const u32 early = __byte_perm(q[0], q[1], 0x5140), late = __byte_perm(q[2], q[3], 0x5140);
-      u32* to = (u32*)round + threadIdx.x * 2 - threadIdx.x % 4;
-      to[0] = __byte_perm(early, late, 0x7632), to[4] = __byte_perm(early, late, 0x5410) ^ 0x80808080;
-      return __reduce_add_sync(ALL_LANES, q[0] + q[1] + q[2] + q[3]) - 128 * SHIFT;
-    } else {
-      UNROLL for (int i = 0; i < 4; i++) v[i] *= scale;
-      ((uint2*)round)[threadIdx.x] = to_pairs(v);
-      return 0;
-    }
-  }
 };
-
-__device__ void multiply_step(Accumulator<MUL1>::type (&sums)[COLUMNS][4], const u8* activations, WeightStream& stream) {
-  u32 stored[MUL1 ? 4 : 8], repeated[16];
-  load_words<MUL1 ? 4 : 8>(stored, activations);
-  UNROLL for (int i = 0; i < 16; i++)
-    repeated[i] = MUL1 ? __byte_perm(stored[i / 4], 0, i % 4 * 0x1111) : twice(stored[i / 2], i % 2);
-  const u32* tiles = stream.next();
-  UNROLL for (int column = 0; column < COLUMNS; column++) {
-    const Run<32> run(tiles + column * TILE_WORDS, lane_id() / 4);
-    UNROLL for (int i = 0; i < 8; i++) {
-      const int at = i / 2 * 8 + i % 2 * 2, input = i / 2 * 2 + i % 2 * 8;
-      const u32 a[4] = {summands(run.state(at)), summands(run.state(at + 4)), summands(run.state(at + 1)),
-                        summands(run.state(at + 5))};
-      mma(sums[column], a, repeated[input], repeated[input + 1]);
-    }
-  }
-  stream.refill();
-}
 
 __device__ void multiply(const Product& p, const Share& share, Memory& memory, int warp) {
   const int g = lane_id() / 4, t = lane_id() % 4;
@@ -148,11 +103,10 @@ __device__ void multiply(const Product& p, const Share& share, Memory& memory, i
   own.share(p, memory);
   stream.fill();
 
-  // Columns 2r and 2r + 1 of the tensor core's B operand belong to row r.
-  const int place = g / 2 % ROWS * sizeof memory.activations[0] + t * 32 + (MUL1 ? g % 2 * 16 : 0);
+  const int place = activations_place<ROWS>(sizeof memory.activations[0]);
 #pragma unroll 1
   for (int panel = share.first_panel, turn = 0; share.reaches(panel); panel++, turn = turn == PASS - 1 ? 0 : turn + 1) {
-    Accumulator<MUL1>::type sums[COLUMNS][4] = {};
+    Sum sums[COLUMNS][4] = {};
     const int later = __shfl_sync(ALL_LANES, share.last - share.last_in(panel), 0), end = opaque(place + (share.last - origin(share, panel)) * 128);
 #pragma unroll 1
     while (stream.unread() > later) multiply_step(sums, memory.activations[0] + (end - stream.unread() * 128), stream);

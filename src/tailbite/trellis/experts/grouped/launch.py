@@ -8,6 +8,7 @@ from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import card
 from tailbite.runtime.launch import Address, Argument
 from tailbite.trellis.experts.grouped.plan import MOST_WIDTH, Coding, Form, Launch, most_rows, plan
+from tailbite.trellis.experts.pairs import pairs_arguments
 from tailbite.trellis.experts.plain import Experts, Stack
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import padded
@@ -42,8 +43,7 @@ def _turn(
         tables, sizes = (groups, counters, Address(counters + 4 * counter)), (len(stacks), k // 64, n // 64, places)
         run(launch, stacks[0].trellis, stacks[-1].trellis, Address(source), Address(target), *tables, *sizes)
 
-    counts = int(ids.dtype == torch.int64), rows * form.top_k, form.top_k, form.known, places
-    run(planned.sort, ids, experts.numbers, place_of, row_at, expert_at, groups, counters, *counts)
+    run(planned.sort, pairs_arguments(ids, experts), place_of, row_at, expert_at, groups, counters, places)
 
     weight, *numbers = (norm.weight, float(norm.epsilon), float(norm.offset)) if norm else (None, 0.0, 0.0)
     factors = [stack.suh for stack in firsts]

@@ -1,47 +1,25 @@
 // Gives each pair its place, and cuts each expert's places into groups of about equal size.
 // Constants: THREADS, at least one for each expert; MOST_ROWS of a group; GRAIN, which divides all groups but an expert's last.
 #include "trellis/experts/grouped/layout.cuh"
+#include "trellis/experts/pairs.cuh"
 
 constexpr int SIZES = MOST_ROWS / GRAIN;
 static_assert(SIZES <= 32 && MOST_ROWS % GRAIN == 0);
 
 struct Sorting {
-  const void* ids;     // [pairs]: int32, or int64 if `wide`
-  const int* numbers;  // [known]: each expert's number in the stacks, or -1; null if they are the same
+  Pairs pairs;
   int* place_of;       // [pairs], or -1
   int* row_at;         // [places]: the pair's row, or 0 where an expert has a place to spare
   int* expert_at;      // [places / 8], or -1 past the last expert's
   Group* groups;       // the largest first, so that the blocks of a product end together
   int* counters;       // [4]: the number of groups, and a zero for each product to count its jobs from
-  i64 wide, pairs, top_k, known, places;
+  i64 places;
 };
 
 struct SortMemory {
   int earlier[THREADS], later[THREADS];  // each expert's pairs, before this block's and from them on
   int warp_places[32], of_size[32];
 };
-
-__device__ int sum_up_to_lane(int v) {
-  UNROLL for (int step = 1; step < 32; step *= 2) {
-    const int before = __shfl_sync(ALL_LANES, v, (lane_id() - step) & 31);
-    v += lane_id() >= step ? before : 0;
-  }
-  return v;
-}
-
-// The experts of the thread's pairs in COUNT blocks from `first` on, or -1. Each kind of load is started for all of them at once.
-template <int COUNT> __device__ void look_up(int (&numbers)[COUNT], const Sorting& s, int first) {
-  const int pairs = s.pairs, start = first * THREADS + threadIdx.x, words = s.wide ? 2 : 1;
-  u32 low[COUNT], high[COUNT];
-  UNROLL for (int i = 0; i < COUNT; i++) {
-    const u32* id = (const u32*)s.ids + (start + i * THREADS) * words;
-    low[i] = start + i * THREADS < pairs ? __ldcg(id) : ~0u;
-    high[i] = start + i * THREADS < pairs && s.wide ? __ldcg(id + 1) : 0;
-  }
-  UNROLL for (int i = 0; i < COUNT; i++) numbers[i] = high[i] || low[i] >= u32(s.known) ? -1 : low[i];
-  UNROLL for (int i = 0; i < COUNT; i++)
-    if (s.numbers && numbers[i] >= 0) numbers[i] = s.numbers[numbers[i]];
-}
 
 // One block, with a thread for each expert.
 __device__ void list_groups(const Sorting& s, SortMemory& memory, int first, int rows) {
@@ -73,11 +51,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sort_pairs(const __grid
   if (expert < 32) memory.warp_places[expert] = memory.of_size[expert] = 0;
   __syncthreads();
   await_previous_kernel(), admit_next_kernel();
-  int own[1];
-  look_up(own, s, blockIdx.x);
+  const int number = s.pairs.number(mine);
   for (int start = 0; start < gridDim.x; start += AT_ONCE) {
     int numbers[AT_ONCE];
-    look_up(numbers, s, start);
+    s.pairs.look_up(numbers, start * THREADS + threadIdx.x, THREADS);
     UNROLL for (int i = 0; i < AT_ONCE; i++)
       if (numbers[i] >= 0) atomicAdd((start + i < blockIdx.x ? memory.earlier : memory.later) + numbers[i], 1);
   }
@@ -92,9 +69,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sort_pairs(const __grid
   memory.earlier[expert] += first;  // from here on, the expert's next place
   __syncthreads();
 
-  const int number = own[0], place = number < 0 ? -1 : atomicAdd(memory.earlier + number, 1);
-  if (mine < s.pairs) s.place_of[mine] = place;
-  if (place >= 0) s.row_at[place] = mine / int(s.top_k);
+  const int place = number < 0 ? -1 : atomicAdd(memory.earlier + number, 1);
+  if (mine < s.pairs.count) s.place_of[mine] = place;
+  if (place >= 0) s.row_at[place] = mine / int(s.pairs.top_k);
   if (place >= 0 && place % 8 == 0) s.expert_at[place / 8] = number;
   for (int at = taken / 8 + mine; at < s.places / 8; at += gridDim.x * THREADS) s.expert_at[at] = -1;
   if (blockIdx.x == gridDim.x - 1)

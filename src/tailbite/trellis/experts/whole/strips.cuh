@@ -1,16 +1,13 @@
-// A block's part of an expert's two products, as gemv.cu multiplies: no weight is formed.
+// A block's part of an expert's two products, in which no weight is formed (terms.cuh).
 //
 // A block takes whole strips of 16 columns, so no sum is split between blocks. In a round, each of its WORKERS warps takes
 // one item: a strip's weights for a run of 128 inputs. A warp's copies run STAGES rounds ahead, on into the next product.
 // Constants: those of format.cuh, for the matrices before the activation; DOWN_HALF_BITS; WORKERS; STAGES.
 #pragma once
 #include "trellis/experts/whole/letters.cuh"
-#include "trellis/format/format.cuh"
-#include "trellis/format/rotation.cuh"
+#include "trellis/linear/terms.cuh"
 
 constexpr int TILE = 16;
-constexpr int larger(int a, int b) { return a > b ? a : b; }
-constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
 template <int RUNS_, int PANELS, int MATRICES, int HALVES_> struct Product {
   static constexpr int RUNS = RUNS_, HALVES = HALVES_, BYTES = TILE * HALVES;
@@ -38,13 +35,10 @@ struct Down : Product<INNER_RUNS, HIDDEN_RUNS, 1, DOWN_HALF_BITS> {
 };
 
 constexpr int ROUNDS = Up::ROUNDS + Down::ROUNDS;
-// Rows of tiles that lie 32 past a multiple of 128 bytes apart share no bank.
-constexpr int STRIDE = (larger(Up::BYTES, Down::BYTES) + 95) / 128 * 128 + 32;
+constexpr int STRIDE = staged_bytes(larger(Up::BYTES, Down::BYTES));
 
-// Each run's inputs are scaled to this peak, which fits int16 (with the low byte's carry) and fp16 alike.
-constexpr float PEAK = 32000.f;
-
-// A run of rotated inputs, as the tensor core takes them: each byte four times, or each fp16 number twice.
+// A run of rotated inputs with a scale of its own, as the tensor core takes them: each byte four times, or each fp16
+// number twice.
 struct Inputs {
   uint4 words[2][4][2][4];  // by step of 64 inputs, four within a tile, high or low byte, and row of tiles
   float2 line;              // the slope and the offset that turn the tensor core's sums into true ones
@@ -115,12 +109,6 @@ struct Strips {
   }
 };
 
-// Keeps the compiler from working a lane's number out anew in each round.
-__device__ inline u32 kept(u32 v) { return __shfl_sync(ALL_LANES, v, lane_id()); }
-
-template <bool BYTES> struct Accumulator { using type = float; };
-template <> struct Accumulator<true> { using type = int; };
-
 // A warp on its way through the rounds.
 struct Worker {
   Strips& strips;
@@ -161,7 +149,6 @@ struct Worker {
   // Each pair of columns of the tensor core's B operand holds another four of a tile's inputs, so one load serves a step.
   // The products with each four have sums of their own, of which the lanes with t == four hold the right columns.
   template <typename P> __device__ void multiply_item(const u8* tiles, const u8* inputs, float2 line, float* out) const {
-    using Sum = typename Accumulator<MUL1>::type;
     u32 repeated[2][4];
     UNROLL for (int step = 0; step < 2; step++) load_words<4>(repeated[step], inputs + 512 * step);
     await_copies<STAGES - 1>();

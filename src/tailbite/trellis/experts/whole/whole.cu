@@ -21,11 +21,6 @@ constexpr int LATE_ROUND = smaller(EARLY_PANELS * Down::OWN / WORKERS, Down::ROU
 enum Named { WORKERS_ONLY = 1, CLERKS_ONLY, MULTIPLIED, ACTIVATED = MULTIPLIED + 2 };  // the last two for each team
 constexpr int WITH_TEAM = WORKER_THREADS + 32 * TEAM;
 
-struct Stack {
-  const u8* trellis;
-  const u16 *suh, *svh, *bias;
-};
-
 struct Mixture {
   Router router;
   Stack stacks[1 + LISTS_SHARED][FIRSTS + 1];  // the routed experts', then the shared one's
@@ -62,20 +57,6 @@ struct Expert {
       : stacks(m.stacks[LISTS_SHARED && choice == TOP_K]), number(LISTS_SHARED && choice == TOP_K ? 0 : id) {}
   // Where a lane's four factors of a run lie.
   __device__ int at(int runs, int run) const { return (number * runs + run) * 128 + 4 * lane_id(); }
-};
-
-// What turns a lane's four sums into outputs. Making it starts the loads.
-struct Finish {
-  uint2 factors, bias = {};
-
-  Finish() = default;
-  __device__ Finish(const Stack& stack, int at) : factors(*(const uint2*)(stack.svh + at)) {
-    if (stack.bias) bias = *(const uint2*)(stack.bias + at);
-  }
-  __device__ void apply(float (&v)[4], float scale = 1.f) const {
-    butterflies(v);
-    UNROLL for (int i = 0; i < 4; i++) v[i] = v[i] * (scale * ROTATION_NORM) * to_float(factors, i) + to_float(bias, i);
-  }
 };
 
 __device__ inline float total(const float (&parts)[WORKERS]) {

@@ -1,0 +1,1 @@
+"""A mixture's experts for a batch of decodes: both products in one launch."""
