@@ -2,22 +2,14 @@
 
 Without a drafter, MODEL rewrites a file with a small edit, with and without lookup. With one, it answers questions,
 and the drafts are as long as on a GPU, so on a CPU only their acceptance says anything.
-
-`drafts.py MODEL FILE.json` saves the rewrite's tokens. `drafts.py SHAPE FILE.json` makes a shape of the benchmarks give
-them again, in the same steps, on a machine that lacks the checkpoint.
 """
 
-import json
 import sys
-from pathlib import Path
 
 from transformers import AutoTokenizer
 
 import tailbite
-from tailbite.bench.shapes import SHAPES, random_model, shape_config
 from tailbite.engine.drafts.costs import Costs
-from tailbite.engine.request import Request
-from tailbite.runtime.device import resolve_device
 
 FILE = """def read_scores(path):
     scores = {}
@@ -62,27 +54,22 @@ def measure(engine, prompts, **options):
     return answers
 
 
-def rewrite(model, tokenizer, prompt, **options):
+def rewrite(model, tokenizer):
+    options, answers = {"temperature": 0, "continue_final_message": True, "stop": "```"}, []
     for draft in None, "lookup":
         with tailbite.Engine(model, tokenizer, cache_tokens=2048, max_batch=1, draft=draft) as engine:
             engine.warm_up()
-            engine.generate([prompt], temperature=0, **options | {"max_new_tokens": 48})
+            (first,) = engine.generate([REWRITE], max_new_tokens=300, logprobs=2, **options)
+            engine.generate([REWRITE], max_new_tokens=48, **options)
             print(f"Drafts {draft}", end=": ")
-            (answer,) = measure(engine, [prompt], temperature=0, **options)
-            tokens = engine.tokenize(prompt, **options)
-    return tokens, answer.tokens
-
-
-def replay(shape, file):
-    (prompt, answer), draw = json.loads(Path(file).read_text()), Request.draw
-
-    def forced(request, row, mask, drafts=()):
-        return draw(request, row, mask, drafts)._replace(forced=answer[request.written + len(drafts)])
-
-    Request.draw = forced
-    rewrite(
-        random_model(shape_config(shape), resolve_device()), None, prompt, max_new_tokens=len(answer), stop_tokens=()
-    )
+            answers += first, *measure(engine, [REWRITE], max_new_tokens=300, **options)
+    plain, *others = answers
+    for other in others:
+        pairs = zip(plain.tokens, other.tokens, plain.logprobs, strict=False)
+        if parted := next((each.top for ours, theirs, each in pairs if ours != theirs), None):
+            print(
+                f"An answer parts from the first where the best two logits differ by {parted[0][1] - parted[1][1]:.3f}"
+            )
 
 
 def questions(model, tokenizer, drafter):
@@ -94,14 +81,9 @@ def questions(model, tokenizer, drafter):
             measure(engine, chats, temperature=temperature, seed=0, max_new_tokens=80)
 
 
-def main(name, second=""):
-    if name in SHAPES and second.endswith(".json"):
-        return replay(name, second)
+def main(name, drafter=None):
     model, tokenizer = tailbite.load(name), AutoTokenizer.from_pretrained(name)
-    if second and not second.endswith(".json"):
-        return questions(model, tokenizer, second)
-    tokens = rewrite(model, tokenizer, REWRITE, continue_final_message=True, stop="```", max_new_tokens=300)
-    return second and Path(second).write_text(json.dumps(tokens))
+    return questions(model, tokenizer, drafter) if drafter else rewrite(model, tokenizer)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """KL of a model whose keys and values are all rounded as ExLlamaV3 1.6.5 rounds them, simulated in torch.
 
-python docs/figures/peer_cache.py MODEL TEXT BITS LENGTH LAST
+python docs/figures/peer_cache.py MODEL TEXT BITS ROWS LENGTH LAST
 """
 
 import sys
@@ -33,7 +33,7 @@ class RoundingCache(DynamicCache):
 
 
 if __name__ == "__main__":
-    name, text, (bits, length, last) = sys.argv[1], Path(sys.argv[2]), map(int, sys.argv[3:])
+    name, text, (bits, count, length, last) = sys.argv[1], Path(sys.argv[2]), map(int, sys.argv[3:])
     model = tailbite.load(name, dtype=torch.float32)
-    row = read_rows(text, AutoTokenizer.from_pretrained(name), 1, length)
-    print(compare(model, model, row, cache=RoundingCache(bits), last=last).kl)
+    rows = read_rows(text, AutoTokenizer.from_pretrained(name), count, length)
+    print(compare(model, model, rows, cache=RoundingCache(bits), last=last).kl)
