@@ -1,9 +1,19 @@
 """Tiny checkpoints with all that is awkward: on two ranks, every cut falls inside a block of 128."""
 
+import os
+import shutil
+from pathlib import Path
+
 import torch
 from exl3_checkpoints import edit_config, edit_tensors, pack, remove_layer, write_exl3
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+GOLDEN = Path(os.environ.get("TAILBITE_SHARED", Path(__file__).parents[2] / "shared"), "golden")
+# Of those that ExLlamaV3 converted there, the ones that vLLM can serve.
+FAMILIES = ["llama", "mistral3", "gemma3", "gemma4", "gemma4_moe", "qwen3_moe", "qwen3_vl", "gpt_oss", "glm4_moe"]
+FAMILIES += ["minimax_m2", "laguna", "glm4_moe_lite", "qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h"]
 SIZES = {"hidden_size": 168, "intermediate_size": 328, "num_attention_heads": 6, "num_key_value_heads": 2}
 
 
@@ -38,6 +48,15 @@ def mixture(folder, architecture="qwen3_moe"):
     """Experts of two formats, and one key head, which two ranks must both hold."""
     sizes = {"moe_intermediate_size": 328} if architecture == "qwen3_moe" else {}
     return write(folder, architecture, expert_rates=(4, 4, 4, 3), num_key_value_heads=1, **sizes)
+
+
+def trained(folder):
+    """Two blocks of a trained model as ExLlamaV3 converted them, with a tokenizer that has a word for each token."""
+    shutil.copytree(GOLDEN / "exl3-checkpoint", folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    folder.chmod(0o700)
+    words = WordLevel({f"w{number}": number for number in range(1024)}, "w0")
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    return folder
 
 
 def prompts(*lengths, seed=0):

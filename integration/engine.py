@@ -1,4 +1,4 @@
-"""One engine of the CPU build. Each needs a process of its own: `run_engine` starts this file with a job."""
+"""One engine on a CPU. Each needs a process of its own: `run_engine` starts this file with a job."""
 
 import json
 import os
@@ -14,9 +14,9 @@ DEFAULTS = {
     "enforce_eager": True,
     "max_model_len": 512,
     "max_num_seqs": 8,
+    "block_size": 16,
     "kv_cache_memory_bytes": 1 << 26,
-    "skip_tokenizer_init": True,
-    "worker_extension_cls": "engine.Probe",
+    "attention_backend": "TAILBITE",
 }
 
 
@@ -29,16 +29,16 @@ class Probe:
         return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
 
 
-def start(model, *, cache_bits=None, **options):
+def start(model, **options):
     if options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1) == 1:
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    import stand_in  # noqa: F401
     from vllm import LLM
+    from vllm.model_executor.models import registry
 
-    if cache_bits:
-        import over_cpu
+    registry._run_in_subprocess = lambda call: call()  # it would import vLLM again to look at the model's class
 
-        over_cpu.register(cache_bits)
-    return LLM(str(model), **DEFAULTS | options)
+    return LLM(str(model), skip_tokenizer_init=True, worker_extension_cls="engine.Probe", **DEFAULTS | options)
 
 
 def _answer(llm, prompts, scores):
@@ -67,10 +67,9 @@ def run_engine(model, *batches, scores=False, **options):
     with tempfile.TemporaryDirectory() as folder:
         job, result = Path(folder, "job.json"), Path(folder, "result.json")
         job.write_text(json.dumps([str(model), batches, scores, options]))
-        environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent), "VLLM_CACHE_ROOT": folder}
         done = subprocess.run(
             [sys.executable, __file__, job, result],
-            env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1500,
+            stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1500,
         )  # fmt: skip
         if not result.exists():
             raise RuntimeError(done.stdout[-20000:])

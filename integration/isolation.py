@@ -7,7 +7,6 @@ os.environ.update(
     DO_NOT_TRACK="1",
     VLLM_HOST_IP="127.0.0.1",
     GLOO_SOCKET_IFNAME="lo",
-    VLLM_TARGET_DEVICE="cpu",
     VLLM_CPU_OMP_THREADS_BIND="nobind",
     OMP_NUM_THREADS="1",
     NUMBA_NUM_THREADS="1",

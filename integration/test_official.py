@@ -5,8 +5,10 @@ import stand_in  # noqa: F401  # isort: skip
 import contextlib
 import inspect
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 
 import checkpoints
 import pytest
@@ -40,7 +42,7 @@ CPU = torch.device("cpu")
 
 def configure(folder, *flags):
     """From a command line, as `vllm serve` does."""
-    usual = f"--model {folder} --dtype float32 --enforce-eager --max-model-len 128 --block-size 16"
+    usual = f"--model {folder} --dtype float32 --enforce-eager --max-model-len 128 --max-num-seqs 2 --block-size 16"
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     arguments = parser.parse_args([*usual.split(), "--attention-backend", "tailbite", *flags])
     return EngineArgs.from_cli_args(arguments).create_engine_config()
@@ -50,9 +52,8 @@ def configure(folder, *flags):
 def loaded(folder, *flags):
     config = configure(folder, *flags)
     config.quant_config = pickle.loads(pickle.dumps(config.quant_config))  # as a worker gets it
-    with set_current_vllm_config(config), torch.inference_mode():
-        (folder / "ranks").unlink(missing_ok=True)
-        init_distributed_environment(1, 0, (folder / "ranks").as_uri(), 0, "gloo")
+    with set_current_vllm_config(config), torch.inference_mode(), tempfile.TemporaryDirectory() as scratch:
+        init_distributed_environment(1, 0, f"file://{scratch}/ranks", 0, "gloo")
         try:
             initialize_model_parallel()
             yield get_model(vllm_config=config), config
@@ -66,21 +67,26 @@ def plan_cache(config, memory):
     return layers, plan_kv_cache(config, [layers], [memory], get_kv_cache_groups(config, layers))[1][0]
 
 
-def logits_of(model, config, ids):
-    """Of one request, in two chunks and a decode step, in a cache that vLLM has planned and allocated."""
-    layers, plan = plan_cache(config, 1 << 22)
+def logits_of(model, config, ids, cuts=(20, -1), memory=1 << 25):
+    """Of one request, by default in two chunks and a decode step, in a cache that vLLM has planned and allocated."""
+    layers, plan = plan_cache(config, memory)
     for name, cache in allocate_kv_cache(plan, CPU, config.cache_config.get_resolved_kv_cache_layout()).items():
         config.compilation_config.static_forward_context[name].kv_cache = cache
-    blocks, results = torch.randperm(8 * len(layers)).int().view(-1, 1, 8), []
-    for positions in torch.arange(len(ids)).tensor_split([20, len(ids) - 1]):
+    groups, results = plan.kv_cache_groups, []
+    builders = [TailbiteBuilder(layers[each.layer_names[0]].spec, each.layer_names, config, CPU) for each in groups]
+    blocks = 1 + torch.randperm(len(groups) * -(-len(ids) // 16)).int().view(len(groups), 1, -1)
+    for positions in torch.arange(len(ids)).tensor_split(cuts):
         metadata, slots, count, length = {}, {}, len(positions), int(positions[-1]) + 1
-        for (name, layer), table in zip(layers.items(), blocks, strict=True):
-            slots[name] = table[0, positions // 16].long() * 16 + positions % 16
+        for group, builder, table in zip(groups, builders, blocks, strict=True):
+            size = group.kv_cache_specs[group.layer_names[0]].block_size
+            own = table[0, positions // size].long() * size + positions % size
             starts, lengths = torch.tensor([0, count], dtype=torch.int32), torch.tensor([length], dtype=torch.int32)
-            batch = CommonAttentionMetadata(starts, starts, lengths, 1, count, count, length, table, slots[name])
-            metadata[name] = TailbiteBuilder(layer.spec, [name], config, CPU).build(0, batch)
+            batch = CommonAttentionMetadata(starts, starts, lengths, 1, count, count, length, table, own)
+            metadata |= dict.fromkeys(group.layer_names, builder.build(0, batch))
+            slots |= dict.fromkeys(group.layer_names, own)
         with set_forward_context(metadata, config, count, slot_mapping=slots):
-            results.append(model.compute_logits(model(torch.tensor(ids)[positions], positions)))
+            axes = positions.expand(3, -1) if config.model_config.uses_mrope else positions
+            results.append(model.compute_logits(model(torch.tensor(ids)[positions], axes)))
     return torch.cat(results)
 
 
@@ -121,8 +127,7 @@ def test_configuration_reaches_a_spawned_process(tmp_path):
 def test_overrides_keep_vllms_signatures(ours):
     assert not inspect.isabstract(ours)
     base = ours.__mro__[1]
-    # vLLM finds `do_kv_cache_update` by its name, and never constructs a linear method itself.
-    own = {TailbiteImpl: {"do_kv_cache_update"}, Exl3LinearMethod: {"__init__"}}.get(ours, set())
+    own = {"__init__"} if ours in (Exl3LinearMethod, Exl3ExpertsMethod) else set()  # vLLM never constructs these
     public = {name for name in vars(ours) if not name.startswith("_") or name in ("__init__", "_cudagraph_support")}
     for name in public - own:
         assert hasattr(base, name), name
@@ -135,12 +140,6 @@ def test_overrides_keep_vllms_signatures(ours):
 def _parameters(function):
     given = inspect.signature(function).parameters.values()
     return [(p.name, p.default is not p.empty or p.kind is p.VAR_KEYWORD) for p in given if p.name != "self"]
-
-
-def test_cache_update_keeps_the_signature_of_vllms_own_backend():
-    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
-
-    assert _parameters(TailbiteImpl.do_kv_cache_update) == _parameters(TritonAttentionImpl.do_kv_cache_update)
 
 
 @pytest.mark.parametrize("size", [64, 128])
@@ -188,6 +187,26 @@ def test_models_give_the_logits_of_load(tmp_path, name):
         assert max(map(relative_error, logits_of(model, config, ids), expected)) < 3e-3
 
 
+@pytest.mark.skipif(not checkpoints.GOLDEN.is_dir(), reason="ExLlamaV3's checkpoints are not here")
+@pytest.mark.parametrize("family", checkpoints.FAMILIES[:-5])  # the others need kernels of vLLM's own
+def test_families_give_the_logits_of_load(tmp_path, family):
+    (ids,), folder = checkpoints.prompts(70), checkpoints.GOLDEN / "families" / family
+    expected = tailbite.load(folder)(torch.tensor([ids])).logits[0]
+    with loaded(folder, *["--language-model-only"] * family.startswith("gemma")) as (model, config):
+        assert max(map(relative_error, logits_of(model, config, ids), expected)) < 3e-3
+
+
+@pytest.mark.skipif(not checkpoints.GOLDEN.is_dir(), reason="ExLlamaV3's checkpoints are not here")
+def test_a_model_without_its_tower_serves_only_text(tmp_path):
+    for file in (checkpoints.GOLDEN / "families/qwen3_5").iterdir():
+        shutil.copyfile(file, tmp_path / file.name)
+    edit_tensors(tmp_path, lambda tensors: remove_layer(tensors, "model.visual"))
+    with pytest.raises(UnsupportedError, match="start it with --language-model-only"), loaded(tmp_path):
+        pass
+    with loaded(tmp_path, "--language-model-only"):
+        pass
+
+
 def test_gemma_2_has_its_soft_cap_and_takes_the_embedding_for_a_head(tmp_path):
     (ids,) = checkpoints.prompts(40)
     with loaded(checkpoints.write(tmp_path, "gemma2", sliding_window=16, attn_logit_softcapping=0.5)) as both:
@@ -200,7 +219,7 @@ def test_gemma_2_has_its_soft_cap_and_takes_the_embedding_for_a_head(tmp_path):
 
 @pytest.mark.parametrize("bits", range(2, 9))
 def test_every_cache_type_serves_a_model_that_is_not_exl3(tmp_path, bits):
-    (ids,) = checkpoints.prompts(40)
+    (ids,) = checkpoints.prompts(100)
     plain = tailbite.load(write_tiny_model(tmp_path, num_hidden_layers=1))
     unrounded = plain(torch.tensor([ids])).logits[0]
     expected = round_keys_and_values(plain, bits)(torch.tensor([ids]), use_cache=False).logits[0]
@@ -208,6 +227,31 @@ def test_every_cache_type_serves_a_model_that_is_not_exl3(tmp_path, bits):
         assert config.quant_config is None
         # Keys that differ in their last bit may round to other codes.
         assert relative_error(logits_of(model, config, ids), expected) < relative_error(unrounded, expected) / 10
+
+
+def divergence(folder, ids):
+    """The KL that the 4-bit cache adds."""
+    expected = tailbite.load(folder)(torch.tensor([ids])).logits[0].log_softmax(-1)
+    with loaded(folder, "--kv-cache-dtype", "tailbite_4bit") as (model, config):
+        found = logits_of(model, config, ids).log_softmax(-1)
+    return float((expected.exp() * (expected - found)).sum(-1).mean())
+
+
+@pytest.mark.parametrize("channel", [0, 1, 15, 44])
+@pytest.mark.parametrize("window", [{}, {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}])
+def test_a_key_bias_of_100_at_most_doubles_the_divergence(tmp_path, channel, window):
+    (ids,) = checkpoints.prompts(128)
+    usual = divergence(write_tiny_model(tmp_path, "qwen2", **window), ids)
+    for layers in ([0], [1], [0, 1]):
+
+        def bias(tensors, layers=layers):
+            for layer in layers:
+                tensors[f"model.layers.{layer}.self_attn.k_proj.bias"][channel] = 100
+
+        edit_tensors(write_tiny_model(tmp_path, "qwen2", **window), bias)
+        found = divergence(tmp_path, ids)
+        print(f"layers {layers}: {found / usual:.2f} times the KL")
+        assert found < 2 * usual
 
 
 def test_other_rates_at_the_same_path_are_compiled_anew(tmp_path):

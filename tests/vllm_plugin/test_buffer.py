@@ -6,7 +6,9 @@ from tailbite.attention.checks import describe
 from tailbite.attention.decode import launch as decode
 from tailbite.cache.pages import Pages
 from tailbite.errors import InputError
-from tailbite.vllm_plugin.pages import attend_groups, group_requests, pages_in, token_bytes
+from tailbite.vllm_plugin.batch import Batch
+from tailbite.vllm_plugin.pages import pages_in, token_bytes
+from tailbite.vllm_plugin.step import attend_pages
 
 
 def buffer_of(size, bits, device="cpu", dtype=torch.float16):
@@ -20,7 +22,7 @@ def buffer_of(size, bits, device="cpu", dtype=torch.float16):
 @pytest.mark.parametrize("bits", range(2, 9))
 def test_planes_fill_a_block_and_keep_to_it(size, bits):
     buffer = buffer_of(size, bits)
-    pages = pages_in(buffer, size, bits)
+    pages = pages_in(buffer, size)
     assert pages.nbytes == buffer.numel()
     for tensor in pages.tensors:
         tensor[5] = 0
@@ -32,7 +34,7 @@ def test_planes_fill_a_block_and_keep_to_it(size, bits):
 
 def test_another_layout_is_refused():
     with pytest.raises(InputError, match="each head's tokens together"):
-        pages_in(torch.zeros(4, 16, 2, 72, dtype=torch.uint8).transpose(1, 2), 64, 4)
+        pages_in(torch.zeros(4, 16, 2, 72, dtype=torch.uint8).transpose(1, 2), 64)
 
 
 @pytest.mark.parametrize("bits", [4, 16])
@@ -49,13 +51,11 @@ def test_groups_give_what_one_native_call_does(device, bits, queries, most_pages
     starts, tokens = torch.tensor(host_starts, dtype=torch.int32, device=device), host_starts[-1]
     q, k, v = torch.randn(128, 8, 64, device=device, dtype=dtype).split([4, 2, 2], 1)
     native = Pages.allocate(8, 16, 2, 64, bits=bits, dtype=dtype, device=device)
-    pages = pages_in(buffer_of(64, bits, device, dtype), 64, bits)
+    pages = pages_in(buffer_of(64, bits, device, dtype), 64)
     for each in (native, pages):
         each.write(k, v, slots)
     out = torch.zeros_like(q)
-    attend_groups(
-        q, pages, group_requests(table, lengths, starts, host_starts, tokens=tokens, most_pages=most_pages), out
-    )
+    attend_pages(q, pages, Batch(table, lengths, starts, slots[:tokens], host_starts, most_pages), out)
     expected = attend(q[:tokens], PagedKV(native, table, lengths), query_starts=starts)
     torch.testing.assert_close(out[:tokens], expected, atol=4e-3 if q.is_cuda else 1e-5, rtol=0)
     assert not out[tokens:].any()
@@ -65,14 +65,13 @@ def test_groups_of_a_captured_step_serve_a_later_padded_one(device):
     dtype = torch.float32 if device.type == "cpu" else torch.float16
     table, lengths = (torch.ones(shape, dtype=torch.int32, device=device) for shape in ((3, 8), (3,)))
     starts = torch.arange(4, dtype=torch.int32, device=device)
-    groups = group_requests(table, lengths, starts, [0, 1, 2, 3], tokens=3, most_pages=None)
-    pages, slots = pages_in(buffer_of(64, 4, device), 64, 4), torch.full((3,), -1, device=device)
+    pages, slots = pages_in(buffer_of(64, 4, device), 64), torch.full((3,), -1, device=device)
     q, k, v = torch.randn(40, 8, 64, device=device, dtype=dtype).split([4, 2, 2], 1)
-    out = torch.empty_like(q[:3])
+    batch, out = Batch(table, lengths, starts, slots, [0, 1, 2, 3], None), torch.empty_like(q[:3])
 
     def step():
         pages.write(k[:3], v[:3], slots)
-        attend_groups(q[:3], pages, groups, out)
+        attend_pages(q[:3], pages, batch, out)
 
     if q.is_cuda:
         step()

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from exl3_checkpoints import relative_error
@@ -6,10 +8,12 @@ from hypothesis import strategies as st
 from trellis_cases import operands, random_layer
 
 from tailbite.errors import InputError
+from tailbite.rowwise.reference import Activation
 from tailbite.trellis.experts.module import TrellisExperts
 from tailbite.trellis.format.reference import linear_reference
+from tailbite.trellis.linear.tensors import layer_tensors
 from tailbite.vllm_plugin.joined import JoinedShards
-from tailbite.vllm_plugin.shards import Shard, expert_shards, finish_expert, overlaps, share
+from tailbite.vllm_plugin.shards import Shard, overlaps, read_expert, share
 
 
 def activations(device):
@@ -84,17 +88,24 @@ def test_plain_part_and_packed_signs():
     assert relative_error(y, x @ whole + bias) < 1e-3
 
 
-def test_ranks_of_experts_sum_to_the_mixture(device):
+@pytest.mark.parametrize(
+    ("activation", "bias"),
+    [(Activation("silu"), False), (Activation("silu", limit=1.0, lift=1.0), True), (Activation("relu2", False), False)],
+)
+def test_ranks_of_experts_sum_to_the_mixture(device, activation, bias):
     dtype, tolerance = activations(device)
-    sizes = [(160, 328), (160, 328), (328, 160)]
-    experts = [[random_layer(*size, 4, "mul1") for size in sizes] for _ in range(3)]
+    sizes = [(160, 328)] * activation.inputs + [(328, 160)]
+    experts = [[random_layer(*size, 4, "mul1", bias) for size in sizes] for _ in range(3)]
+    keys, stored = [[f"{number}.{i}" for i in range(len(sizes))] for number in range(3)], {}
+    for key, layer in zip(itertools.chain(*keys), itertools.chain(*experts), strict=True):
+        stored |= layer_tensors(key, layer)
     x, ids, weights = torch.randn(5, 160).to(dtype), torch.randint(-1, 3, (5, 2)), torch.rand(5, 2)
     total = 0
     for rank in range(2):
-        own = [map(fill, expert_shards("e", 160, share(164, rank)), layers, [device] * 3) for layers in experts]
-        module = TrellisExperts.of([finish_expert(list(shards)) for shards in own])
-        total += module(x.to(device), ids.to(device), weights.to(device))
-    assert relative_error(total, TrellisExperts.of(experts)(x.float(), ids, weights)) < 2 * tolerance
+        own = [read_expert(stored, each, 160, share(164, rank), device) for each in keys]
+        total += TrellisExperts.of(own, activation=activation)(x.to(device), ids.to(device), weights.to(device))
+    whole = TrellisExperts.of(experts, activation=activation)
+    assert relative_error(total, whole(x.float(), ids, weights)) < 2 * tolerance
 
 
 @pytest.mark.gpu

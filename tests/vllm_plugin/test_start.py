@@ -8,7 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from exl3_checkpoints import edit_tensors, pack, remove_layer, write_exl3
+from exl3_checkpoints import edit_tensors, pack, relative_error, remove_layer, write_exl3
+from safetensors.torch import load_file
 from tiny_models import write_tiny_model
 
 import tailbite
@@ -23,12 +24,12 @@ def test_unknown_release_warns_and_stops_nothing(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="9.0.0"))
     with caplog.at_level(logging.WARNING):
         register.__wrapped__()
-    assert "tested with vLLM 0.32.0, 0.35.0 and 0.36.0, not 9.0.0" in caplog.messages[0]
+    assert "tested with vLLM 0.36.0, not 9.0.0" in caplog.messages[0]
     assert "EXL3 weights are not available" in caplog.messages[1]
 
 
 def test_the_release_of_the_integration_tests_gives_no_warning(monkeypatch, caplog):
-    (release,) = re.findall(r" vllm==(\S+)", (Path(__file__).parents[2] / "integration/run").read_text())
+    (release,) = re.findall(r"=vllm==(\S+)", (Path(__file__).parents[2] / "integration/run").read_text())
     monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__=release))
     with caplog.at_level(logging.WARNING):
         vllm_plugin.register.__wrapped__()
@@ -38,7 +39,8 @@ def test_the_release_of_the_integration_tests_gives_no_warning(monkeypatch, capl
 def test_survey_tells_what_vllm_can_load_itself(tmp_path):
     write_exl3(tmp_path, "phi3", intermediate_size=160, tie_word_embeddings=True)
     first, keys = survey(str(tmp_path)), [f"model.layers.{i}.mlp.down_proj" for i in range(2)]
-    assert (first.plain, first.fused, first.own_head) == ({"model.embed_tokens"}, ["gate_up_proj", "qkv_proj"], True)
+    assert (first.plain, first.fused) == ({"model.embed_tokens"}, ["gate_up_proj", "qkv_proj"])
+    assert first.head.key == "lm_head"
 
     def unpack(tensors):
         for key in (*keys, "lm_head"):
@@ -47,7 +49,7 @@ def test_survey_tells_what_vllm_can_load_itself(tmp_path):
 
     edit_tensors(tmp_path, unpack)
     second = survey(str(tmp_path))
-    assert (second.plain, second.own_head) == ({"model.embed_tokens", keys[0]}, False)
+    assert (second.plain, second.head) == ({"model.embed_tokens", keys[0]}, None)
     assert second.digest != first.digest
 
 
@@ -61,19 +63,30 @@ def test_survey_refuses_what_would_go_wrong_in_silence(tmp_path):
         tensors.update(pack(f"{key}.slice.0", 128, 128)[0] | pack(f"{key}.slice.1", 128, 128)[0])
 
     edit_tensors(tmp_path, cut)
-    with pytest.raises(UnsupportedError, match="is a slice of an MLP"):
+    with pytest.raises(UnsupportedError, match="is a slice of a layer"):
         survey(str(tmp_path))
     edit_tensors(tmp_path, lambda tensors: tensors.pop("model.norm.weight"))
     with pytest.raises(InputError, match=r"model\.norm\.weight is missing"):
         survey(str(tmp_path))
 
 
-def test_experts_that_vllm_would_not_scale_back_are_refused(shared):
-    with pytest.raises(tailbite.UnsupportedError, match="scaled down"):
-        survey(str(shared / "golden/families/laguna"))
+def test_survey_passes_on_the_habits_of_exllamav3(shared):
+    laguna, minimax = (survey(str(shared / "golden/families" / name)) for name in ("laguna", "minimax_m2"))
+    assert (laguna.mixtures.divisor, laguna.window, minimax.mixtures.divisor, minimax.window) == (128, 49, 1, None)
+    router = "model.layers.0.block_sparse_moe.gate.weight"
+    added = dict(minimax.rewriting([(router, torch.ones(1))]))
+    assert added["model.layers.0.block_sparse_moe.e_score_correction_bias"].tolist() == [0] * 4 and router in added
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h", "deepseek_v4", "minimax_m2", "mistral3", "qwen3_vl"])
-def test_families_that_only_load_serves_are_refused(shared, family):
-    with pytest.raises(tailbite.UnsupportedError, match="not vLLM"):
-        survey(str(shared / "golden/families" / family))
+def test_a_tower_is_decoded_and_its_parts_joined(shared):
+    folder, stem = shared / "golden/families/qwen3_vl", "model.visual.blocks.0.attn.qkv"
+    given = dict(survey(str(folder)).rewriting(load_file(folder / "model.safetensors").items()))
+    assert not [name for name in given if "visual" in name and not name.endswith((".weight", ".bias"))]
+    layer = tailbite.load(folder).get_submodule(stem)
+    x = torch.randn(3, layer.in_features)
+    assert relative_error(x @ given[f"{stem}.weight"].T + given[f"{stem}.bias"], layer(x)) < 2e-3
+
+
+def test_deepseek_v4_is_refused(shared):
+    with pytest.raises(UnsupportedError, match="not vLLM"):
+        survey(str(shared / "golden/families/deepseek_v4"))

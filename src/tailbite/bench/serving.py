@@ -14,9 +14,11 @@ from tailbite.bench.timing import copies, microseconds
 from tailbite.cache.pages import Pages
 from tailbite.trellis.linear import cuda as linear_cuda
 from tailbite.trellis.linear.module import TrellisLinear
+from tailbite.vllm_plugin.batch import Batch
 from tailbite.vllm_plugin.joined import JoinedShards
-from tailbite.vllm_plugin.pages import attend_groups, group_requests, pages_in, token_bytes
+from tailbite.vllm_plugin.pages import pages_in, token_bytes
 from tailbite.vllm_plugin.shards import Piece
+from tailbite.vllm_plugin.step import attend_pages
 
 # Llama-3.1-8B's layers and heads, and Qwen3-30B-A3B's experts
 _LAYERS = {"q/k/v": (4096, (4096, 1024, 1024)), "gate/up": (4096, (14336, 14336)), "down": (14336, (4096,))}
@@ -102,12 +104,12 @@ def _attention(device: torch.device, dtype: torch.dtype, requests: int, queries:
     all_slots = (table[:, :, None].long() * _PAGE + torch.arange(_PAGE, device=device)).flatten(1)
     slots, host_starts = all_slots[:, -queries:].contiguous().view(-1), list(range(0, tokens + 1, queries))
     starts = torch.tensor(host_starts, dtype=torch.int32, device=device)
-    groups = group_requests(table, lengths, starts, host_starts, tokens=tokens, most_pages=length // _PAGE)
+    batch = Batch(table, lengths, starts, slots, host_starts, length // _PAGE)
     past = torch.randn(2, requests * length, _KEY_HEADS, _SIZE, device=device, dtype=dtype)
 
     def plugin(pages: Pages, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         pages.write(k, v, slots)
-        attend_groups(q, pages, groups, out := q.new_empty(q.shape))
+        attend_pages(q, pages, batch, out := q.new_empty(q.shape))
         return out
 
     def native(pages: Pages, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -118,7 +120,7 @@ def _attention(device: torch.device, dtype: torch.dtype, requests: int, queries:
     for _ in range(min(copies(count * _PAGE * _KEY_HEADS * width, device), _MOST_COPIES)):
         buffer = torch.zeros(count, _KEY_HEADS, _PAGE, width, dtype=torch.uint8, device=device)
         both = (
-            pages_in(buffer, _SIZE, _BITS),
+            pages_in(buffer, _SIZE),
             Pages.allocate(count, _PAGE, _KEY_HEADS, _SIZE, bits=_BITS, device=device),
         )
         for pages in both:

@@ -1,10 +1,10 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes; `shards`, `joined` and `pages` need no vLLM."""
+"""The vLLM plugin. vLLM calls `register` in each of its processes; What `bench` times needs no vLLM."""
 
 import functools
 import logging
 from typing import Any
 
-TESTED_VERSIONS = ("0.32.0", "0.35.0", "0.36.0")
+TESTED_VERSION = "0.36.0"
 BACKEND = "TAILBITE"
 CACHE_TYPES = {f"tailbite_{bits}bit": bits for bits in range(2, 9)}
 
@@ -16,10 +16,10 @@ def register() -> None:
     """Adds the names. Kernels are imported when a model asks for them, and no failure here stops another model."""
     import vllm
 
-    if vllm.__version__.partition("+")[0] not in TESTED_VERSIONS:
+    if vllm.__version__.partition("+")[0] != TESTED_VERSION:
         logger.warning(
             "tailbite is tested with vLLM %s, not %s. If an EXL3 model or tailbite's cache fails, install vllm==%s",
-            f"{', '.join(TESTED_VERSIONS[:-1])} and {TESTED_VERSIONS[-1]}", vllm.__version__, TESTED_VERSIONS[-1],
+            TESTED_VERSION, vllm.__version__, TESTED_VERSION,
         )  # fmt: skip
     for what, step in (("EXL3 weights", _register_weights), ("cache types", _register_cache)):
         try:
@@ -38,9 +38,6 @@ def _register_weights() -> None:
 
 def _register_cache() -> None:
     from vllm.config import cache
-
-    if not hasattr(cache, "register_kv_cache_dtype"):
-        return  # 0.32 has no such hook
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
     from tailbite.vllm_plugin.cache_types import handler

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionCGSupport,
@@ -19,10 +20,16 @@ from vllm.v1.kv_cache_layout import KVCacheLayout
 from tailbite.cache.formats import MAX_HEAD_SIZE
 from tailbite.cache.pages import Pages
 from tailbite.errors import UnsupportedError
+from tailbite.memory.exact_tokens import Ring
+from tailbite.memory.magnitudes import Magnitudes, layer_widths
 from tailbite.runtime.device import OLDEST_CAPABILITY
 from tailbite.vllm_plugin import BACKEND, CACHE_TYPES
+from tailbite.vllm_plugin.batch import Batch
 from tailbite.vllm_plugin.cache_types import CODE_TYPES
-from tailbite.vllm_plugin.pages import PAGE_MULTIPLE, RequestGroup, attend_groups, group_requests, pages_in, token_bytes
+from tailbite.vllm_plugin.offsets import key_magnitudes
+from tailbite.vllm_plugin.pages import PAGE_MULTIPLE, pages_in, token_bytes
+from tailbite.vllm_plugin.seats import Seating, Seats
+from tailbite.vllm_plugin.step import LATEST, Rings, attend_pages
 
 _WIDTHS = {"auto": 16, **CACHE_TYPES}  # `auto` is also what --kv-cache-dtype-skip-layers gives a layer
 _BITS_OF_TYPE = {dtype: bits for bits, dtype in CODE_TYPES.items()}
@@ -30,7 +37,6 @@ _BITS_OF_TYPE = {dtype: bits for bits, dtype in CODE_TYPES.items()}
 
 class TailbiteBackend(AttentionBackend):
     supported_kv_cache_dtypes: ClassVar[list[str]] = list(_WIDTHS)
-    forward_includes_kv_cache_update = False
 
     @staticmethod
     def get_name() -> str:
@@ -88,7 +94,15 @@ class TailbiteBackend(AttentionBackend):
 
 @dataclass
 class TailbiteMetadata:
-    groups: list[RequestGroup]
+    """The first of the `ringed` layers finds the seating and the last one records it, so a CUDA graph holds both."""
+
+    batch: Batch
+    ringed: list[Any]  # the layers that have exact tokens, in the model's order
+    seating: Seating | None = None
+
+
+def _has_rings(layer: Any) -> bool:
+    return isinstance(getattr(layer, "impl", None), TailbiteImpl) and layer.impl.rings is not None
 
 
 class TailbiteBuilder(AttentionMetadataBuilder):
@@ -97,21 +111,25 @@ class TailbiteBuilder(AttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self._init_reorder_batch_threshold(1)  # has vLLM put the decodes first
+        layers = vllm_config.compilation_config.static_forward_context
+        own = (layer for name, layer in layers.items() if name in layer_names and _has_rings(layer))
+        # A draft layer runs several times for one step of the others, and its errors change no answer.
+        self._ringed = [layer for layer in own if not getattr(layer, "is_draft_layer", False)]
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> TailbiteMetadata:
         batch = common_attn_metadata
-        return _metadata(batch, -(-batch.max_seq_len // self.kv_cache_spec.block_size))
+        return self._metadata(batch, -(-batch.max_seq_len // self.kv_cache_spec.block_size))
 
     def build_for_cudagraph_capture(self, common_attn_metadata: Any) -> TailbiteMetadata:
-        return _metadata(common_attn_metadata, None)
+        return self._metadata(common_attn_metadata, None)
 
-
-def _metadata(batch: Any, most_pages: int | None) -> TailbiteMetadata:
-    if batch.causal is not True:
-        raise UnsupportedError(f"this model's attention is not causal, so drop --attention-backend {BACKEND}")
-    tensors = batch.block_table_tensor, batch.seq_lens, batch.query_start_loc
-    starts = batch.query_start_loc_cpu[: batch.num_reqs + 1].tolist()
-    return TailbiteMetadata(group_requests(*tensors, starts, tokens=batch.num_actual_tokens, most_pages=most_pages))
+    def _metadata(self, batch: Any, most_pages: int | None) -> TailbiteMetadata:
+        if batch.causal is not True:
+            raise UnsupportedError(f"this model's attention is not causal, so drop --attention-backend {BACKEND}")
+        count = batch.num_reqs
+        tensors = batch.block_table_tensor[:count], batch.seq_lens[:count], batch.query_start_loc[: count + 1]
+        slots, starts = batch.slot_mapping[: batch.num_actual_tokens], batch.query_start_loc_cpu[: count + 1].tolist()
+        return TailbiteMetadata(Batch(*tensors, slots, starts, most_pages), self._ringed)
 
 
 class TailbiteImpl(AttentionImpl):
@@ -140,18 +158,35 @@ class TailbiteImpl(AttentionImpl):
         self._options = {"scale": self.scale, "window": sliding_window, "soft_cap": logits_soft_cap or None}
         self._alibi = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
         self._views = WeakIdKeyDictionary()  # weak, since vLLM frees the trial cache with which it measures memory
+        config = get_current_vllm_config()
+        if kv_cache_dtype != "auto" and config.model_config.enable_sleep_mode:  # it may discard the rings unannounced
+            raise UnsupportedError(f"{kv_cache_dtype} does not work with --enable-sleep-mode: start without one")
+        self._layers = config.compilation_config.static_forward_context
+        self._writes, self._bits = kv_sharing_target_layer_name is None, _WIDTHS[kv_cache_dtype]
+        self._magnitudes = Magnitudes()
+        self.rings: Rings | None = None
+        if self._writes and self._bits != 16:  # made with the weights, so that vLLM counts them before it sizes pages
+            ring, count = Ring(0, LATEST, config.num_speculative_tokens), config.scheduler_config.max_num_seqs
+            device = torch.get_default_device()
+            self.rings = Rings(count, ring, self.num_kv_heads, head_size, torch.get_default_dtype(), device)
+            self._seats = Seats(count, ring, sliding_window, device)
+
+    def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
+        """Gives more bits to a layer whose keys have a large offset. vLLM asks for the sizes of pages after this."""
+        if self.rings is None:
+            return
+        packed = list(filter(_has_rings, self._layers.values()))
+        self._magnitudes = key_magnitudes(next(layer for layer in packed if layer.impl is self), act_dtype)
+        alike = [layer for layer in packed if layer.impl._bits == self._bits]
+        widths = layer_widths([layer.impl._magnitudes for layer in alike], (self._bits, self._bits), centred=False)
+        for layer, (bits, _) in zip(alike, widths, strict=True):  # vLLM's type of a cache can tell only one width
+            layer.kv_cache_dtype = next(name for name, width in _WIDTHS.items() if width == bits)
+            layer.kv_cache_torch_dtype = CODE_TYPES.get(int(bits), act_dtype)
 
     def _pages(self, kv_cache: Tensor) -> Pages:
         if kv_cache not in self._views:
-            self._views[kv_cache] = pages_in(kv_cache.detach(), self.head_size, _WIDTHS[self.kv_cache_dtype])
+            self._views[kv_cache] = pages_in(kv_cache.detach(), self.head_size)
         return self._views[kv_cache]
-
-    def do_kv_cache_update(
-        self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
-    ) -> None:
-        if kv_cache.numel():  # the run that measures memory has no cache yet
-            rows = min(len(key), len(slot_mapping))  # either may be padded
-            self._pages(kv_cache).write(key[:rows], value[:rows], slot_mapping[:rows])
 
     def forward(
         self,
@@ -167,6 +202,19 @@ class TailbiteImpl(AttentionImpl):
     ) -> Tensor:
         if attn_metadata is None:
             return output.zero_()
-        pages, groups = self._pages(kv_cache), attn_metadata.groups
-        attend_groups(query, pages, groups, output, sinks=self.sinks, alibi=self._alibi, **self._options)
+        step, pages = attn_metadata, self._pages(kv_cache)
+        batch, options = step.batch, self._options | {"sinks": self.sinks, "alibi": self._alibi}
+        rows = len(batch.slots)  # the tensors may be padded further
+        if self.rings is None or layer not in step.ringed:
+            if self._writes:
+                pages.write(key[:rows], value[:rows], batch.slots)
+            attend_pages(query, pages, batch, output, **options)
+            return output
+        first, last = step.ringed[0], step.ringed[-1]
+        if layer is first:
+            step.seating = self._seats.take(batch, last.impl._pages(last.kv_cache))
+        assert step.seating is not None
+        self.rings.attend(query, key[:rows], value[:rows], pages, batch, step.seating, output, **options)
+        if layer is last:
+            first.impl._seats.remember(step.seating, pages)
         return output

@@ -1,5 +1,6 @@
 """EXL3 as a vLLM quantization method. vLLM imports this for any model, so the rest is imported where it is needed."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -24,6 +25,7 @@ class Exl3Config(QuantizationConfig):
 
     survey: "Survey"
     _drops_head = False
+    _has_head = False  # vLLM has asked how to run one. Its GPT-OSS does not, and takes only a plain head
 
     def get_name(self) -> str:
         return METHOD
@@ -59,8 +61,10 @@ class Exl3Config(QuantizationConfig):
             return
         # vLLM's own Gemma 2 has no head, and multiplies by the embedding, of which a stored head is a rounded copy.
         self._drops_head = hf_config.model_type == "gemma2" and hf_config.tie_word_embeddings
-        if self.survey.own_head and not self._drops_head:  # vLLM unties only a head that is stored as `lm_head.weight`
+        if self.survey.head and not self._drops_head:  # vLLM unties only a head that is stored as `lm_head.weight`
             hf_config.tie_word_embeddings = hf_config.get_text_config().tie_word_embeddings = False
+        if self.survey.window:
+            hf_config.get_text_config().sliding_window = self.survey.window
         # vLLM finds a compiled model again by its configuration, and the rates and codebooks are compiled into it.
         hf_config.exl3_formats = self.survey.digest
 
@@ -71,13 +75,24 @@ class Exl3Config(QuantizationConfig):
 
     def get_checkpoint_weight_mapper(self) -> Any:
         """Where the model's own code has a fused projection (Phi-3), EXL3 still stores the parts."""
+        from vllm.distributed import get_pp_group
         from vllm.model_executor.models.utils import WeightsMapper
+        from vllm.platforms import current_platform
+
+        from tailbite.vllm_plugin.survey import EXPERT
 
         stacked = {
             f".{part}.": (f".{leaf}.", shard) for leaf in self.survey.fused for part, shard in _MERGED[leaf].items()
         }
         dropped = {"lm_head.": None} if self._drops_head else {}
-        own = WeightsMapper(orig_to_new_stacked=stacked, orig_to_new_prefix=dropped)
+        own = WeightsMapper(orig_to_new_stacked=stacked, orig_to_new_prefix=dropped, orig_to_new_regex={EXPERT: None})
+        rewriting, head = replace(self.survey.rewriting, device=current_platform.device_type), self.survey.head
+        if head and not self._has_head and not self._drops_head and get_pp_group().is_last_rank:
+            rewriting.decoded = rewriting.decoded | {head.key: [head]}
+        if rewriting:
+            if not hasattr(own, "weights_transforms"):
+                raise UnsupportedError("this EXL3 model needs a later vLLM: install vllm==0.36.0")
+            own.weights_transforms.append(rewriting)
         return super().get_checkpoint_weight_mapper() | own
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
@@ -88,11 +103,14 @@ class Exl3Config(QuantizationConfig):
         from tailbite.vllm_plugin.experts import Exl3ExpertsMethod
         from tailbite.vllm_plugin.linear import Exl3LinearMethod
 
-        _refuse_options()
+        _refuse_options(self.survey.tower_fault)
         if isinstance(layer, RoutedExperts):
-            return Exl3ExpertsMethod(layer.moe_config)
+            if (mixtures := self.survey.mixtures) is None:
+                raise UnsupportedError(f"only tailbite.load reads the experts of {prefix}, not vLLM")
+            return Exl3ExpertsMethod(layer.moe_config, mixtures)
         if isinstance(layer, ParallelLMHead):
-            return Exl3LinearMethod(prefix or "lm_head") if self.survey.own_head and not self._drops_head else None
+            self._has_head = True
+            return Exl3LinearMethod(prefix or "lm_head") if self.survey.head and not self._drops_head else None
         if not isinstance(layer, LinearBase):
             return None
         parent, dot, leaf = prefix.rpartition(".")
@@ -102,11 +120,14 @@ class Exl3Config(QuantizationConfig):
         return Exl3LinearMethod(prefix, halved=leaf == "gate_up_proj" and leaf in self.survey.fused)
 
 
-def _refuse_options() -> None:
+def _refuse_options(tower_fault: str | None) -> None:
     from vllm.config import get_current_vllm_config_or_none
 
     if (config := get_current_vllm_config_or_none()) is None:
         return
+    multimodal = config.model_config.multimodal_config
+    if tower_fault and multimodal is not None and not multimodal.language_model_only:
+        raise UnsupportedError(f"this model can only serve text, so start it with --language-model-only: {tower_fault}")
     asked = {
         "--enable-lora": config.lora_config is not None,
         "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,

@@ -1,22 +1,26 @@
 """vLLM's routed experts on EXL3 weights. Routing, shared experts and the sum over ranks stay vLLM's."""
 
+import functools
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
+from tailbite.checkpoint.files import TensorFiles
 from tailbite.errors import UnsupportedError
-from tailbite.rowwise.reference import ACTIVATIONS
 from tailbite.trellis.experts.module import TrellisExperts, check_sizes
-from tailbite.vllm_plugin.placeholders import add_placeholders, remove_placeholders
-from tailbite.vllm_plugin.shards import LOADED, Shard, expert_shards, finish_expert, share
-
-_PROJECTIONS = ("w1", "w3", "w2")  # vLLM's ids of gate, up and down
-_PLACEHOLDERS = [f"{stack}_{suffix}" for stack in ("w13", "w2") for suffix in LOADED]
+from tailbite.vllm_plugin.shards import read_expert, share
+from tailbite.vllm_plugin.survey import Mixtures, block_of
 
 
 class Exl3ExpertsMethod(FusedMoEMethodBase):
+    """It reads its tensors from the checkpoint itself."""
+
+    def __init__(self, moe: Any, mixtures: Mixtures) -> None:
+        super().__init__(moe)
+        self._mixtures = mixtures
+
     def create_weights(
         self,
         layer: Any,
@@ -27,29 +31,25 @@ class Exl3ExpertsMethod(FusedMoEMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         _refuse_variants(layer)
-        inner = share(intermediate_size_per_partition, self.moe.moe_parallel_config.tp_rank)
-        check_sizes(num_experts, hidden_size, len(inner))
+        self._hidden, self._device = hidden_size, torch.get_default_device()
+        self._inner = share(intermediate_size_per_partition, self.moe.moe_parallel_config.tp_rank)
+        check_sizes(num_experts, hidden_size, len(self._inner))
         # With expert parallelism a rank has some experts whole, and `expert_map` gives their places or -1.
         places = range(num_experts) if layer.expert_map is None else layer.expert_map.tolist()
-        own = sorted((place, number) for number, place in enumerate(places) if place >= 0)
-        self._shards: dict[int, list[Shard]] = {
-            number: expert_shards(f"{layer.layer_name}.{number}", hidden_size, inner) for _, number in own
-        }
-        add_placeholders(layer, _PLACEHOLDERS, self._load)
-
-    def _load(
-        self, name: str, param: nn.Parameter, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int,
-        return_success: bool = False,
-    ) -> bool:  # fmt: skip
-        if shards := self._shards.get(expert_id):
-            shards[_PROJECTIONS.index(shard_id)].load(name.partition("_")[2], loaded_weight, param.device)
-        return bool(shards)
+        self._own = [number for place, number in sorted(zip(places, range(len(places)), strict=True)) if place >= 0]
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not hasattr(layer, "exl3"):
-            remove_placeholders(layer, _PLACEHOLDERS)
-            experts = [finish_expert(shards) for shards in self._shards.values()]
-            layer.exl3 = TrellisExperts.of(experts, activation=layer.activation.value)
+        if hasattr(layer, "exl3"):
+            return
+        mixtures, experts = self._mixtures, []
+        stem, stored = mixtures.stems[block_of(layer.layer_name)], _opened(mixtures)
+        for number in self._own:
+            keys = [f"{stem}.{number}.{name}" for name in mixtures.projections]
+            experts.append(read_expert(stored, keys, self._hidden, self._inner, self._device))
+            experts[-1][-1].svh.mul_(mixtures.divisor)
+        layer.exl3 = TrellisExperts.of(experts, activation=mixtures.activation)
+        if (bias := f"{stem}.e_score_correction_bias") in stored:  # Laguna's, which vLLM's loader passes over
+            layer.e_score_correction_bias.data.copy_(stored[bias])
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -63,14 +63,17 @@ class Exl3ExpertsMethod(FusedMoEMethodBase):
         return layer.exl3.mix(x, topk_ids, topk_weights)
 
 
+@functools.lru_cache(1)  # the headers of a large mixture take seconds
+def _opened(mixtures: Mixtures) -> TensorFiles:
+    return TensorFiles(mixtures.files)
+
+
 def _refuse_variants(layer: Any) -> None:
-    config = layer.moe_config
+    parallel = layer.moe_config.moe_parallel_config
     needs = {
-        f"the activation {layer.activation.value}": layer.activation.value not in ACTIVATIONS,
-        "a clamped activation": any(x is not None for x in (layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta)),
-        "biases": config.has_bias,
         "routing weights on their input": layer.apply_router_weight_on_input,
-        "expert parallelism across data-parallel ranks": config.moe_parallel_config.use_all2all_kernels,
+        "expert parallelism across data-parallel ranks": parallel.use_all2all_kernels,
+        "--enable-eplb": parallel.enable_eplb,
     }
     for what, needed in needs.items():
         if needed:

@@ -4,8 +4,8 @@ The rotations mix runs of 128 channels, so a share holds the whole blocks that c
 exact all the same: inputs outside it count as zeros, and outputs outside it are dropped.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import torch
@@ -17,9 +17,12 @@ from tailbite.trellis.format.rotation import BLOCK, padded
 from tailbite.trellis.linear.module import MARKED_CODEBOOKS, TrellisLinear
 from tailbite.trellis.linear.tensors import SUFFIXES, read_layer
 
-LOADED = tuple(suffix for suffix in SUFFIXES if suffix != "bias")  # vLLM keeps a bias itself
+LOADED = tuple(suffix for suffix in SUFFIXES if suffix != "bias")  # vLLM keeps a linear layer's bias itself
 # For each axis of a tensor: whether it runs along inputs (0) or outputs (1), and the channels in one step of it.
-_AXES = {"trellis": ((0, TILE), (1, TILE)), "suh": ((0, 1),), "svh": ((1, 1),), "su": ((0, 16),), "sv": ((1, 16),)}
+_AXES = {
+    "trellis": ((0, TILE), (1, TILE)), "suh": ((0, 1),), "svh": ((1, 1),), "su": ((0, 16),), "sv": ((1, 16),),
+    "bias": ((1, 1),),
+}  # fmt: skip
 
 
 def cover(channels: range) -> range:
@@ -84,19 +87,20 @@ class Piece(NamedTuple):
     foreign_outputs: int
 
 
-def expert_shards(name: str, hidden: int, inner: range) -> list[Shard]:
-    """Gate, up and down of one expert, of whose inner channels this rank has `inner`."""
-    whole = range(hidden)
-    return [Shard(f"{name}.gate", whole, inner), Shard(f"{name}.up", whole, inner), Shard(f"{name}.down", inner, whole)]
-
-
-def finish_expert(shards: Sequence[Shard]) -> list[TrellisLinear]:
-    """Layers whose MLP is this rank's term of the expert's output.
+def read_expert(
+    stored: Mapping[str, Tensor], keys: Sequence[str], hidden: int, inner: range, device: torch.device
+) -> list[TrellisLinear]:
+    """Layers whose MLP is this rank's term of the output of the expert that has gate, up and down under `keys`.
 
     Gate and up give their whole first block. Down's input scales are zeroed where that is another rank's, which spares
-    the kernels a crop.
+    the kernels a crop. Only the first rank adds down's bias.
     """
+    *firsts, down = keys
+    shards = [*(Shard(key, range(hidden), inner) for key in firsts), Shard(down, inner, range(hidden))]
+    for shard, suffix in product(shards, SUFFIXES):
+        if (name := f"{shard.name}.{suffix}") in stored and not (name == f"{down}.bias" and inner.start):
+            shard.load(suffix, stored[name], device)
     pieces = [shard.finish() for shard in shards]
     layers = [piece.layer for piece in pieces if isinstance(piece.layer, TrellisLinear)]
-    layers[2].suh[: pieces[2].foreign_inputs] = 0
+    layers[-1].suh[: pieces[-1].foreign_inputs] = 0
     return layers

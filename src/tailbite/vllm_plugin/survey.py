@@ -5,19 +5,37 @@ checks of `tailbite.load` here, from its headers alone.
 """
 
 import hashlib
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from transformers import AutoModelForImageTextToText
 
-from tailbite.checkpoint.configuration import WRAPPERS
-from tailbite.checkpoint.experts import ExpertForm
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.matching import Matching
-from tailbite.checkpoint.naming import stored_names
 from tailbite.checkpoint.skeleton import empty_model
-from tailbite.errors import InputError, UnsupportedError
+from tailbite.checkpoint.stored_layer import StoredLayer
+from tailbite.errors import InputError, TailbiteError, UnsupportedError
 from tailbite.rowwise.reference import Activation
+from tailbite.vllm_plugin.rewriting import Rewriting
+
+EXPERT = re.compile(r"\.experts\.\d+\.")
+# vLLM's code for these joins layers of the sparse attention and reads their weights itself.
+_UNSERVED = ("deepseek_v4", "glm_moe_dsa")
+Block = tuple[bool, int]  # whether it is among a draft head's own blocks, and its number
+
+
+@dataclass(eq=False)
+class Mixtures:
+    """Where the routed experts are stored, and what they compute. vLLM's loaders for them differ with the family."""
+
+    files: list[Path]
+    stems: dict[Block, str]
+    projections: list[str]  # gate, if they have one, up and down
+    activation: Activation
+    divisor: int
 
 
 @dataclass
@@ -25,12 +43,16 @@ class Survey:
     weights: list[str]  # the matrices that vLLM can load itself: neither packed nor padded
     plain: set[str]  # their layers, under the checkpoint's names and vLLM's
     fused: list[str]  # the names of projections that the model has whole and the checkpoint in parts
-    own_head: bool  # the head is stored, and packed or padded
+    head: StoredLayer | None  # if it is stored, and packed or padded
     digest: str  # of all names and shapes, and so of every rate and codebook
+    window: int | None  # if the checkpoint's is not that of its config.json
+    mixtures: Mixtures | None
+    rewriting: Rewriting
+    tower_fault: str | None  # why only text can be served
 
 
-def _is_plain(form: ExpertForm) -> bool:
-    return not form.has_bias and form.activation is not None and form.activation == Activation(form.activation.name)
+def block_of(name: str) -> Block:
+    return "mtp" in name.split("."), int(re.findall(r"layers\.(\d+)\.", name)[-1])
 
 
 def survey(model: str, revision: str | None = None) -> Survey:
@@ -38,34 +60,84 @@ def survey(model: str, revision: str | None = None) -> Survey:
     files = checkpoint.tensors
     if not any(name.endswith(".trellis") for name in files):
         raise InputError(f"{model} has no EXL3 tensors: convert it with `tailbite quantize`")
-    skeleton = empty_model(checkpoint.config, torch.float16)
-    layout, names = Matching(skeleton, files), stored_names(skeleton, files)
-    if layout.expert_divisor != 1:
-        raise UnsupportedError(
-            f"the experts of {model} are stored scaled down, which only tailbite.load undoes, not vLLM"
-        )
-    if checkpoint.config.model_type in WRAPPERS:
-        raise UnsupportedError(f"only tailbite.load reads the architecture {checkpoint.config.model_type!r}, not vLLM")
-    if path := next((path for path, form in layout.forms.items() if not _is_plain(form)), None):
-        raise UnsupportedError(f"{path} are not plain gated MLPs, so only tailbite.load runs them, not vLLM")
+    if (kind := checkpoint.config.model_type) in _UNSERVED:
+        raise UnsupportedError(f"only tailbite.load runs the architecture {kind!r} on EXL3 weights, not vLLM")
+    skeleton, layout, tower_fault = _matched(checkpoint)
     if path := next(iter(layout.embeddings), None):
         raise UnsupportedError(f"{path} is a quantized embedding, which only tailbite.load reads, not vLLM")
-    if layout.zeros:
-        raise UnsupportedError(f"{layout.zeros[0]} is left out, which only tailbite.load makes up for, not vLLM")
-    ours = set()  # of the checkpoint's keys
-    for layer in (layer for layers in layout.linears.values() for layer in layers):
-        if ".slice." in layer.key:
-            raise UnsupportedError(f"{layer.key} is a slice of an MLP, which only tailbite.load reads, not vLLM")
-        name = names.get(f"{layer.key}.trellis") or names[f"{layer.key}.weight"]
-        if files.meta[name].shape != (layer.outputs, layer.inputs):
-            ours.add(name.rpartition(".")[0])
+    text = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
+    rewriting, fused = _rewriting(layout), set()
+    ours: dict[str, StoredLayer] = {}
+    for path, layers in layout.linears.items():
+        if sliced := next((layer.key for layer in layers if ".slice." in layer.key), None):
+            raise UnsupportedError(f"{sliced} is a slice of a layer, which only tailbite.load reads, not vLLM")
+        parts, leaf = [_as_stored(layer, layout) for layer in layers], path.rpartition(".")[2]
+        odd = {part.key: part for part in parts if not _is_plain(part, layout)}
+        if skeleton.get_submodule(path) in text:
+            ours |= odd
+            fused |= {leaf} if len(parts) > 1 else set()
+        elif len(parts) > 1:
+            rewriting.decoded[f"{parts[0].key.rpartition('.')[0]}.{leaf}"] = parts
+        elif odd:
+            rewriting.decoded[parts[0].key] = parts
     matrices = [name for name, tensor in files.meta.items() if name.endswith(".weight") and tensor.dim() == 2]
     weights = [name for name in matrices if name.removesuffix(".weight") not in ours]
+    weights += [f"{key}.weight" for stem, parts in rewriting.decoded.items() for key in (stem, *(p.key for p in parts))]
     shapes = sorted((name, tuple(tensor.shape)) for name, tensor in files.meta.items())
+    given, adopted = (getattr(each.config.get_text_config(), "sliding_window", None) for each in (checkpoint, skeleton))
     return Survey(
         weights,
         {name.removesuffix(".weight") for name in weights},
-        sorted({path.rpartition(".")[2] for path, layers in layout.linears.items() if len(layers) > 1}),
-        any(key.rpartition(".")[2] == "lm_head" for key in ours),
+        sorted(fused),
+        next((part for key, part in ours.items() if key.rpartition(".")[2] == "lm_head"), None),
         hashlib.sha256(repr(shapes).encode()).hexdigest(),
+        None if adopted == given else adopted,
+        _mixtures(layout) if layout.forms else None,
+        rewriting,
+        tower_fault,
     )
+
+
+def _matched(checkpoint: Checkpoint) -> tuple[Any, Matching, str | None]:
+    """With its towers, which vLLM builds too, or else with what is wrong with them."""
+    fault = None
+    if "vision_config" in checkpoint.config.sub_configs:
+        try:
+            whole = empty_model(checkpoint.config, torch.float16, AutoModelForImageTextToText)
+            return whole, Matching(whole, checkpoint.tensors), None
+        except TailbiteError as error:
+            fault = str(error)
+    skeleton = empty_model(checkpoint.config, torch.float16)
+    return skeleton, Matching(skeleton, checkpoint.tensors), fault
+
+
+def _as_stored(layer: StoredLayer, layout: Matching) -> StoredLayer:
+    name = layout.names.get(f"{layer.key}.trellis") or layout.names[f"{layer.key}.weight"]
+    return replace(layer, key=name.rpartition(".")[0])
+
+
+def _is_plain(stored: StoredLayer, layout: Matching) -> bool:
+    meta = layout.files.meta
+    return f"{stored.key}.trellis" not in meta and meta[f"{stored.key}.weight"].shape == (stored.outputs, stored.inputs)
+
+
+def _rewriting(layout: Matching) -> Rewriting:
+    rewriting = Rewriting(layout.files.files)
+    for name, stored in layout.names.items():
+        if name.endswith("_weight") and stored.endswith(".weight"):
+            rewriting.renamed[stored] = f"{stored.removesuffix('.weight')}_weight"
+    for name in layout.zeros:  # a routing bias, which lies beside its router
+        router = layout.names[f"{name.rpartition('.')[0]}.gate.weight"]
+        rewriting.zeros[router] = router.replace("gate.weight", name.rpartition(".")[2]), layout.others[name].shape
+    return rewriting
+
+
+def _mixtures(layout: Matching) -> Mixtures:
+    path, form = next(iter(layout.forms.items()))
+    if form.activation is None or any(each.activation != form.activation for each in layout.forms.values()):
+        raise UnsupportedError(f"the kernels lack the activation of {path}, so only tailbite.load runs it, not vLLM")
+    stems = {name[: match.start()] + ".experts" for name in layout.files if (match := EXPERT.search(name))}
+    first = layout.experts[path][: 2 + form.has_gate]
+    projections = [_as_stored(layer, layout).key.rpartition(".")[2] for layer in first]
+    blocks = {block_of(stem): stem for stem in stems}
+    return Mixtures(layout.files.files, blocks, projections, form.activation, layout.expert_divisor)
