@@ -126,6 +126,30 @@ def test_many_requests_and_many_pieces(place, monkeypatch):
         check(q * 3, kv, scale=-0.2)
 
 
+@pytest.mark.parametrize(("processors", "lengths"), [(1, [70, 300, 1]), (18, [0] * 33 + [2900, 40]), (32, [6500])])
+def test_pieces_are_merged_with_the_exact_tokens(place, monkeypatch, processors, lengths):
+    """One small block for each request, a tree of two levels, and a second launch that collects in two rounds."""
+    if ops.run.__module__ != ops.__name__:
+        send_to_kernels(monkeypatch, replace(H100, processors=processors))
+    check_step(*batch(place, **CASES["default"] | {"heads": 1, "group": 8}, lengths=lengths))
+
+
+@pytest.mark.parametrize("place", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_no_scratch_memory_is_left_with_a_stamp(place, monkeypatch):
+    """A later launch that is given the same memory would take it for a result."""
+    send_to_kernels(monkeypatch, replace(SMALL_CARD, processors=18))
+    allocate, scratch = torch.Tensor.new_empty, []
+    monkeypatch.setattr(
+        torch.Tensor, "new_empty", lambda *a, **k: scratch.append(allocate(*a, **k).zero_()) or scratch[-1]
+    )
+    for lengths in [257, 16, 0, 17], [1500]:
+        arguments, written, options = batch(
+            place, **CASES["default"], queries=3, lengths=lengths, seats=[5, 2, 0, 3][: len(lengths)]
+        )
+        check_step(arguments, written, options)
+    assert [bool(each.any()) for each in scratch if each.dtype == torch.uint8] == [False, False]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_stores_its_token_and_attends(place, case):
     check_step(*batch(place, **CASES[case]))
@@ -220,6 +244,12 @@ def test_only_the_shapes_that_they_are_quickest_at_go_to_these_kernels():
     assert not any([suits(1, 8192, 16), suits(32, 8192, 4), suits(128, 64, 4), suits(1, 512, "fp8")])
     assert suits(1, 4096, 4, queries=16) and suits(8, 4096, 4, queries=4)
     assert not any([suits(1, 4096, 4, queries=17), suits(1, 65536, 4, queries=16), suits(32, 512, 4, queries=4)])
+
+
+def test_large_batches_go_to_these_kernels_if_they_have_exact_tokens():
+    q, kv, _ = paged_batch("cpu", [1] * 300, [0] * 299 + [1], bits=(4, 4), size=64, heads=1, group=1, exact=(4, 32))
+    assert decode.suits(describe(q, kv), q, None, H100)
+    assert not decode.suits(describe(q, replace(kv, exact=None)), q, None, H100)
 
 
 def test_a_nan_stays_in_its_request(place):

@@ -1,6 +1,7 @@
 """`attend`: checks its arguments and picks the implementation from their device."""
 
 from dataclasses import replace
+from itertools import product
 from typing import Any, Literal, overload
 
 import torch
@@ -122,8 +123,9 @@ def precompile(q: Tensor, kv: KV, *, return_lse: bool = False, **options: Any) -
         out = q.new_empty(*q.shape[:2], problem.pages.values.size)
         lse = q.new_empty(q.shape[:2], dtype=torch.float32) if return_lse else None
         gpu.load(problem, out, lse, facts)
-        for queries in 1, 2:
-            few = replace(problem, q=q.new_empty(queries, *q.shape[1:]), requests=1)
+        batches = [1] if problem.exact is None else [1, 2 * facts.processors + 1]  # a large one has smaller blocks
+        for requests, queries in product(batches, (1, 2)):
+            few = replace(problem, q=q.new_empty(requests * queries, *q.shape[1:]), requests=requests)
             for kernel in decode.kernels(few, facts) if decode.serves(few, out, lse) else ():
                 kernel.load(q.device)
 

@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tailbite.runtime.launch import Address
-
 
 class Rows(NamedTuple):
     data: Tensor | None = None
@@ -65,8 +63,9 @@ class Arguments(NamedTuple):
     scale: float
     v_factor: float
     soft_cap: float
-    sums: Tensor
-    weights: Address
+    boxes: Tensor
+    posters: int
+    apart: int
     seats: Tensor | None
     last_seat: int
     value_norm: Tensor | None

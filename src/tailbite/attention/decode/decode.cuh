@@ -1,15 +1,11 @@
-// What the two kernels of decode.cu share: their arguments, and how a batch is divided among blocks.
-//
-// A request's paged keys are cut into pieces, as many as its share of the batch earns out of `budget`. Each block works
-// that out for itself, so no grid depends on a length. The pieces of all requests are numbered in a row, and after
-// them comes one part for each request with its exact tokens and its new ones.
+// The arguments of decode.cu, and where a request's queries and keys lie.
 #pragma once
 #include "cache/tiles.cuh"
+#include "runtime/mail.cuh"
 
-constexpr int WARPS = 8, GROUPS = VALUE_GROUPS;
+constexpr int THREADS = 32 * WARPS, GROUPS = VALUE_GROUPS;
 constexpr int SIZE = 32 * GROUPS, KEY_SIZE = 32 * KEY_GROUPS;  // of a value and of a key, which is shorter only if LATENT
 constexpr int MOST_QUERIES = SEVERAL ? 16 : 1, CHUNKS = SEVERAL ? 1 : MEMBERS / CHUNK;  // of a request; along blockIdx.x
-constexpr bool RECENT = EXACT || APPENDING;  // whether there are the parts after the pieces
 constexpr float LOG2_E = 1.4426950408889634f;
 constexpr float FLOOR = -3e38f;  // the largest score before any key: finite, since -inf - -inf is NaN
 
@@ -29,8 +25,8 @@ struct Arguments {
   i64 table_stride, table_end, pages, exact_pages, exact_rows, first, latest, window, requests, heads, budget;
   const float *key_mean, *key_spread, *value_mean;
   double key_gain, value_gain, eps, scale, v_factor, soft_cap;
-  float* sums;  // of each part: [queries * heads, parts, SIZE]
-  float2* weights;  // [queries * heads, parts]: the largest score in units of log2, and the sum of the weights
+  Mailbox* boxes;  // [depth, posters, chunks, LETTERS]
+  i64 posters, apart;  // how many pieces may post their result, and whether `merge_pieces` collects it
   const int* seats;
   i64 last_seat;
   const void* value_norm;
@@ -38,8 +34,6 @@ struct Arguments {
   const int* query_starts;  // or null, if each request has `queries`
   i64 queries, tokens;  // the most of a request, and those of all
 
-  __device__ int recent_part(int request) const { return int(budget + requests) + request; }
-  __device__ u32 part_at(int head, int part) const { return head * recent_part(RECENT ? requests : 0) + part; }
   __device__ u32 channels(int seat, int key_head, int size = SIZE) const { return (seat * (u32(heads) / MEMBERS) + key_head) * size; }
 };
 
@@ -59,7 +53,7 @@ struct Tokens {
   __device__ int size() const { return SEVERAL ? count : 1; }
   __device__ bool has(int member) const { return !SEVERAL || int(blockIdx.z) * CHUNK + member < count * MEMBERS; }
   __device__ int query(int member) const { return SEVERAL ? min(int((blockIdx.z * CHUNK + member) / MEMBERS), count - 1) : 0; }
-  __device__ static u32 head(int member) { return SEVERAL ? blockIdx.x * MEMBERS + (blockIdx.z * CHUNK + member) % MEMBERS : blockIdx.x * CHUNK + member; }
+  __device__ static u32 head(int member, u32 chunk) { return SEVERAL ? chunk * MEMBERS + (blockIdx.z * CHUNK + member) % MEMBERS : chunk * CHUNK + member; }
 };
 
 // The positions that any of a request's queries reads from the pages. For dividing the batch, the last query's do.
@@ -70,8 +64,6 @@ struct Span {
   __device__ int tiles() const { return stop > start ? u32(stop - 1) / TILE - u32(start) / TILE + 1 : 0; }
 };
 
-struct Work { int request, length, first_piece, pieces; };
-
 __device__ inline int length_of(const Arguments& a, int request) {
   return request < int(a.requests) ? max(__ldcg(a.lengths + request), 0) : 0;
 }
@@ -81,31 +73,11 @@ __device__ inline int seat_of(const Arguments& a, int request) {
   return SEATED ? min(u32(__ldcg(a.seats + max(request, 0))), u32(a.last_seat)) : request;
 }
 
-// The request that has the piece of this number or, BY_REQUEST, that has this number. It has no pieces if there is none.
-// Lane l passes the length of request l.
-template <bool BY_REQUEST> __device__ Work find_work(const Arguments& a, int number, int length) {
-  const int requests = a.requests;
-  int first_piece = 0;
-  float total = Span(a, length).tiles();
-  _Pragma("unroll 1") for (int base = 32; base < requests; base += 32) total += Span(a, length_of(a, base + lane_id())).tiles();
-  const float rate = __fdividef(int(a.budget) * 1.00001f, fmaxf(warp_sum(total), 1));
-  for (int base = 0;; length = length_of(a, (base += 32) + lane_id())) {
-    const int tiles = Span(a, length).tiles();
-    const int pieces = base + lane_id() < requests ? max(min(int(tiles * rate), (tiles + WARPS - 1) / WARPS), 1) : 0;
-    int ends = pieces;
-    UNROLL for (int m = 1; m < 32 * !BY_REQUEST; m *= 2) {
-      const int earlier = __shfl_sync(ALL_LANES, ends, lane_id() + 32 - m);
-      if (lane_id() >= m) ends += earlier;
-    }
-    const bool before = BY_REQUEST ? base + lane_id() < number : first_piece + ends <= number;
-    const int passed = __reduce_add_sync(ALL_LANES, int(before));
-    first_piece += __reduce_add_sync(ALL_LANES, before ? pieces : 0);
-    if (passed < 32) return {base + passed, __shfl_sync(ALL_LANES, length, passed), first_piece, __shfl_sync(ALL_LANES, pieces, passed)};
-    if (base + 32 >= requests) return {};
-  }
-}
+__device__ inline int key_head() { return blockIdx.x / CHUNKS; }
 
-// KIND: 1 for fp16, 2 for bf16, 3 for fp32.
-template <int KIND = 1 + BF16> __device__ float number(const void* array, int i) {
-  return KIND == 3 ? static_cast<const float*>(array)[i] : to_float<KIND == 2>(static_cast<const u16*>(array)[i]);
+// KIND: 1 for fp16, 2 for bf16, 3 for fp32. A warp waits for a load only when it converts the bits.
+template <int KIND = 1 + BF16> __device__ u32 bits_at(const void* array, int i) {
+  return KIND == 3 ? static_cast<const u32*>(array)[i] : static_cast<const u16*>(array)[i];
 }
+template <int KIND = 1 + BF16> __device__ float number(u32 bits) { return KIND == 3 ? __uint_as_float(bits) : to_float<KIND == 2>(bits); }
+template <int KIND = 1 + BF16> __device__ float number(const void* array, int i) { return number<KIND>(bits_at<KIND>(array, i)); }

@@ -1,6 +1,7 @@
 // The tiles that come from the pages.
 #pragma once
-#include "attention/decode/heads.cuh"
+#include "attention/decode/fresh.cuh"
+#include "attention/decode/work.cuh"
 
 // A piece of a request's pages.
 struct Piece {
@@ -8,23 +9,25 @@ struct Piece {
   using Ring = Rings<Stage, WARPS, 4>;
   static constexpr bool CENTRING = CENTRED;
   const Arguments& a;
+  const Stage::Keys::Reader<false, KEY_STRIDE, KEY_SCALE_STRIDE> keys{a.key_pages, key_head()};
+  const Stage::Values::Reader<true, VALUE_STRIDE, VALUE_SCALE_STRIDE> values{a.value_pages, key_head()};
   Span span{a, 0};
   Tokens tokens{a, 0};
-  int request, seat, length, begin, end;
+  Work work;
+  int seat, length, begin, end;
   u32 table;
 
   __device__ Piece(const Arguments& a) : a(a) {}
 
-  __device__ void take(Work work) {
-    request = work.pieces ? work.request : -1, tokens = Tokens(a, request), length = work.length;
+  __device__ void take(Work found) {
+    work = found.pieces ? found : Work{}, tokens = Tokens(a, work.request), length = work.length;
     span = Span(a, length, tokens.size()), table = table_start(), seat = own_seat();
-    const u32 piece = blockIdx.y - work.first_piece, share = span.tiles() / u32(max(work.pieces, 1));
-    const u32 rest = span.tiles() - share * work.pieces;
-    begin = span.start / TILE + piece * share + min(piece, rest), end = begin + share + (piece < rest);
+    const Share share(work, span.tiles());
+    begin = span.start / TILE + share.begin, end = span.start / TILE + share.end;
   }
 
-  __device__ int own_seat() const { return CENTRED ? seat_of(a, request) : 0; }
-  __device__ u32 table_start() const { return FLAT_TABLE ? __ldcg(a.table_starts + max(request, 0)) : request * int(a.table_stride); }
+  __device__ int own_seat() const { return CENTRED || EXACT ? seat_of(a, work.request) : 0; }
+  __device__ u32 table_start() const { return FLAT_TABLE ? __ldcg(a.table_starts + work.request) : work.request * int(a.table_stride); }
 
   __device__ int page(int tile) const {
     return tile < end ? __ldcg(a.table + min(table + u32(tile) / (PAGE_SIZE / TILE), u32(a.table_end - 1))) : 0;
@@ -32,35 +35,34 @@ struct Piece {
   __device__ bool live(int tile, int row) const { return u32(tile * TILE - span.start + row) < u32(span.stop - span.start); }
   __device__ bool sees(int position, int tile, int row) const {
     const int age = position - tile * TILE - row;
-    return live(tile, row) && age >= (EXACT ? int(a.latest) : 0) && age < int(a.window);
-  }
-
-  __device__ static const u8* rows(const View& view, int stride, int tile, int page) {
-    return view.at(page, 0, key_head()) + u32(tile) % (PAGE_SIZE / TILE) * (TILE * stride);
+    return live(tile, row) && age >= int(a.latest) && age < int(a.window);
   }
 
   __device__ void fetch(Stage& stage, int tile, int page) const {
     const auto seen = [&](int row) { return live(tile, row); };
-    stage.keys.fetch<false, KEY_STRIDE, KEY_SCALE_STRIDE>(
-        rows(a.key_pages.data, KEY_STRIDE, tile, page), rows(a.key_pages.scales, KEY_SCALE_STRIDE, tile, page), seen);
-    stage.values.fetch<true, VALUE_STRIDE, VALUE_SCALE_STRIDE>(
-        rows(a.value_pages.data, VALUE_STRIDE, tile, page), rows(a.value_pages.scales, VALUE_SCALE_STRIDE, tile, page), seen);
+    keys.fetch(stage.keys, page, u32(tile) % (PAGE_SIZE / TILE), seen), values.fetch(stage.values, page, u32(tile) % (PAGE_SIZE / TILE), seen);
   }
 
-  // This warp's first tile, and the statistics.
-  __device__ void prefetch_start() const {
-    if (const u32 at = a.channels(seat, key_head(), KEY_SIZE) + threadIdx.x; CENTRED && threadIdx.x < KEY_SIZE && request >= 0)
-      prefetch(a.key_mean + at), prefetch(a.key_spread + at);
-    const int tile = begin + threadIdx.x / 32, row = u32(tile) % (PAGE_SIZE / TILE) * TILE + lane_id() % TILE;
+  // A warp's first tile, and the statistics.
+  __device__ void prefetch_start(int warp) const {
+    if (const u32 i = 16 * threadIdx.x; CENTRED && i < SIZE) {
+      const u32 at = a.channels(seat, key_head(), KEY_SIZE) + i % KEY_SIZE;
+      prefetch(a.key_mean + at), prefetch(a.key_spread + at), prefetch(a.value_mean + a.channels(seat, key_head()) + i);
+    }
     const Store& store = lane_id() < TILE ? a.key_pages : a.value_pages;
+    const int bytes = lane_id() < TILE ? Stage::Keys::ROW_BYTES : Stage::Values::ROW_BYTES;
+    const int tile = begin + warp, row = u32(tile) % (PAGE_SIZE / TILE) * TILE + lane_id() % TILE;
     if (const u32 found = page(tile); tile < end && found < a.pages) {
-      const int bytes = lane_id() < TILE ? Stage::Keys::ROW_BYTES : Stage::Values::ROW_BYTES;
-      for (int at = 0; at < bytes; at += 64) prefetch(store.data.at(found, row, key_head()) + at);
-      if (store.scales.data) prefetch(store.scales.at(found, row, key_head()));
+      const u8* data = store.data.at(found, row, key_head());
+      UNROLL for (int at = 0; at < sizeof(Stage) / TILE; at += 64)
+        if (at < bytes) prefetch(data + at);
+      if (lane_id() < TILE ? Stage::Keys::PACKED : Stage::Values::PACKED) prefetch(store.scales.at(found, row, key_head()));
     }
   }
 
-  __device__ void prepare(int) {}
-  __device__ void complete(Stage&, int) {}
-  __device__ void finish(int) {}
+  // Without exact tokens, the pages that are appended to are plain.
+  __device__ bool needs_fresh() const { return APPENDING && (work.rank() == 0 || (SEVERAL && !EXACT && end * TILE > length - tokens.size())); }
+  __device__ void complete(Stage& stage, int tile) const {
+    if (!EXACT) Fresh::insert(stage, tokens, length - tokens.size() - tile * TILE);
+  }
 };

@@ -5,12 +5,12 @@
 constexpr int HEAD_BYTES = 2 * SIZE + 16, FRESH_HEADS = APPENDING ? 2 * MOST_QUERIES : 2;
 // Queries that are read for each tile are padded so that two rows cover all banks.
 constexpr int QUERY_BYTES = GROUPS > 8 || LATENT ? (2 * (KEY_SIZE + LATENT * SIZE) + 127 & -128) + 64 : HEAD_BYTES;
-constexpr int RING_BYTES = SHARED_BYTES - 8 * QUERY_BYTES - FRESH_HEADS * HEAD_BYTES - 640;
+constexpr int RING_BYTES = SHARED_BYTES - CHUNK * QUERY_BYTES - FRESH_HEADS * HEAD_BYTES - 64 * WARPS - 64;
 
 struct Shared {
-  alignas(16) u8 q[8][QUERY_BYTES], fresh[FRESH_HEADS][HEAD_BYTES];  // fresh: each new token's key and value
+  alignas(16) u8 q[CHUNK][QUERY_BYTES], fresh[FRESH_HEADS][HEAD_BYTES];  // fresh: each new token's key and value
   alignas(16) float factors[8], shifts[8];  // make a score, in units of log2, of a query's product with a key
-  float2 weights[WARPS][8];
+  float2 weights[WARPS][8];  // of each warp: the largest score, and the sum of the weights
   alignas(16) u8 rings[RING_BYTES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);

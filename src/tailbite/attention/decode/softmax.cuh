@@ -14,7 +14,7 @@ template <typename Stage> struct Softmax {
   __device__ Softmax() {
     const Shared& s = shared_memory<Shared>();
     const int g = lane_id() / 4, t = lane_id() % 4;
-    const u8* row = s.q[Values::Queries::HELD ? g : min(g, CHUNK - 1)];
+    const u8* row = s.q[min(g, CHUNK - 1)];
     q.load(row, g < CHUNK);
     if (LATENT) value_q.load(row + 2 * KEY_SIZE, g < CHUNK);
     UNROLL for (int i = 0; i < 2; i++)
@@ -54,61 +54,41 @@ template <typename Stage> struct Softmax {
   }
 };
 
-// Joins the warps' results and stores them as the block's part.
-template <typename Rings> __device__ void store_part(const Arguments& a, Tokens tokens) {
-  const Shared& s = shared_memory<Shared>();
-  __syncthreads();
-  for (u32 i = threadIdx.x; i < CHUNK * SIZE / 2; i += 32 * WARPS) {
-    const int member = i / (SIZE / 2), channel = i % (SIZE / 2) * 2;
-    if (!tokens.has(member)) break;
-    float top = FLOOR, total = 0;
-    float2 sum{0, 0};
-    UNROLL for (int warp = 0; warp < Rings::WORKERS; warp++) top = fmaxf(top, s.weights[warp][member].x);
-    UNROLL for (int warp = 0; warp < Rings::WORKERS; warp++) {
-      const float2 weight = s.weights[warp][member], own = *reinterpret_cast<float2*>(&Rings::result(warp)[member][channel]);
-      const float share = fast_exp2(weight.x - top);
-      total += weight.y * share, sum.x += own.x * share, sum.y += own.y * share;
-    }
-    const u32 at = a.part_at(tokens.query(member) * int(a.heads) + tokens.head(member), blockIdx.y);
-    *reinterpret_cast<float2*>(a.sums + times(at, SIZE) + channel) = sum;
-    if (channel == 0) a.weights[at] = {top, total};
-  }
-}
-
-// Attends to the tiles source.begin to source.end - 1.
-template <typename Source> __device__ void attend(const Arguments& a, Source& source) {
+// A warp's way through the tiles source.begin to source.end - 1.
+template <typename Source> struct Pass {
   using Stage = typename Source::Stage;
   using Ring = typename Source::Ring;
-  constexpr int WORKERS = Ring::WORKERS, STAGES = Ring::STAGES;
-  const Tokens tokens = source.tokens;
-  if (!tokens.has(0)) return;
-  const int warp = warp_id(), end = warp < WORKERS ? source.end : 0;
-  int tile = source.begin + warp, pages[STAGES];
-  Stage* stages = Ring::stages(warp);
-  Query<Stage, Source::CENTRING> query;
-  UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(tile + i * WORKERS);
-  if (warp < CHUNK) query.load(a, tokens.first + tokens.query(warp), tokens.head(warp), source.seat);
-  UNROLL for (int i = 0; i < STAGES; i++) {
-    if (tile + i * WORKERS < end) source.fetch(stages[i], tile + i * WORKERS, pages[i]);
+  static constexpr int WORKERS = Ring::WORKERS, STAGES = Ring::STAGES;
+  int pages;  // lane i % 32 has the page of the warp's tile number i, for the 32 that are being fetched
+
+  __device__ void look_up(const Source& source, int warp, int first = 0) { pages = source.page(source.begin + warp + (first + lane_id()) * WORKERS); }
+
+  __device__ void fetch(const Source& source, int warp, int number, int slot) const {
+    const int tile = source.begin + warp + number * WORKERS, page = __shfl_sync(ALL_LANES, pages, number);
+    if (warp < WORKERS && tile < source.end) source.fetch(Ring::stages(warp)[slot], tile, page);
     commit_copies();
   }
-  source.prepare(warp);
-  if (warp < CHUNK) query.share(a, warp);
-  __syncthreads();
 
-  if (warp < WORKERS) {
+  __device__ void start(const Source& source, int warp) const {
+    UNROLL for (int i = 0; i < STAGES; i++) fetch(source, warp, i, i);
+  }
+
+  // Needs the queries in shared memory, and leaves the warp's result there.
+  __device__ void run(const Arguments& a, const Source& source, int warp) {
+    if (warp >= WORKERS) return;
+    Stage* stages = Ring::stages(warp);
     Softmax<Stage> softmax;
     int positions[2];
-    UNROLL for (int i = 0; i < 2; i++) positions[i] = source.length - tokens.size() + tokens.query(lane_id() % 4 * 2 + i);
-    _Pragma("unroll 1") for (int slot = 0; tile < end; tile += WORKERS, slot = slot + 1 < STAGES ? slot + 1 : 0) {
-      const int later = tile + STAGES * WORKERS, page = source.page(later);
+    UNROLL for (int i = 0; i < 2; i++) positions[i] = source.length - source.tokens.size() + source.tokens.query(lane_id() % 4 * 2 + i);
+    _Pragma("unroll 1") for (int slot = 0, tile = source.begin + warp, later = STAGES; tile < source.end; tile += WORKERS, later++) {
+      if (later % 32 == 0) look_up(source, warp, later);
       await_copies<STAGES - 1>();
       __syncwarp();
       source.complete(stages[slot], tile);
       softmax.add(a, stages[slot], [&](int row, int i) { return SEVERAL ? source.sees(positions[i], tile, row) : source.live(tile, row); });
       __syncwarp();
-      if (later < end) source.fetch(stages[slot], later, page);
-      commit_copies();
+      fetch(source, warp, later, slot);
+      slot = slot + 1 < STAGES ? slot + 1 : 0;
     }
     UNROLL for (int i = 0; i < 2; i++) {
       UNROLL for (int m = 4; m < 32; m *= 2) softmax.totals[i] += __shfl_xor_sync(ALL_LANES, softmax.totals[i], m);
@@ -118,6 +98,4 @@ template <typename Source> __device__ void attend(const Arguments& a, Source& so
       if (member < CHUNK) Ring::result(warp)[member][channel] = sum;
     });
   }
-  source.finish(warp);
-  store_part<Ring>(a, tokens);
-}
+};
