@@ -54,4 +54,4 @@ def test_measured_costs_buy_less_error_with_no_more_bits(bits, codebook, seed):
     assert min(rates.values()) >= min(plain.values()) - 1
     losses = [sum(cost * 4.0 ** -each[key] for key, cost in costs.items()) for each in (plain, rates)]
     assert losses[1] <= losses[0] * (0.8 if 2 <= bits <= 7 else 1)
-    assert all(len({rates[f"{i}.self_attn.{name}_proj"] for name in "qk"}) == 1 for i in range(30))
+    assert all(len({rates[f"{i}.self_attn.{name}_proj"] for name in "kv"}) == 1 for i in range(30))

@@ -100,9 +100,10 @@ def test_the_benchmark_names_what_it_skips(monkeypatch, capsys):
     monkeypatch.setattr(bench, "convert_source", lambda folder, shape, device: shape)
     monkeypatch.setattr(bench, "free_bytes", lambda _: 13e9)
     assert list(bench.convert(torch.device("cuda"))) == [bench.SMALL, bench.LLAMA_8B]
-    assert capsys.readouterr().err == "Llama-3.1-70B is skipped: it needs 14 GB, and cuda has 13.0 GB free\n"
+    skipped = [f"Llama-3.1-70B is skipped: it needs {size} GB, and cuda has 13.0 GB free" for size in (14, 20, 20)]
+    assert capsys.readouterr().err.splitlines() == skipped
     assert list(bench.convert(torch.device("cpu"))) == [bench.SMALL]
-    assert capsys.readouterr().err.count("is skipped: it needs a GPU") == 2
+    assert capsys.readouterr().err.count("is skipped: it needs a GPU") == 4
 
 
 def test_progress_tells_the_time_left(monkeypatch, capsys):

@@ -14,6 +14,7 @@ from tailbite.convert import quantize
 from tailbite.convert.effort import EFFORTS
 from tailbite.convert.output import shards
 from tailbite.convert.plan import ConversionPlan
+from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.model import Source
 from tailbite.trellis.linear.module import TrellisLinear
 
@@ -149,7 +150,8 @@ def test_progress_runs_to_the_end_of_each_stage(tmp_path):
     assert all(shares == sorted(shares) and shares[-1] == 1 for shares in stages.values())
 
 
-def test_no_tensor_is_kept_for_each_block(tmp_path, monkeypatch):
+@pytest.mark.parametrize("effort", ["normal", "best"])
+def test_no_tensor_is_kept_for_each_block(tmp_path, monkeypatch, effort):
     class Prompt(ThreadPoolExecutor):
         """The next block has always been read when the tensors are counted, and not only most times."""
 
@@ -171,12 +173,38 @@ def test_no_tensor_is_kept_for_each_block(tmp_path, monkeypatch):
     gc.freeze()  # hides what other tests have left
     try:
         quantize(
-            source, tmp_path / "out", calibration=tmp_path / "text.txt", effort="normal", device="cpu", progress=measure
+            source, tmp_path / "out", calibration=tmp_path / "text.txt", effort=effort, device="cpu", progress=measure
         )
     finally:
         gc.unfreeze()
     measuring, quantizing = held["Measuring sensitivity"], held["Quantizing"]
     assert max(measuring[2] - measuring[1], measuring[6] - measuring[5], quantizing[3] - quantizing[2]) < 4096
+
+
+def test_tuning_holds_one_block_at_a_time(tmp_path, monkeypatch):
+    held = {}
+
+    def block(driver, *arguments, run=Driver.block):
+        if stages[-1:] == ["Tuning scales"]:
+            tensors = [x for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and x.device.type == "cpu"]
+            sizes = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
+            held[count] = max(held.get(count, 0), sum(sizes.values()))
+        return run(driver, *arguments)
+
+    monkeypatch.setattr(Driver, "block", block)
+    monkeypatch.setattr("tailbite.convert.rounding.tuning.STASH_ON_DEVICE", 0)
+    monkeypatch.setitem(EFFORTS, "best", replace(EFFORTS["best"], tuning_steps=1))
+    for count in (2, 4):
+        source, stages = write_tiny_model(tmp_path / f"source{count}", num_hidden_layers=count), []
+        gc.collect()
+        gc.freeze()
+        try:
+            note = lambda stage, *_, stages=stages: stages.append(stage)  # noqa: E731
+            report = quantize(source, tmp_path / str(count), effort="best", device="cpu", progress=note)
+        finally:
+            gc.unfreeze()
+    # Adam's state grows with the scales. Two more blocks would take eight bytes for each weight of one.
+    assert held[4] - held[2] < sum(layer.weights for layer in report.layers if layer.block == 0)
 
 
 def test_activations_beyond_fp16(tmp_path, device):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tailbite.convert.ranks import Ranks
+from tailbite.convert.rounding.correction import Correction
 from tailbite.convert.rounding.hessian import Hessian
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.layer import SourceLayer
@@ -26,6 +27,7 @@ class InputGroup:
     layers: list[SourceLayer]
     tokens: int  # that reached them, not counting any that an expert borrowed
     sums: Hessian | None
+    correction: Correction | None = None  # for their weights; `hessian` solves it
     _mean: torch.Tensor | None = None
 
     def hessian(self) -> torch.Tensor:
@@ -34,6 +36,8 @@ class InputGroup:
             self._mean, self.sums = self.sums.mean(), None
             if not self._mean.diagonal().isfinite().all():
                 raise overflow(self.layers[0])
+            if self.correction:
+                self.correction.solve(self._mean, self.tokens)
         assert self._mean is not None
         return self._mean
 
@@ -58,17 +62,33 @@ def by_position(tensor: torch.Tensor, hidden: torch.Tensor, layer: SourceLayer) 
     return tensor.reshape(*hidden.shape[:2], -1)
 
 
+def emphasis_factors(
+    layers: list[SourceLayer], emphasis: Mapping[str, torch.Tensor], device: torch.device
+) -> torch.Tensor | None:
+    """[first tokens, 1], for the input that these layers share. emphasis: by key, the weights of those tokens."""
+    weights = [emphasis[layer.key] for layer in layers if layer.key in emphasis]
+    return torch.stack(weights).to(device, non_blocking=True).mean(0).sqrt()[:, None] if weights else None
+
+
+def emphasized(x: torch.Tensor, factors: torch.Tensor | None, length: int) -> torch.Tensor:
+    """x: [..., size], for rows of this length."""
+    if factors is not None:
+        x = x.reshape(-1, length, x.shape[-1]).clone()
+        x[:, : len(factors)] *= factors
+    return x
+
+
 class BlockRunner:
     """Holds the hidden states of this rank's share of the rows. The batches are the same for any number of ranks."""
 
-    def __init__(self, driver: Driver, rows: torch.Tensor, ranks: Ranks, tokens: int) -> None:
-        """rows: int64 [rows, length]; tokens: in a batch."""
-        self._driver, self._source, self._ranks, self._tokens = driver, driver.source, ranks, rows.numel()
+    def __init__(self, driver: Driver, rows: torch.Tensor, ranks: Ranks, tokens: int, streams: int = 1) -> None:
+        """rows: int64 [rows, length]; tokens: in a batch; streams: how many such runners share the device."""
+        self._driver, self._source, self._ranks, self.tokens = driver, driver.source, ranks, rows.numel()
         source, batches = driver.source, list(enumerate(rows.split(max(1, tokens // rows.shape[1]))))
         self.numbers = [number for number, _ in ranks.mine(batches)]
         self.batches = [batch for _, batch in ranks.mine(batches)]
         size = rows.numel() * source.state_width * source.dtype.itemsize // ranks.count
-        stays = states_stay_on_device(size, source.device)
+        stays = states_stay_on_device(streams * size, source.device)
         self.hidden: list[torch.Tensor] = []  # [rows, length, width] for each batch
         with source.loaded(source.outside_names()):
             for batch in self.batches:
@@ -80,24 +100,21 @@ class BlockRunner:
     def advance(self, index: int) -> None:
         """Pass the hidden states through a block, which must be loaded."""
         widest = max((layer.inputs for layer in self._source.blocks[index] if layer.is_expert), default=0)
-        with self._driver.borrowing(index, min(1, _BORROWED * widest / self._tokens)):
+        with self._driver.borrowing(index, min(1, _BORROWED * widest / self.tokens)):
             for hidden, batch in zip(self.hidden, self.batches, strict=True):
                 hidden.copy_(self._driver.block(index, hidden, batch), non_blocking=True)
 
-    def gather(self, index: int, emphasis: Mapping[str, torch.Tensor]) -> list[InputGroup]:
-        """`advance`, and sum the Hessians over all ranks. emphasis: by key, the weights of a row's first tokens."""
-        device, groups = self._source.device, self._driver.groups(index)
+    def gather(
+        self, index: int, emphasis: Mapping[str, torch.Tensor], groups: list[list[SourceLayer]] | None = None
+    ) -> list[InputGroup]:
+        """`advance`, and sum the Hessians of these groups of layers, or of all, over all ranks."""
+        device, groups = self._source.device, self._driver.groups(index) if groups is None else groups
         hessians = {layers[0].path: Hessian(layers[0].inputs, device) for layers in groups}
-        leaders, factors = {layers[0].path: layers[0] for layers in groups}, {}
-        for layers in groups:
-            if weights := [emphasis[layer.key] for layer in layers if layer.key in emphasis]:
-                factors[layers[0].path] = torch.stack(weights).to(device, non_blocking=True).mean(0).sqrt()[:, None]
+        leaders = {layers[0].path: layers[0] for layers in groups}
+        factors = {layers[0].path: emphasis_factors(layers, emphasis, device) for layers in groups}
 
         def see(path: str, x: torch.Tensor) -> None:
-            if path in factors:
-                x = x.reshape(-1, self.hidden[0].shape[1], x.shape[-1]).clone()
-                x[:, : len(factors[path])] *= factors[path]
-            hessians[path].add(x)
+            hessians[path].add(emphasized(x, factors[path], self.hidden[0].shape[1]))
 
         with self._driver.watching(leaders.values(), see):
             self.advance(index)
@@ -106,7 +123,7 @@ class BlockRunner:
             self._ranks.add_up(counts := experts.routed.to(device, copy=True))
             routed |= {f"{path}.{number}": count for number, count in enumerate(counts.tolist())}
         return [
-            self._group(layers, hessians[layers[0].path], routed.get(layers[0].path.rpartition(".")[0], self._tokens))
+            self._group(layers, hessians[layers[0].path], routed.get(layers[0].path.rpartition(".")[0], self.tokens))
             for layers in groups
         ]
 
@@ -118,7 +135,7 @@ class BlockRunner:
             for hidden in self.hidden:
                 hessian.add(self._driver.head_inputs(hidden))
         self.hidden.clear()
-        return self._group([source.head], hessian, self._tokens)
+        return self._group([source.head], hessian, self.tokens)
 
     def _group(self, layers: list[SourceLayer], hessian: Hessian, tokens: int) -> InputGroup:
         self._ranks.add_up(hessian.sums)

@@ -21,7 +21,9 @@ class Effort:
     probed_rows: int = 0  # that also go backwards through the model, for the output Hessians
     panel: int = 1  # the widest diagonal block of an output Hessian
     weighs_rates: bool = False  # whether bits go where they measurably save the most KL
+    corrects: bool = False  # whether each layer makes up for the errors of those before it
     tuning_steps: int = 0
+    wary: bool = False  # whether the Hessians allow for text that is unlike the calibration's
     sparing: bool = False  # whether it makes do with the fewest tokens, as `fast` does on a CPU, where they are dear
 
     def for_writing(self, widest: int) -> "Effort":
@@ -41,7 +43,10 @@ PRUNING_COST = "adds about 10% to the squared error"  # on Gaussian tiles
 
 _FAST = Effort("fast", prune=True, length=1024, rows=24, written_rows=12, piece=128, probed_rows=2)
 _NORMAL = Effort("normal", prune=False, length=2048, rows=250, written_rows=128, piece=256, probed_rows=16, panel=128)
-_BEST = replace(_NORMAL, name="best", probed_rows=64, panel=2048, weighs_rates=True, tuning_steps=64)
+_BEST = replace(
+    _NORMAL, name="best", written_rows=240, probed_rows=64, panel=2048, weighs_rates=True, corrects=True,
+    tuning_steps=64, wary=True,
+)  # fmt: skip
 EFFORTS = {effort.name: effort for effort in (_FAST, _NORMAL, _BEST)}
 
 

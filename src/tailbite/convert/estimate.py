@@ -13,7 +13,7 @@ from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.rounding import matrix
 from tailbite.convert.rounding.hessian import panel_width
 from tailbite.convert.rounding.sensitivity import panel_limit
-from tailbite.convert.rounding.tuning import STEP_TOKENS
+from tailbite.convert.rounding.tuning import STASH_ON_DEVICE, STEP_TOKENS, factor_sizes
 from tailbite.convert.source.driver import LOGITS_AT_ONCE
 from tailbite.convert.source.layer import SourceLayer
 from tailbite.errors import CapacityError
@@ -46,7 +46,6 @@ class Needs:
     device: int
     host: int  # beside the device's, if that is a GPU
     disk: int  # with the output
-    stash_on_device: bool  # whether the probed rows' hidden states can stay there
 
 
 def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
@@ -57,7 +56,8 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     ends = source.count(source.outside_names() + source.names(source.head.path)) * item
     logits = 16 * min(LOGITS_AT_ONCE[where.type], text.rows * text.length * source.vocabulary)
     states = text.rows * text.length * source.state_width * item // ranks
-    stays = states_stay_on_device(states, where)
+    streams = 1 + effort.corrects
+    stays = states_stay_on_device(streams * states, where)
 
     hessians = sum(4 * inputs**2 for _, inputs in {(layer.path.rpartition(".")[0], layer.inputs) for layer in layers})
     widest = max(layer.outputs for layer in layers) + (8 * width if any(layer.is_expert for layer in layers) else 0)
@@ -65,7 +65,11 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     sizes = [matrix.working_bytes(layer.inputs, layer.outputs) for layer in layers]
     waiting = hessians - 4 * max(layer.inputs for layer in layers) ** 2  # the largest is among the working bytes
     rounding = waiting + max(*sizes, min(sum(sizes), matrix.BATCH_BYTES[where.type]))
-    stages = [states * stays + max(block * item + hessians + batch, rounding + _search_bytes(layers, where), ends)]
+    gathering = block * item + hessians + batch
+    if effort.corrects:  # beside the rounded block, with a correction's sums in fp64, or its result and the new weights
+        sums = max(16 * layer.inputs * min(layer.inputs, layer.outputs) for layer in layers)
+        gathering, rounding = gathering + block * item + sums, rounding + block * item + sums // 4
+    stages = [streams * states * stays + max(gathering, rounding + _search_bytes(layers, where), ends)]
     if source.head in plan.units[-1]:
         stages.append(ends + source.head.padded_weights * item + logits)  # both heads, on the held-out rows
         stages.append(8 * source.head.padded_weights + 8 * width**2 + _search_bytes([source.head], where))
@@ -75,27 +79,29 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     if text.probed_rows:
         moments = sum(14 * _output_hessian_entries(plan, layer) for layer in layers)
         stages.append(2 * stash // len(source.blocks) + max(ends + logits, block * item + moments + batch))
+    size = plan.folder_size
     if effort.tuning_steps:
         inputs = min(STEP_TOKENS, text.rows * text.length) * source.state_width * item * len(source.blocks)
-        whole = (source.count(source.text_names()) + source.head.padded_weights) * item
-        stages.append(whole + inputs + states * ranks * stays + max(logits, 14 * block + batch))
-    # Only an effort that holds the whole model anyway may let memory grow with the blocks.
-    on_device = bool(effort.tuning_steps) and stash < min(free_bytes(where) - max(stages), free_bytes(where) / 8)
+        in_memory = inputs if inputs <= STASH_ON_DEVICE else 0
+        work = max(source.head.padded_weights * item + logits, block * item + 3 * batch)
+        stages.append(ends + in_memory + states * ranks * stays + work)
+        size += inputs - in_memory
     if text.piece:  # which makes do with less, in smaller batches
         model, each = writing_bytes(source, text.piece)
         stages.append(min(model + text.rows * text.length // text.piece * each, int(0.8 * free_bytes(where))))
-    host = 2 * block * source.meta(f"{layers[0].path}.weight").itemsize + states * (not stays)
+    host = 2 * block * source.meta(f"{layers[0].path}.weight").itemsize + streams * states * (not stays)
     host += min(text.rows * text.length, source.vocabulary) * source.token_input_width * item
-    disk = saved + max(plan.folder_size, 0 if on_device else stash)
+    host += 16 * sum(factor_sizes(plan).values()) if effort.tuning_steps else 0
+    disk = saved + max(size, stash)
     if where.type == "cpu":
-        return Needs(max(stages) + host, 0, disk, on_device)
-    return Needs(max(stages), host, disk, on_device)
+        return Needs(max(stages) + host, 0, disk)
+    return Needs(max(stages), host, disk)
 
 
 def check_memory(plan: ConversionPlan, needed: Needs) -> None:
     for device, size in (plan.source.device, needed.device), (torch.device("cpu"), needed.host):
         if size > (free := free_bytes(device)):
-            mend = "--effort normal holds one block, not the whole model" if plan.effort.tuning_steps else "free some"
+            mend = "free some, or try --effort normal, which needs less" if plan.effort.tuning_steps else "free some"
             raise CapacityError(
                 f"the conversion needs about {size / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free; {mend}"
             )
@@ -122,14 +128,15 @@ def seconds(plan: ConversionPlan, text: Text, ranks: int) -> float:
     head, calls = 2 * source.head.padded_weights / flops, blocks * _CALL_SECONDS
     tokens, probed = text.rows * text.length, text.probed_rows * text.length
 
-    shared = tokens * (forward + hessians) + probed * (4 * forward + 2 * head + hessians * effort.weighs_rates)
+    rounding = 5 * forward + 3 * hessians if effort.corrects else forward + hessians
+    shared = tokens * rounding + probed * (4 * forward + 2 * head + hessians * effort.weighs_rates)
     shared += sum(layer.padded_weights for layer in plan.layers) / searched
     alone = (3 + 2 * bool(probed)) * source.count(source.names()) * 2 / _READ_BYTES_A_SECOND
     uncalibrated = sum(layer.padded_weights for layer in source.drafts.layers)
     alone += (uncalibrated + plan.packed_embedding * source.count([source.embedding])) / searched
     alone += on_gpu * sum(max(layer.inputs for layer in unit) / 16 for unit in plan.units) * _STEP_SECONDS
     alone += text.piece and tokens * (forward + head) + text.piece * calls
-    alone += effort.tuning_steps * max(min(STEP_TOKENS, tokens // 8) * (4 * forward + 3 * head), 4 * calls)
+    alone += effort.tuning_steps * max(min(STEP_TOKENS, tokens // 8) * (3 * forward + 3 * head), 8 * calls)
     alone += held_out_count(tokens) * 2 * (forward + head)
     return shared / ranks + alone
 

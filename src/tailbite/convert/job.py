@@ -258,9 +258,8 @@ class Job:
             piece = work.load(f"sensitivity-{index}") if work else None
             saved.append(piece and piece[1])
         if None in (saved := self.ranks.share_json(saved)):
-            scratch = None if self.needs.stash_on_device else nearest_folder(self.folder)
             probed = rows[torch.arange(count) * len(rows) // count]
-            for index, piece in measure(plan, driver, probed, self.ranks, scratch, advance):
+            for index, piece in measure(plan, driver, probed, self.ranks, nearest_folder(self.folder), advance):
                 saved[index] = piece[1]
                 if work:
                     work.save(f"sensitivity-{index}", piece)

@@ -1,7 +1,7 @@
 """Taking over saved work, which an earlier release may have begun with more layers packed than are now.
 
-Such layers leave the saved pieces and are copied from the source. No other layer depends on them, since each is
-rounded on the original model's activations. Every step can be interrupted and repeated.
+Such layers leave the saved pieces and are copied from the source. No other layer depends on them, since that release
+rounded each on the original model's activations. Every step can be interrupted and repeated.
 """
 
 import torch

@@ -6,7 +6,8 @@ import shutil
 import struct
 import zlib
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from io import BufferedReader
 from pathlib import Path
 
 import torch
@@ -46,11 +47,10 @@ def _trellises(folder: Path) -> dict[str, Place]:
     return places
 
 
-def _read(file: Path, offset: int, meta: torch.Tensor) -> torch.Tensor:
+def _read(stream: BufferedReader, offset: int, meta: torch.Tensor) -> torch.Tensor:
     tensor = torch.zeros(meta.shape, dtype=meta.dtype)
-    with file.open("rb") as stream:
-        stream.seek(offset)
-        stream.readinto(as_bytes(tensor))
+    stream.seek(offset)
+    stream.readinto(as_bytes(tensor))
     return tensor
 
 
@@ -113,7 +113,14 @@ class ShardWriter:
 
     def read(self, name: str) -> torch.Tensor:
         """What the file holds, with zeros where it ends early."""
-        return _read(*self._places[name])
+        return self.read_all([name])[name]
+
+    def read_all(self, names: Iterable[str]) -> dict[str, torch.Tensor]:
+        places = {name: self._places[name] for name in names}
+        with ExitStack() as stack:
+            files = {file for file, _, _ in places.values()}
+            streams = {file: stack.enter_context(file.open("rb")) for file in files}
+            return {name: _read(streams[file], offset, meta) for name, (file, offset, meta) in places.items()}
 
     def keep(self, checksums: Mapping[str, int]) -> bool:
         """Count tensors as written, if an earlier run left them all intact."""
@@ -132,10 +139,11 @@ class ShardWriter:
         """Copy what was written in another layout. Each file goes once it is copied, so one is on disk twice."""
         places = _trellises(earlier)
         for file in sorted({file for file, _, _ in places.values()}):
-            for name, (own, offset, meta) in places.items():
-                fits = own == file and name in self._places and self._places[name][2].shape == meta.shape
-                if fits and offset < file.stat().st_size and (tensor := _read(file, offset, meta)).any():
-                    self.write({name: tensor})
+            with file.open("rb") as stream:
+                for name, (own, offset, meta) in places.items():
+                    fits = own == file and name in self._places and self._places[name][2].shape == meta.shape
+                    if fits and offset < file.stat().st_size and (tensor := _read(stream, offset, meta)).any():
+                        self.write({name: tensor})
             self.flush(places.keys() & self._places.keys())
             file.unlink()
         shutil.rmtree(earlier)

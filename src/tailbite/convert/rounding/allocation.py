@@ -11,8 +11,9 @@ from tailbite.trellis.format.packing import WHOLE_RATES, allowed_rates
 
 UNQUANTIZED = 16
 # Runtimes compute these projections in one launch, which wants one rate.
-_CLOSE_PARTNERS = {"k_proj": "q_proj", "up_proj": "gate_proj", "w3": "w1"}
-_PARTNERS = _CLOSE_PARTNERS | {"v_proj": "q_proj"}  # a measured rate of its own is worth a launch: 8% of SmolLM2's KL
+_GATED = {"up_proj": "gate_proj", "w3": "w1"}
+_PARTNERS = _GATED | {"k_proj": "q_proj", "v_proj": "q_proj"}
+_CLOSE_PARTNERS = _GATED | {"v_proj": "k_proj"}  # a measured rate of their own is worth a launch: 9% of SmolLM2's KL
 # By rate, the search's squared error over the variance of Gaussian tiles, as a multiple of the bound 4^-bits.
 _EXCESS = {1: 1.08, 1.5: 1.09, 2: 1.09, 2.5: 1.1, 3: 1.1, 3.5: 1.11, 4: 1.12, 5: 1.15, 6: 1.25, 7: 1.38, 8: 1.47}
 _MOST_BELOW = 1  # bits under the plain choice. Further down, errors are too large for a second-order estimate

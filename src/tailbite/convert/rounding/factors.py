@@ -48,7 +48,7 @@ def factor(
         seen.diagonal(dim1=1, dim2=2).addcmul_((scales / unit).square(), floor + ridge)
         for strip in seen.view(-1, size).split(8 * BLOCK):
             strip.copy_(rotate(rotate(strip, dim=0)))
-        if _cholesky(seen):
+        if cholesky(seen):
             _make_unit(seen)
             errors = _sample_errors(seen)
             met = rotate(errors, dim=1)[:, :given] * used[:, :, None]
@@ -57,7 +57,7 @@ def factor(
     raise InputError("a layer's calibration inputs give no usable Hessian; try other calibration text")
 
 
-def _cholesky(matrices: torch.Tensor) -> bool:
+def cholesky(matrices: torch.Tensor) -> bool:
     """In place. Returns whether it worked."""
     size, failures = matrices.shape[1], []
     for start in range(0, size, _PANEL):

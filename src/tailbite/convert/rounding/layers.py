@@ -1,7 +1,8 @@
 """Quantizing one block after another. Each is saved when it is done, and what an earlier run saved is kept."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from functools import partial
 
 import torch
 
@@ -9,8 +10,10 @@ from tailbite.convert.blocks import BlockRunner, InputGroup, batch_tokens
 from tailbite.convert.output.report import LayerReport
 from tailbite.convert.output.shards import ShardWriter
 from tailbite.convert.output.work import Piece, Work, pack, unpack
+from tailbite.convert.passage import CorrectingPassage, Passage
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
+from tailbite.convert.rounded import written
 from tailbite.convert.rounding import matrix
 from tailbite.convert.rounding.sensitivity import Measured
 from tailbite.convert.source.driver import Driver
@@ -18,6 +21,8 @@ from tailbite.convert.source.layer import SourceLayer
 from tailbite.convert.source.stored import checksum
 from tailbite.errors import InputError
 from tailbite.trellis.linear.tensors import layer_tensors
+
+_WARY_DOUBT = 0.05
 
 
 class Ledger:
@@ -44,6 +49,10 @@ class Ledger:
         self._writer.write(piece[0])
         return piece[1]["reports"]
 
+    def tensors(self, layers: list[SourceLayer]) -> dict[str, torch.Tensor]:
+        """Of layers that are restored."""
+        return written(self._writer, layers)
+
 
 def round_model(
     plan: ConversionPlan,
@@ -60,26 +69,41 @@ def round_model(
     left = [index for index, done in enumerate(reports) if done is None]
     resumed = sum(done is not None for done in reports[: len(source.blocks)])
 
-    def finish(index: int, groups: list[InputGroup], measured: Measured) -> None:
-        tensors, reports[index] = _round_unit(plan, index, groups, measured, ranks, rows.numel())
+    def finish(index: int, stages: Iterable[list[InputGroup]], measured: Measured) -> None:
+        tensors: dict[str, torch.Tensor] = {}
+        found: dict[str, object] = {}
+        for groups in stages:
+            grouped = {layer for group in groups for layer in group.layers}
+            layers = [layer for layer in plan.units[index] if layer in grouped]
+            own = _round_stage(plan, layers, groups, index, measured, ranks, rows.numel())
+            tensors, found = tensors | own[0], found | own[1]
+            if index < len(source.blocks):
+                passage.take(layers, tensors)
+        reports[index] = [found[layer.key] for layer in plan.units[index]]
         if ledger:
             ledger.commit(f"block-{index}", tensors, reports[index])
         advance(sum(size for size, done in zip(sizes, reports, strict=True) if done), sum(sizes))
 
+    def saved(index: int) -> dict[str, torch.Tensor]:
+        piece = unpack(ranks.share(pack((ledger.tensors(source.blocks[index]), None)) if ledger else b""))
+        assert piece is not None
+        return piece[0]
+
     advance(sum(sizes) - sum(sizes[index] for index in left), sum(sizes))
     if left:
         # Hidden states are not saved: running the finished blocks again takes less time than writing them would.
-        runner = BlockRunner(driver, rows, ranks, batch_tokens(source))
+        if plan.effort.corrects:
+            passage: Passage = CorrectingPassage(plan, driver, rows, ranks)
+        else:
+            passage = Passage(driver, BlockRunner(driver, rows, ranks, batch_tokens(source)))
         for index in source.in_turn(range(min(left[-1] + 1, len(source.blocks)))):
-            with source.loaded(source.names(source.block_paths[index])):
-                if index not in left:
-                    runner.advance(index)
-                    continue
+            if index in left:
                 measured = recall(index)
-                groups = runner.gather(index, measured.emphasis)
-            finish(index, groups, measured)
+                finish(index, passage.stages(index, measured.emphasis), measured)
+            else:
+                passage.skip(index, partial(saved, index))
         if left[-1] == len(source.blocks):
-            finish(left[-1], [runner.gather_head()], recall(left[-1]))
+            finish(left[-1], [[passage.head()]], recall(left[-1]))
     return [LayerReport(**report) for unit in reports for report in unit], resumed
 
 
@@ -94,14 +118,19 @@ def stored_layer(
     return tensors, asdict(LayerReport(layer.key, block, *sizes, result.error, result.damping, tokens))
 
 
-def _round_unit(
-    plan: ConversionPlan, index: int, groups: list[InputGroup], measured: Measured, ranks: Ranks, seen: int
+def _round_stage(
+    plan: ConversionPlan,
+    layers: list[SourceLayer],
+    groups: list[InputGroup],
+    index: int,
+    measured: Measured,
+    ranks: Ranks,
+    seen: int,
 ) -> Piece:
-    """A block's or the head's tensors and reports, from all ranks. `groups` is emptied, to free each in turn.
+    """These layers' tensors, and their reports by key, from all ranks. `groups` is emptied, to free each in turn.
 
     seen: the tokens of the calibration text.
     """
-    layers = plan.units[index]
     owners = dict(zip(layers, ranks.owners([layer.padded_weights for layer in layers]), strict=True))
     mine = {layer: group for group in groups for layer in group.layers if owners[layer] == ranks.rank}
     tokens = {layer: group.tokens for layer, group in mine.items()}
@@ -117,7 +146,7 @@ def _round_unit(
         for owner in range(ranks.count):
             theirs = unpack(ranks.share(packed, owner)) or ({}, {})
             tensors, reports = tensors | theirs[0], reports | theirs[1]
-    return tensors, [reports[layer.key] for layer in layers]
+    return tensors, reports
 
 
 def _round_layers(
@@ -126,9 +155,12 @@ def _round_layers(
     source = plan.source
 
     def problem(layer: SourceLayer) -> matrix.RoundingProblem:
-        hessians = groups.pop(layer).hessian(), measured.output_hessian(layer.key, source.device)
+        group = groups.pop(layer)
+        hessians = group.hessian(), measured.output_hessian(layer.key, source.device)
+        weight = group.correction.applied(source.weight(layer)) if group.correction else source.weight(layer)
         bits, seed, doubt = plan.rates[layer.key], plan.layer_seed(layer), plan.effort.doubt(layer.inputs, seen)
-        return matrix.RoundingProblem(source.weight(layer), *hessians, bits, seed, doubt=doubt)
+        doubt += _WARY_DOUBT * plan.effort.wary
+        return matrix.RoundingProblem(weight, *hessians, bits, seed, doubt=doubt)
 
     layers = list(groups)
     for batch in matrix.batches([matrix.working_bytes(layer.inputs, layer.outputs) for layer in layers], source.device):

@@ -4,7 +4,6 @@ Some rows go forwards through the model, and each block's input is put aside. A 
 Hessian of the KL at the logits then goes backwards. Its second moment at a layer's outputs is the KL's Hessian there.
 """
 
-import tempfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-from tailbite.checkpoint.files import as_bytes
 from tailbite.convert.blocks import BlockRunner, batch_tokens, by_position, overflow
 from tailbite.convert.output.work import Piece
 from tailbite.convert.plan import ConversionPlan
@@ -23,6 +21,7 @@ from tailbite.convert.rounding.hessian import OutputHessian
 from tailbite.convert.rounding.matrix import RoundingProblem, sensitivity
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.layer import SourceLayer
+from tailbite.convert.stash import Stash
 from tailbite.trellis.format.rotation import BLOCK
 
 # Later tokens attend to a row's first ones so much that, in SmolLM2's values, those weigh up to 20000 times as much.
@@ -74,7 +73,7 @@ def measure(
     source, count = plan.source, len(plan.source.blocks)
     runner = BlockRunner(driver, rows, ranks, batch_tokens(source, backward=True))
     with ExitStack() as stack:
-        stash = _Stash(stack, scratch, source.device)
+        stash = Stash(stack, scratch, source.device)
         for index in source.in_turn(range(count)):
             advance(index, 4 * count)
             stash.push(runner.hidden)
@@ -94,7 +93,7 @@ def measure(
                     with driver.watching(source.blocks[index], partial(moments.watch, hidden), outputs=True):
                         gradients[number] = driver.backward(index, hidden, runner.batches[number], gradients[number])
                 tensors = moments.finish(ranks)
-                costs = _costs(plan, runner, index, Measured((tensors, {})), ranks) if plan.effort.weighs_rates else {}
+            costs = _costs(plan, runner, index, Measured((tensors, {})), ranks) if plan.effort.weighs_rates else {}
             yield index, (tensors, costs)
             advance(4 * count - 3 * index, 4 * count)
 
@@ -118,7 +117,8 @@ def _probe(driver: Driver, hidden: torch.Tensor, head: "_Moments", seed: int) ->
 
 def _costs(plan: ConversionPlan, runner: BlockRunner, index: int, measured: Measured, ranks: Ranks) -> dict[str, float]:
     source, keys = plan.source, [layer.key for layer in plan.source.blocks[index]]
-    groups, mine = runner.gather(index, measured.emphasis), set(ranks.mine(keys))
+    with source.loaded(source.names(source.block_paths[index])):
+        groups, mine = runner.gather(index, measured.emphasis), set(ranks.mine(keys))
     totals = torch.zeros(len(keys), dtype=torch.float64, device=source.device)
     costs = dict(zip(keys, totals, strict=True))
     while groups:
@@ -131,12 +131,21 @@ def _costs(plan: ConversionPlan, runner: BlockRunner, index: int, measured: Meas
     return dict(zip(keys, totals.nan_to_num().tolist(), strict=True))
 
 
+def _tempered(gradients: torch.Tensor) -> torch.Tensor:
+    """[..., size], with the same energy in all, but less of it in the few tokens that would otherwise decide a sum."""
+    energy = torch.linalg.vector_norm(gradients, dim=-1, keepdim=True, dtype=torch.float32).square()
+    weights = (energy / energy.mean() + 0.1).rsqrt()
+    weights *= energy.sum() / (weights * energy).sum()
+    return gradients * weights.sqrt().nan_to_num(1.0).to(gradients.dtype)
+
+
 class _Moments:
     """The sums over the gradients at some layers' outputs."""
 
     def __init__(self, plan: ConversionPlan, layers: list[SourceLayer], shape: torch.Size) -> None:
         device, (self._rows, self._length) = plan.source.device, shape
         self._first = min(_FIRST_TOKENS, self._length // 4)
+        self._wary = plan.effort.wary
         self._parts: dict[str, list[SourceLayer]] = defaultdict(list)
         for layer in layers:
             self._parts[layer.path].append(layer)
@@ -153,7 +162,7 @@ class _Moments:
             own = gradient[..., layer.start : layer.stop]
             if hidden is not None and (ordered := by_position(own, hidden, layer)) is not None:
                 self._energy[layer] += ordered[:, : self._first].float().square().sum((0, 2))
-                own = ordered[:, self._first :]
+                own = _tempered(ordered[:, self._first :]) if self._wary else ordered[:, self._first :]
             self._hessians[layer].add(own)
 
     def finish(self, ranks: Ranks) -> dict[str, torch.Tensor]:
@@ -174,30 +183,3 @@ class _Moments:
             if not (whole and first):
                 del tensors[f"{layer.key}.emphasis"]
         return tensors
-
-
-class _Stash:
-    """A stack of lists of tensors. Its file has no name, so not even a kill leaves it behind."""
-
-    def __init__(self, stack: ExitStack, folder: Path | None, device: torch.device) -> None:
-        self._file = None if folder is None else stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        self._device = device
-        self._lists: list[list[torch.Tensor]] = []
-
-    def push(self, tensors: list[torch.Tensor]) -> None:
-        if self._file is None:
-            self._lists.append([tensor.to(self._device, copy=True) for tensor in tensors])
-            return
-        self._lists.append([tensor.to("meta") for tensor in tensors])
-        for tensor in tensors:
-            self._file.write(as_bytes(tensor.to(self._device)))  # by way of the device, whose copies may be under way
-
-    def pop(self) -> list[torch.Tensor]:
-        if self._file is None:
-            return self._lists.pop()
-        tensors = [torch.empty(meta.shape, dtype=meta.dtype) for meta in self._lists.pop()]
-        start = self._file.seek(-sum(tensor.nbytes for tensor in tensors), 2)
-        for tensor in tensors:
-            self._file.readinto(as_bytes(tensor))
-        self._file.truncate(start)
-        return [tensor.to(self._device) for tensor in tensors]

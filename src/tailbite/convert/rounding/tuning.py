@@ -1,13 +1,15 @@
 """Tuning the scales of all quantized layers together, so that the model's predictions come close to the original's.
 
-The codes stay as they are. A norm's weight would add nothing, since the scales next to it can do the same.
+The codes stay as they are. A norm's weight would add nothing, since the scales next to it can do the same. Each step
+reads the blocks from the output and decodes them one at a time, forwards and then backwards.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch.nn import functional
@@ -17,9 +19,10 @@ from tailbite.convert.output.shards import ShardWriter
 from tailbite.convert.output.work import Work
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
+from tailbite.convert.rounded import Weights, decoded, in_place, others
 from tailbite.convert.source.driver import Driver, replaced
 from tailbite.convert.source.layer import SourceLayer
-from tailbite.trellis.linear.tensors import read_layer
+from tailbite.convert.stash import Stash
 
 STEP_TOKENS = 8192
 # Adam's step is this share of a scale, over 2^(1.5 bits): fitted to SmolLM2's best steps at 2 and 4 bits.
@@ -27,6 +30,7 @@ _RATE = 0.04
 _MOMENTS = 0.9, 0.99
 _WARM_UP = 1 / 16  # of the steps
 _SAVES = 4
+STASH_ON_DEVICE = 2**29  # bytes of a step's hidden states; more wait in a temporary file
 
 
 def tune(
@@ -53,9 +57,10 @@ def tune(
         with source.loaded(source.names(source.block_paths[index])):
             originals.advance(index)
 
-    student = _Student(plan, driver, writer)
+    is_small = originals.hidden[0].nbytes * len(source.blocks) <= STASH_ON_DEVICE
+    student = _Student(plan, driver, writer, None if is_small else work.path)
     (held_out, *examples), chance = list(zip(batches, originals.hidden, strict=True)), torch.Generator()
-    with student.in_place():
+    with source.loaded(source.outside_names() + source.names(source.head.path)):
         before, done = student.divergence(*held_out), 0
         if saved := work.load("tuning"):
             done = saved[1]
@@ -86,105 +91,128 @@ def factor_sizes(plan: ConversionPlan) -> dict[str, int]:
     return sizes
 
 
+def _scale_names(layers: list[SourceLayer]) -> list[str]:
+    return [f"{layer.key}.{side}" for layer in layers for side in ("suh", "svh")]
+
+
 class _Student:
-    """The quantized model, decoded, with a factor on each row and column of each layer."""
+    """The quantized model with a factor on each scale. The factors are on the host."""
 
-    def __init__(self, plan: ConversionPlan, driver: Driver, writer: ShardWriter) -> None:
-        self._driver, self._source = driver, (source := plan.source)
-        self._parts: dict[str, list[SourceLayer]] = defaultdict(list)
-        self._weights: dict[SourceLayer, torch.Tensor] = {}  # [outputs, inputs]
-        self._stored: dict[str, torch.Tensor] = {}  # the scales as they were
-        # Finer than bf16, so that a small factor still changes how a product is rounded.
-        precise = torch.float16 if source.dtype == torch.bfloat16 else source.dtype
+    def __init__(self, plan: ConversionPlan, driver: Driver, writer: ShardWriter, scratch: Path | None) -> None:
+        self._plan, self._driver, self._source, self._writer, self._scratch = plan, driver, plan.source, writer, scratch
         sizes = factor_sizes(plan)
-        for layer in plan.layers:
-            self._parts[layer.path].append(layer)
-            tensors = {name: writer.read(name).to(source.device) for name in plan.modules[layer.key]}
-            weight = read_layer(layer.key, tensors).weight_matrix(precise)
-            self._weights[layer] = weight[: layer.inputs, : layer.outputs].T.contiguous()
-            self._stored |= {name: tensor for name, tensor in tensors.items() if name in sizes}
-        self.state = torch.zeros(3, sum(sizes.values()), device=source.device)  # the factors, and Adam's moments
+        self.state = torch.zeros(3, sum(sizes.values()))  # the factors, and Adam's moments
         self.state[0] = 1
-        parts = self.state[0].split(list(sizes.values()))
-        self._factors = {name: part.detach().requires_grad_() for name, part in zip(sizes, parts, strict=True)}
-
-    @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """Load the rest of the model, and the original's head, around the quantized blocks."""
-        source = self._source
-        paths = self._parts.keys() - {source.head.path}
-        names = [name for name in source.text_names() if name.removesuffix(".weight") not in paths]
-        forwards: dict[torch.nn.Module, Callable[..., torch.Tensor]] = {
-            source.model.get_submodule(path): partial(self._linear, path) for path in paths
-        }
-        if source.head in self._weights:
-            self._weights[source.head] = self._weights[source.head].to(source.dtype)
-        with source.loaded(names), replaced(forwards):
-            yield
+        self._slopes = torch.zeros(sum(sizes.values()), pin_memory=plan.source.device.type == "cuda")
+        self._factors, self._slope_of = (
+            dict(zip(sizes, each.split(list(sizes.values())), strict=True)) for each in (self.state[0], self._slopes)
+        )
+        self._stored = writer.read_all(_scale_names(plan.layers))
+        self._heads = [plan.source.head] if plan.source.head in plan.units[-1] else []
 
     def divergence(self, tokens: torch.Tensor, original: torch.Tensor) -> float:
-        hidden, total = self._states(tokens)[-1], 0.0
+        hidden, head, total = self._forward(tokens, None), self._decoded(self._heads), 0.0
         for piece in self._driver.logit_pieces(hidden):
-            found, wanted = (
-                x.log_softmax(-1, dtype=torch.float32) for x in self._logits(hidden[piece], original[piece])
-            )
+            with in_place(self._source, head):
+                found = self._driver.logits(hidden[piece]).log_softmax(-1, dtype=torch.float32)
+            wanted = self._driver.logits(original[piece].to(hidden.device)).log_softmax(-1, dtype=torch.float32)
             total += float(functional.kl_div(found, wanted, reduction="sum", log_target=True))
         return total / tokens.numel()
 
     def learn(self, tokens: torch.Tensor, original: torch.Tensor, rate: float, step: int) -> None:
         """One step of Adam on the KL from the original, whose last block gave `original`."""
-        states = self._states(tokens)
-        hidden = states.pop()
-        gradient = torch.empty_like(hidden)
-        for piece in self._driver.logit_pieces(hidden):
-            last = hidden[piece].clone().requires_grad_()
-            with torch.enable_grad():
-                found, wanted = self._logits(last, original[piece])
-            slope = found.softmax(-1, dtype=torch.float32).sub_(wanted.softmax(-1, dtype=torch.float32))
-            found.backward(slope.to(found.dtype))
-            assert last.grad is not None
-            gradient[piece] = last.grad
-        for index in reversed(range(len(states))):
-            gradient = self._driver.backward(index, states.pop(), tokens, gradient)
+        source = self._source
+        self._slopes.zero_()
+        with ExitStack() as stack:
+            stash = Stash(stack, self._scratch, source.device)
+            gradient = self._gradient(self._forward(tokens, stash), original)
+            for index in reversed(range(len(source.blocks))):
+                weights = self._decoded(source.blocks[index])
+                with (
+                    source.loaded(others(source, index, weights)),
+                    self._sloped(source.blocks[index], weights) as use,
+                    use(),
+                ):
+                    gradient = self._driver.backward(index, stash.pop()[0], tokens, gradient)
+                weights.clear()
+        if source.device.type == "cuda":
+            torch.cuda.synchronize(source.device)  # the slopes are on their way
 
-        slopes = torch.cat([torch.zeros_like(f) if f.grad is None else f.grad for f in self._factors.values()])
-        for factor in self._factors.values():
-            factor.grad = None
         factors, mean, square = self.state
-        mean.lerp_(slopes.nan_to_num_(0, 0, 0), 1 - _MOMENTS[0])
+        slopes = (self._slopes / factors).nan_to_num_(0, 0, 0)
+        mean.lerp_(slopes, 1 - _MOMENTS[0])
         square.lerp_(slopes.square(), 1 - _MOMENTS[1])
         spread = (square / (1 - _MOMENTS[1] ** step)).sqrt_().add_(1e-12)
         factors.addcdiv_(mean, spread, value=-rate / (1 - _MOMENTS[0] ** step))
 
     def scales(self) -> dict[str, torch.Tensor]:
-        def scaled(stored: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-            return (stored * functional.pad(factor.detach(), (0, len(stored) - len(factor)))).half()
+        """Those that are tuned, with their factors."""
+        return {name: self._scaled(name) for name in self._factors}
 
-        return {name: scaled(self._stored[name], factor) for name, factor in self._factors.items()}
+    def _scaled(self, name: str) -> torch.Tensor:
+        scale = self._stored[name].clone()
+        if name in self._factors:
+            scale[: len(self._factors[name])] *= self._factors[name]
+        return scale
 
-    def _states(self, tokens: torch.Tensor) -> list[torch.Tensor]:
-        """Each block's input, and the last one's output."""
-        states = [self._driver.embed(tokens)]
-        for index in range(len(self._source.blocks)):
-            states.append(self._driver.block(index, states[-1], tokens))
-        return states
+    def _decoded(self, layers: list[SourceLayer]) -> Weights:
+        scales = {name: self._scaled(name) for name in _scale_names(layers)}
+        return decoded(self._plan, layers, scales | self._writer.read_all(f"{layer.key}.trellis" for layer in layers))
 
-    def _logits(self, hidden: torch.Tensor, original: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The quantized model's and the original's, from their last blocks' outputs."""
-        head = self._source.head
-        with replaced({self._source.model.get_submodule(head.path): self._head} if head in self._weights else {}):
-            found = self._driver.logits(hidden)
-        return found, self._driver.logits(original.to(hidden.device))
+    def _forward(self, tokens: torch.Tensor, stash: Stash | None) -> torch.Tensor:
+        """The last block's output. Each block's input goes into the stash."""
+        source, hidden = self._source, self._driver.embed(tokens)
+        for index, layers in enumerate(source.blocks):
+            if stash:
+                stash.push([hidden])
+            weights = self._decoded(layers)
+            with source.loaded(others(source, index, weights)), in_place(source, weights):
+                hidden = self._driver.block(index, hidden, tokens)
+            weights.clear()
+        return hidden
 
-    def _linear(self, path: str, x: torch.Tensor) -> torch.Tensor:
-        weights = [
-            self._weights[layer] * self._factors[f"{layer.key}.svh"].outer(self._factors[f"{layer.key}.suh"])
-            for layer in self._parts[path]
-        ]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
-        return functional.linear(x, weight.to(x.dtype), self._source.model.get_submodule(path).bias)  # type: ignore[arg-type]
+    def _gradient(self, hidden: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+        """Of the KL, at the last block's output."""
+        gradient, original = torch.empty_like(hidden), original.to(hidden.device, non_blocking=True)
+        with self._sloped(self._heads, self._decoded(self._heads)) as use:
+            for piece in self._driver.logit_pieces(hidden):
+                last = hidden[piece].clone().requires_grad_()
+                with torch.enable_grad(), use():
+                    found = self._driver.logits(last)
+                slope = found.softmax(-1, dtype=torch.float32)
+                slope -= self._driver.logits(original[piece]).softmax(-1, dtype=torch.float32)
+                found.backward(slope.to(found.dtype))
+                assert last.grad is not None
+                gradient[piece] = last.grad
+        return gradient
 
-    def _head(self, x: torch.Tensor) -> torch.Tensor:
-        head = self._source.head
-        bias = self._source.model.get_submodule(head.path).bias
-        return functional.linear((x * self._factors[f"{head.key}.suh"]).to(x.dtype), self._weights[head], bias)
+    @contextmanager
+    def _sloped(
+        self, layers: list[SourceLayer], weights: Weights
+    ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
+        """Yields what puts the weights in place. At the end, the slopes by their scales' logarithms go to the host.
+
+        Each layer's inputs and outputs are multiplied by ones, whose gradients those slopes are. So no gradient of a
+        whole matrix is ever formed.
+        """
+        source, parts = self._source, defaultdict(list)
+        names = [name for name in _scale_names(layers) if name in self._factors]
+        ones = {
+            name: torch.ones(len(self._factors[name]), dtype=source.dtype, device=source.device, requires_grad=True)
+            for name in names
+        }
+        for layer in layers:
+            parts[layer.path].append(layer)
+
+        def linear(path: str, x: torch.Tensor) -> torch.Tensor:
+            outputs = []
+            for layer in parts[path]:
+                y = functional.linear(x * ones[f"{layer.key}.suh"], weights[path][layer.start : layer.stop])
+                outputs.append(y * ones[f"{layer.key}.svh"] if f"{layer.key}.svh" in ones else y)
+            y, bias = torch.cat(outputs, -1) if outputs[1:] else outputs[0], source.model.get_submodule(path).bias
+            return y if bias is None else y + bias  # type: ignore[operator]
+
+        yield partial(replaced, {source.model.get_submodule(path): partial(linear, path) for path in parts})
+        for name, one in ones.items():
+            if one.grad is not None:
+                self._slope_of[name].copy_(one.grad.float(), non_blocking=True)

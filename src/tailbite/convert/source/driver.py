@@ -13,6 +13,7 @@ from tailbite.convert.source.model import Source
 from tailbite.convert.source.passed import TokenInputs
 
 _SAMPLE_TOKENS = 8  # enough for DeepSeek-V4 to compress some, and so to call its indexer
+_HUGE = 2.0**16  # times the largest number that a block puts out
 LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 _SHARED_KEYS = "shared_kv_states"  # in which Gemma 4's blocks leave their keys and values for later ones
 _CHOSEN_KEYS = "prev_topk_indices"  # in which a block of GLM-5 gets the keys that an earlier one's indexer chose
@@ -34,7 +35,6 @@ class Driver:
     def __init__(self, source: Source) -> None:
         self.source = source
         self._blocks = [source.model.get_submodule(path) for path in source.block_paths]
-        self._head = source.model.get_submodule(source.head.path)
         self._arguments: dict[tuple[int, ...], Arguments] = {}  # by block, rows and tokens
         self._keys: dict[int, torch.Tensor] = {}  # by the rows' length
         self._keys_are_chosen = False
@@ -108,7 +108,7 @@ class Driver:
         tall, wide = max(1, tokens // length), -(-length // -(-length // tokens))
         return [(slice(i, i + tall), slice(j, j + wide)) for i in range(0, rows, tall) for j in range(0, length, wide)]
 
-    def groups(self, index: int) -> list[list[SourceLayer]]:
+    def groups(self, index: int, *, as_called: bool = False) -> list[list[SourceLayer]]:
         """A block's layers, grouped by the input that they share: those that are handed the very same tensor."""
         layers, inputs = self.source.blocks[index], {}
         with self.watching(layers, lambda path, x: inputs.update({path: x})), self.borrowing(index, 1):
@@ -118,7 +118,26 @@ class Driver:
             if layer.path not in inputs:
                 raise self.source.unsupported(f"it does not call {layer.path} as a linear layer")
             groups.setdefault(id(inputs[layer.path]), []).append(layer)
+        if as_called:
+            return [groups[key] for key in dict.fromkeys(map(id, inputs.values()))]
         return list(groups.values())
+
+    def writers(self, index: int, layers: list[SourceLayer]) -> list[SourceLayer]:
+        """Those of a block's layers whose outputs are added to the residual stream as they are.
+
+        Such a layer's output, if it is huge, is the block's: whatever else reads the stream normalizes it first.
+        """
+        plain = self.block(index, self._sample, self._tokens)
+        huge, found = (1 + plain.abs().max()) * _HUGE, []
+        for layer in (layer for layer in layers if self._sample.shape[2:] == (layer.outputs,)):
+            with self.source.model.get_submodule(layer.path).register_forward_hook(lambda _, __, y: y + huge):
+                if (self.block(index, self._sample, self._tokens) / huge - 1).abs().max() < 0.02:
+                    found.append(layer)
+        return found
+
+    def inputs_of(self, layer: SourceLayer, index: int, hidden: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """Run a block only as far as one of its layers."""
+        return self._up_to(layer, lambda: self.block(index, hidden, tokens))
 
     @contextmanager
     def watching(
@@ -188,16 +207,21 @@ class Driver:
             yield
 
     def _to_head(self, tokens: torch.Tensor, stand_in: Callable[..., torch.Tensor]) -> torch.Tensor:
+        with self._hollow(stand_in):
+            tokens = tokens.to(self.source.device)
+            return self._up_to(self.source.head, lambda: self.source.model(input_ids=tokens, use_cache=False))
+
+    def _up_to(self, layer: SourceLayer, run: Callable[[], object]) -> torch.Tensor:
         reached = []
 
         def stop(inputs: torch.Tensor) -> None:
             reached.append(inputs)
             raise _Reached
 
-        with self._hollow(stand_in), replaced({self._head: stop}), suppress(_Reached):
-            self.source.model(input_ids=tokens.to(self.source.device), use_cache=False)
+        with replaced({self.source.model.get_submodule(layer.path): stop}), suppress(_Reached):
+            run()
         if not reached:
-            raise self.source.unsupported("it does not call its head")
+            raise self.source.unsupported(f"it does not call {layer.path}")
         return reached.pop()
 
 
