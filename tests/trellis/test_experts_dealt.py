@@ -144,6 +144,21 @@ def test_captured_launches_follow_new_choices_and_repeat_their_bits(name):
         case.assert_near(outputs[-1], slice(-3, None))
 
 
+def test_an_interrupted_call_leaves_no_letters_in_its_scratch(where, monkeypatch):
+    left = []
+
+    def interrupted(*arguments):
+        left.append(letters := arguments[-1])
+        assert letters.any()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(experts_cuda, "_combine", interrupted)
+    sizes, options = SMALL_CASES["absent experts, with no gate and no norm"]
+    with pytest.raises(KeyboardInterrupt):
+        Case(where, *sizes, **options | {"absent": False}).run()
+    assert not left[0].any()
+
+
 def test_what_the_kernel_cannot_do_or_does_slowly_has_no_plan():
     def plan(*sizes, card=H100, **options):
         return Case(torch.device("meta"), *sizes, **options).plan(card)

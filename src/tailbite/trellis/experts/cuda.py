@@ -193,7 +193,11 @@ def mix(
         return grouped.mix(x, ids.contiguous(), weights, experts, norm, addends, y)
     if kernel := dealt.plan(x, ids.numel(), experts, norm, card(x.device)):
         outputs, chosen, letters = dealt.run(kernel, x, ids.contiguous(), experts, norm)
-        _combine(outputs, chosen, weights, addends, y, letters)
+        try:
+            _combine(outputs, chosen, weights, addends, y, letters)
+        except BaseException:  # such as Ctrl-C while it compiles; later launches would take these letters for theirs
+            letters.zero_()
+            raise
         return y
     alike = len({(stack.codebook, stack.trellis.shape) for stack in stacks[:-1]}) == 1
     firsts, last = [slice(0, len(stacks) - 1)] if alike else [slice(0, 1), slice(1, 2)], slice(len(stacks) - 1, None)
