@@ -103,6 +103,14 @@ def test_a_batch_is_larger_than_usual_as_far_as_the_cache_serves_it(monkeypatch)
     assert [size.max_batch for size in sizes] == [16, 40, 100, 100]
 
 
+def test_the_logits_of_a_batch_larger_than_usual_are_counted(monkeypatch):
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: 64 << 20)
+    model = tiny_model(vocab_size=16384)
+    tokens, batch = sizing.fitting_size(model, 16, batch=66)
+    with tailbite.Engine(model, cache_tokens=tokens, max_batch=batch) as engine:
+        assert 0.9 < (engine.statistics().cache_bytes + 50 * 16384 * 10) / (16 << 20) <= 1
+
+
 def test_a_drafters_cache_is_counted(monkeypatch):
     monkeypatch.setattr(sizing, "free_bytes", lambda device: 64 << 20)
     alone, beside = (sizing.fitting_size(tiny_model(), 16, draft=draft) for draft in (None, tiny_model()))

@@ -23,6 +23,7 @@ _USUAL_BATCH, _LARGEST_BATCH = {"cuda": 128, "cpu": 16}, {"cuda": 512, "cpu": 16
 _TOKENS_EACH = 2048  # that the cache must have for each answer of a batch larger than the usual
 _MOST_TOKENS = {"cuda": MAX_LENGTH, "cpu": 32768}  # a CPU takes many minutes to read more
 _STEP_BYTES = 2 << 30  # for the activations of a chunk, its logits and the graphs
+_LOGIT_BYTES = 10  # beyond the usual batch: 16 bits in a graph, in its result and outside it, and the sampler's 32
 _SEAT_SHARE = 3  # the recurrent states of a batch may take the room divided by this
 
 
@@ -50,7 +51,8 @@ def fitting_size(
     memories += [drafts.own_memory(bits, None, 1)] if drafts and drafts.own_memory else []
 
     def nbytes(tokens: int, batch: int) -> int:
-        return sum(memory.bytes_if_fixed(tokens, batch, chunk) for memory in memories)
+        logits = max(batch - _USUAL_BATCH[kind], 0) * decoder.vocabulary * _LOGIT_BYTES
+        return logits + sum(memory.bytes_if_fixed(tokens, batch, chunk) for memory in memories)
 
     with torch.inference_mode():
         needs = decoder.needs(packed=False)
