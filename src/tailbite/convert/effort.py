@@ -25,14 +25,15 @@ class Effort:
     tuning_steps: int = 0
     wary: bool = False  # whether the Hessians allow for text that is unlike the calibration's
     sparing: bool = False  # whether it makes do with the fewest tokens, as `fast` does on a CPU, where they are dear
+    coarse: bool = False  # whether the rows pass the blocks on the rounded weights that wrote them
 
     def for_writing(self, widest: int) -> "Effort":
         """As it is spent on a model that writes its own text, and whose widest layer has so many inputs."""
         if not self.sparing or self.length <= _SHORT_ROW:
             return self
         tokens = min(self.written_rows * self.length, max(TOKENS_AN_INPUT * widest, _FEWEST_WRITTEN))
-        probed = self.probed_rows * self.length // 2
-        return replace(self, length=_SHORT_ROW, written_rows=-(-tokens // _SHORT_ROW), probed_rows=probed // _SHORT_ROW)
+        rows, probed = -(-tokens // _SHORT_ROW), self.probed_rows * self.length // 2 // _SHORT_ROW
+        return replace(self, length=_SHORT_ROW, written_rows=rows, probed_rows=probed, coarse=True)
 
     def doubt(self, inputs: int, tokens: int) -> float:
         """More damping for a Hessian of so many inputs. The fewer its tokens, the more of it is chance."""

@@ -12,6 +12,7 @@ from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounded import Weights, decoded, in_place, others
 from tailbite.convert.rounding.correction import Correction
 from tailbite.convert.rounding.hessian import Hessian
+from tailbite.convert.source.coarse import coarsely_loaded
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.layer import SourceLayer
 
@@ -43,6 +44,14 @@ class Passage:
 
     def _loaded(self, index: int) -> AbstractContextManager[None]:
         return self._source.loaded(self._source.names(self._source.block_paths[index]))
+
+
+class CoarsePassage(Passage):
+    """The same in less time, on a CPU's integer products."""
+
+    def _loaded(self, index: int) -> AbstractContextManager[None]:
+        source = self._source
+        return coarsely_loaded(source, source.names(source.block_paths[index]), source.blocks[index])
 
 
 class CorrectingPassage(Passage):

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from transformers.cache_utils import DynamicLayer
 from tailbite.checkpoint.files import first_line
 from tailbite.convert.calibration.openings import openings
 from tailbite.convert.calibration.text import Rows, check_tokens, held_out_count
-from tailbite.convert.source.driver import replaced
+from tailbite.convert.source.coarse import coarsely_loaded
 from tailbite.convert.source.model import Source
 from tailbite.errors import CapacityError, InputError
 from tailbite.runtime.device import free_bytes
@@ -75,7 +74,8 @@ def write_rows(
 
     # cuDNN's attention plans anew for each length, which takes longer than the step that it is for.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with _coarsely_loaded(source) if sparing else source.loaded(source.text_names()), sdpa_kernel(backends):
+    names, layers = source.text_names(), [layer for layers in (*source.blocks, [source.head]) for layer in layers]
+    with coarsely_loaded(source, names, layers) if sparing else source.loaded(names), sdpa_kernel(backends):
         done = 0
         for given, luck in zip(tokens.split(batch), draws.split(batch), strict=True):
             text = given.to(source.device)
@@ -85,21 +85,6 @@ def write_rows(
             given.copy_(text)
     joined = tokens.flatten()[: rows * length].view(rows, length)
     return Rows(_with_noise(joined, source.vocabulary, generator), tokens[used:])
-
-
-@contextmanager
-def _coarsely_loaded(source: Source) -> Iterator[None]:
-    """Only AVX2 and AVX-512 multiply integers more quickly than torch does fp32."""
-    from tailbite.runtime.simd import vector_bits  # not before, since these bring numba
-    from tailbite.trellis.linear.cpu_dense import CoarseLinear
-
-    layers = [layer for layers in (*source.blocks, [source.head]) for layer in layers] if vector_bits() else []
-    modules: dict[str, Any] = {f"{layer.path}.weight": source.model.get_submodule(layer.path) for layer in layers}
-    with (
-        source.loaded([name for name in source.text_names() if name not in modules]),
-        replaced({module: CoarseLinear(source.read(name), module.bias) for name, module in modules.items()}),
-    ):
-        yield
 
 
 def _fill(source: Source, text: torch.Tensor, draws: torch.Tensor) -> Iterator[None]:

@@ -10,7 +10,7 @@ from tailbite.convert.blocks import BlockRunner, InputGroup, batch_tokens
 from tailbite.convert.output.report import LayerReport
 from tailbite.convert.output.shards import ShardWriter
 from tailbite.convert.output.work import Piece, Work, pack, unpack
-from tailbite.convert.passage import CorrectingPassage, Passage
+from tailbite.convert.passage import CoarsePassage, CorrectingPassage, Passage
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.rounded import written
@@ -95,7 +95,8 @@ def round_model(
         if plan.effort.corrects:
             passage: Passage = CorrectingPassage(plan, driver, rows, ranks)
         else:
-            passage = Passage(driver, BlockRunner(driver, rows, ranks, batch_tokens(source)))
+            kind = CoarsePassage if plan.effort.coarse else Passage
+            passage = kind(driver, BlockRunner(driver, rows, ranks, batch_tokens(source)))
         for index in source.in_turn(range(min(left[-1] + 1, len(source.blocks)))):
             if index in left:
                 measured = recall(index)
