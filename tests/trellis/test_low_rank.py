@@ -67,6 +67,7 @@ class Case:
         (1, 200, (2100,), (3,), "gate", torch.bfloat16, True),
         (1, 200, (132,), (128,), "gate", torch.bfloat16, True),
         (5, 200, (132,), (16,), "gate", torch.float16, False),
+        (9, 200, (132,), (250,), "gate", torch.float16, False),
     ],
 )
 def test_on_a_gpu(rows, inputs, widths, ranks, kind, dtype, one_launch, device, monkeypatch):

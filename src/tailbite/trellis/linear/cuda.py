@@ -11,7 +11,7 @@ from tailbite.runtime.device import card
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.arguments import MatrixArguments, ProductArguments, UpdateArguments, UpdatesArguments
-from tailbite.trellis.linear.low_rank import Update, add_updates
+from tailbite.trellis.linear.low_rank import RANK_MULTIPLE, Update, add_updates
 from tailbite.trellis.linear.plan import (
     Format,
     Plan,
@@ -20,10 +20,12 @@ from tailbite.trellis.linear.plan import (
     fused_plan,
     group_rows,
     most_fused_rows,
+    update_kernels,
 )
 from tailbite.trellis.linear.sliced import SLICED_ROWS, sliced_plan
 
 _SCRATCH_BYTES = 512 << 20  # for decoded weights, or for the sums of the fused kernels, whatever the layer's size
+_MOST_UPDATED = 1536  # rows x the highest rank. Beyond that, torch's products are quicker than low_rank.cu
 _LEAST_GROUPS = 64  # of a launch that takes only some of a mixture's groups
 
 
@@ -118,7 +120,7 @@ def fused(
     x is first normed, or goes through the activation `gate`, whose inputs lie side by side in it. `residual`,
     contiguous, is added to the result. Nothing is checked here: all is aligned, and 4 divides the input's width and a
     residual's. `extra` has the matrices of the expert that the plan's format calls so, shaped as one of the stacks'.
-    `updates` are for a plan that has helpers.
+    `updates` are added by the plan's helpers, or else by two more launches.
     """
     rows, k, device = x.shape[0] * (routes.fan if routes else 1), matrices[0].suh.shape[-1], x.device
     if routes:
@@ -156,16 +158,24 @@ def fused(
         experts=experts, places=places, fan=fan, x_stride=x.stride(0), y_stride=width, rows=rows,
         in_features=in_features, k=k, epsilon=epsilon, norm_offset=norm_offset,
     )  # fmt: skip
-    more = [_updates_arguments(updates, matrices, plan)] if plan.helpers else []
+    more = [_updates_arguments(updates, matrices, plan, rows)] if updates else []
     for first in range(0, groups, at_once):
         count = min(at_once, groups - first)
         if first and experts is not None and places is not None:
             arguments = arguments._replace(experts=experts[first:], places=places[first:])
         if plan.prepare:
             plan.prepare.launch(device, (plan.tiling.rows, count, len(matrices)), arguments)
-        plan.product.launch(device, (blocks, count), arguments, *more)
+        plan.product.launch(device, (blocks, count), arguments, *(more if plan.helpers else ()))
         if plan.finish:
             plan.finish.launch(device, (panels * plan.tiling.rows // 8, count), arguments)
+    if updates and not plan.helpers:
+        lower, lift = update_kernels(
+            _format(x, matrices[0], codebook, norm, gate, routed=False), len(matrices), card(device)
+        )
+        lower.launch(
+            device, (max(each.rank for each in more[0].of) // RANK_MULTIPLE, rows, len(matrices)), arguments, *more
+        )
+        lift.launch(device, (panels, -(-rows // 8)), arguments, *more)
     return y
 
 
@@ -182,13 +192,16 @@ def _format(
     return Format(rate_of(matrix.trellis), codebook, x.dtype == torch.bfloat16, kind, routed)
 
 
-def _updates_arguments(updates: Sequence[Update | None], matrices: Sequence[Matrix], plan: Plan) -> UpdatesArguments:
+def _updates_arguments(
+    updates: Sequence[Update | None], matrices: Sequence[Matrix], plan: Plan, rows: int
+) -> UpdatesArguments:
     each, panels = [], 0
     for update, matrix in zip(updates, matrices, strict=True):
         down, up = update or (None, None)
         each.append(UpdateArguments(down, up, 0 if up is None else len(up), panels))
         panels += len(matrix.svh) // BLOCK
-    letters = matrices[0].svh.new_empty(panels * plan.tiling.rows * 2 * BLOCK, dtype=torch.float32)
+    floats = panels * plan.tiling.rows * 2 * BLOCK if plan.helpers else rows * sum(update.rank for update in each)
+    letters = matrices[0].svh.new_empty(floats, dtype=torch.float32)
     return UpdatesArguments(each, letters, plan.helpers)
 
 
@@ -202,14 +215,14 @@ def adapted(
     gate: Activation | None = None,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`fused`, with an update or None for each matrix. Few rows still take one launch. For more, torch adds them."""
+    """`fused`, with an update or None for each matrix. Few rows still take one launch. For many, torch adds them."""
     here, form = card(x.device), _format(x, matrices[0], codebook, norm, gate, routed=False)
     widths, ranks = tuple(len(each.svh) for each in matrices), tuple(len(each.up) if each else 0 for each in updates)
     plan = adapted_plan(group_rows(len(x), here), len(matrices[0].suh), widths, ranks, form, here)
     updates = [update and update.to(x.dtype) for update in updates]
-    y = fused(x, matrices, codebook, norm=norm, gate=gate, residual=residual, plan=plan, updates=updates)
-    if plan:
-        return y
+    if plan or len(x) * max(ranks) <= _MOST_UPDATED:
+        return fused(x, matrices, codebook, norm=norm, gate=gate, residual=residual, plan=plan, updates=updates)
+    y = fused(x, matrices, codebook, norm=norm, gate=gate, residual=residual)
     if gate:
         inputs = x.chunk(gate.inputs, 1)
         x = kernels.gate(inputs[0].clone(), inputs[-1], gate)  # another launch may yet read x

@@ -30,7 +30,7 @@ struct Adapted : Product {
 // Each warp's sums for four ranks, and its sum of the squares of x.
 using HelperSums = float[ROWS][5][WARPS];
 
-__device__ inline void sum_four_ranks(const Product& p, const u16* down, HelperSums& shared) {
+__device__ inline void sum_four_ranks(const Product& p, int first_row, const u16* down, HelperSums& shared) {
   constexpr int AT_ONCE = ROWS == 1 ? 4 : 4 / ROWS, SPAN = WARPS * 128;
   constexpr u32 ONES = 0x3c003c00;
   const int width = p.in_features;
@@ -47,7 +47,7 @@ __device__ inline void sum_four_ranks(const Product& p, const u16* down, HelperS
       if (NORMED) factors[j].norm = *(const uint2*)(p.norm + at);
       UNROLL for (int rank = 0; rank < 4; rank++) weights[j][rank] = *(const uint2*)(down + rank * width + at);
       UNROLL for (int row = 0; row < ROWS; row++)
-        if (row < p.rows) inputs[j][row].load(p, p.input(row), at);
+        if (row < p.rows) inputs[j][row].load(p, p.input(first_row + row), at);
     }
     UNROLL for (int j = 0; j < AT_ONCE; j++)
       UNROLL for (int row = 0; row < ROWS; row++) {
@@ -62,6 +62,14 @@ __device__ inline void sum_four_ranks(const Product& p, const u16* down, HelperS
   }
   UNROLL for (int row = 0; row < ROWS; row++)
     UNROLL for (int i = 0; i < 4 + NORMED; i++) shared[row][i][threadIdx.x / 32] = warp_sum(sums[row][i]);
+}
+
+// What all the warps' sums come to for a row.
+__device__ inline float4 four_ranks(const Product& p, const HelperSums& shared, int row) {
+  float sums[5];
+  UNROLL for (int i = 0; i < 4 + NORMED; i++) sums[i] = warp_sum(lane_id() < WARPS ? shared[row][i][lane_id()] : 0.f);
+  const float scale = NORMED ? inverse_rms(p, sums[4]) : 1.f;
+  return {sums[0] * scale, sums[1] * scale, sums[2] * scale, sums[3] * scale};
 }
 
 // Calls work(matrix, first rank) for this block's share of all the matrices' ranks.
@@ -81,16 +89,13 @@ __device__ inline void help(const Adapted& p) {
   });
   await_previous_kernel();
   for_own_ranks(p.updates, [&](int matrix, int rank) {
-    sum_four_ranks(p, down(matrix, rank), shared);
+    sum_four_ranks(p, 0, down(matrix, rank), shared);
     sync_named(1, 32 * WARPS);
     UNROLL for (int row = 0; row < ROWS; row++) {
-      float sums[5];
-      UNROLL for (int i = 0; i < 4 + NORMED; i++) sums[i] = warp_sum(lane_id() < WARPS ? shared[row][i][lane_id()] : 0.f);
-      const float scale = NORMED ? inverse_rms(p, sums[4]) : 1.f;
+      const float4 four = four_ranks(p, shared, row);
       if (row >= p.rows || lane_id() != rank / 4) continue;
 #pragma unroll 1
-      for (int panel = threadIdx.x / 32; panel < p.matrices[matrix].n / 128; panel += WARPS)
-        p.box(matrix, panel, row).post({sums[0] * scale, sums[1] * scale, sums[2] * scale, sums[3] * scale});
+      for (int panel = threadIdx.x / 32; panel < p.matrices[matrix].n / 128; panel += WARPS) p.box(matrix, panel, row).post(four);
     }
     sync_named(1, 32 * WARPS);
   });

@@ -118,10 +118,9 @@ def divide(k: int, widths: tuple[int, ...], blocks: int) -> tuple[tuple[int, int
     return tuple(shares)
 
 
-@functools.cache
-def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tuple[Kernel | None, Kernel, Kernel | None]:
-    name, shared, kind = tiling.kernel, tiling.shared_bytes(form.bits), input_kind(form.input)
-    program = Program.of(
+def _program(name: str, tiling: Tiling, form: Format, matrices: int, shared: int) -> Program:
+    kind = input_kind(form.input)
+    return Program.of(
         f"trellis/linear/{name}.cu",
         **form.constants,
         **activation_constants(form.input if kind == ACTIVATED else Activation("silu", gated=False)),
@@ -135,6 +134,12 @@ def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tupl
         ADAPTED=form.adapted,
         SHARED_BYTES=shared,
     )
+
+
+@functools.cache
+def _kernels(tiling: Tiling, form: Format, matrices: int, overlap: bool) -> tuple[Kernel | None, Kernel, Kernel | None]:
+    name, shared = tiling.kernel, tiling.shared_bytes(form.bits)
+    program = _program(name, tiling, form, matrices, shared)
     product = Kernel(program, name, tiling.threads, shared, overlap)
     if name == "gemv":
         return None, product, None
@@ -210,6 +215,14 @@ def adapted_plan(
     plan = fused_plan(rows, 1, k, widths, replace(form, adapted=True), others)
     shares = tuple((helpers + end, units) for end, units in plan.shares)
     return replace(plan, shares=shares, helpers=helpers) if plan.tiling.kernel == "gemv" else None
+
+
+@functools.cache
+def update_kernels(form: Format, matrices: int, card: Card) -> tuple[Kernel, Kernel]:
+    """Of low_rank.cu."""
+    shared = 5 * 16 * 4
+    program = _program("low_rank", Tiling(1, 16, 4, 1, 1), form, matrices, shared)
+    return Kernel(program, "lower", 512, shared, card.overlaps), Kernel(program, "lift", 256, 0, card.overlaps)
 
 
 @functools.cache
