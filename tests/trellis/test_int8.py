@@ -1,5 +1,6 @@
 """Products of many rows in int8: against their own arithmetic in plain torch, and against exact products."""
 
+from contextvars import copy_context
 from dataclasses import replace
 
 import pytest
@@ -12,7 +13,7 @@ from torch.nn import functional
 from trellis_cases import TOLERANCE, operands, random_layer
 
 from tailbite.errors import InputError
-from tailbite.layers.linear import Linear, joined
+from tailbite.layers.linear import Linear, in_batch, joined
 from tailbite.layers.norm import Norm as NormLayer
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import card
@@ -98,6 +99,21 @@ def test_a_gate_a_residual_and_rows_of_any_magnitude_in_turns(where, monkeypatch
     assert_near(y[finite], expected[finite])
 
 
+@pytest.mark.parametrize("rows", [49, pytest.param(100, marks=pytest.mark.gpu)])
+def test_a_batch_with_outliers_in_the_first_and_in_later_steps(rows, where):
+    layer, x = random_layer(896, 512, 4, "mul1").to(where), torch.randn(rows, 896, device=where).half()
+    for inputs in [], [1, 700, 895]:  # the second call may get the first one's scratch, and must find no votes in it
+        plant(x, layer, inputs, 100)
+        assert wide_steps(x.double() * layer.suh).nonzero().flatten().tolist() == [at // 128 for at in inputs]
+        assert_near(int8.product(x, matrices([layer])), rounded(x.double(), [layer]))
+
+
+def test_the_tail_of_a_wide_distribution_is_no_outlier():
+    scaled = torch.ones(64, 4096)
+    scaled[:, 3::8], scaled[:, 0], scaled[:, 4000] = 30, 60, 600  # the mean is 5, and the RMS of the rest 11
+    assert wide_steps(scaled).nonzero().flatten().tolist() == [31]
+
+
 def test_the_rows_that_pad_a_captured_step_have_no_vote(where):
     layer, x = random_layer(256, 128, 4, "mul1").to(where), torch.randn(256, 256, device=where).half()
     plant(x[:100], layer, [130], 100)
@@ -139,6 +155,14 @@ def test_the_switch_and_the_card_choose_the_rows(monkeypatch, setting, on_hopper
         assert [rows for rows in (1, 128, 256, 4096) if rows in int8.served_rows(target)] == expected
 
 
+def test_only_large_layers_on_hopper_take_smaller_batches(monkeypatch):
+    large, small = ([random_layer(4096, n, 1, "mul1")] for n in (4096, 1024))
+    assert 128 in int8.served_batches(H100, [large]) and 16 not in int8.served_batches(H100, [large])
+    assert not int8.served_batches(H100, [large, small]) and not int8.served_batches(RTX_3090, [large])
+    monkeypatch.setenv("TAILBITE_INT8", "0")
+    assert not int8.served_batches(H100, [large])
+
+
 def test_any_other_setting_is_refused(monkeypatch):
     monkeypatch.setenv("TAILBITE_INT8", "off")
     with pytest.raises(InputError, match="TAILBITE_INT8 is 'off': use 0"):
@@ -167,6 +191,15 @@ def test_extreme_shapes(k, n, rows):
     layer, x = random_layer(k, n, 4, "mul1").cuda(), torch.randn(rows, k, device="cuda").half()
     plant(x, layer, list(range(100, k, 1000)), 100)
     assert_near(int8.product(x, matrices([layer])), rounded(x, [layer]))
+
+
+@pytest.mark.gpu
+def test_as_many_rows_of_a_prompt_keep_16_bits_where_a_batch_does_not():
+    layers, x = [random_layer(4096, 4096, 4, "mul1").cuda()], torch.randn(100, 4096, device="cuda").half()
+    linear, context = Linear(layers), copy_context()
+    context.run(in_batch.set, True)
+    assert_near(joined(linear([x])), exact(x, layers))
+    assert_near(joined(context.run(linear, [x])), (rounded if card(x.device).is_hopper else exact)(x, layers))
 
 
 @pytest.mark.gpu

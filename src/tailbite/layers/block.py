@@ -9,6 +9,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from tailbite.layers.linear import in_batch
 from tailbite.layers.norm import Norm
 from tailbite.layers.rope import Rope
 from tailbite.memory.needs import Needs
@@ -53,6 +54,13 @@ class Block:
 
     def __call__(self, x: Tensor, step: Step, state: LayerState, rows: Tensor | None = None) -> Tensor:
         """With `rows`, only those go on once all have left their keys."""
+        before = in_batch.set(not step.shape.prompts and step.shape.depth == 1)
+        try:
+            return self._run(x, step, state, rows)
+        finally:
+            in_batch.reset(before)
+
+    def _run(self, x: Tensor, step: Step, state: LayerState, rows: Tensor | None) -> Tensor:
         y = self.mixer(x, step, state, norm=self.before_mixer, residual=None if self.after_mixer else x)
         x = self.after_mixer(y, x) if self.after_mixer else y
         if rows is not None:

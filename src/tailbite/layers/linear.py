@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -23,6 +24,8 @@ from tailbite.trellis.linear.sharing import shared_launches
 
 # [rows, width] tensors that are one tensor's columns, side by side. Joining them would cost a launch and a copy.
 Columns = Sequence[Tensor]
+# Whether each row is the next token of a sequence of its own. Short prompts and drafts keep 16 bits at as many rows.
+in_batch: ContextVar[bool] = ContextVar("in_batch", default=False)
 
 
 def joined(columns: Columns) -> Tensor:
@@ -37,6 +40,7 @@ class _Products(NamedTuple):
     norm: RmsNorm | None
     in_int8: Sequence[Callable[..., Tensor]] = ()
     int8_rows: range = range(0)
+    int8_batches: range = range(0)  # more such rows, while `in_batch`
 
 
 class Linear:
@@ -59,8 +63,8 @@ class Linear:
         inner_norm = norm.fusable(columns[0]) if norm else None
         if self._products is None or self._products.norm is not inner_norm:
             self._products = self._bind(inner_norm)
-        products, most_rows, _, in_int8, int8_rows = self._products
-        if columns[0].shape[0] in int8_rows:
+        products, most_rows, _, in_int8, int8_rows, int8_batches = self._products
+        if columns[0].shape[0] in int8_rows or (columns[0].shape[0] in int8_batches and in_batch.get()):
             products, most_rows = list(in_int8), sys.maxsize
         if columns[0].shape[0] <= most_rows:
             x = norm(joined(columns)) if norm and not inner_norm else joined(columns)
@@ -100,7 +104,9 @@ class Linear:
         if any(updates) or not all(int8.serves(packed[launch]) for launch in launches):
             return _Products(products, most_rows, norm)
         in_int8 = [partial(int8.product, matrices=matrices[launch], norm=norm, gate=self.gate) for launch in launches]
-        return _Products(products, most_rows, norm, in_int8, int8.served_rows(card(matrices[0].svh.device)))
+        here = card(matrices[0].svh.device)
+        batches = int8.served_batches(here, [packed[launch] for launch in launches])
+        return _Products(products, most_rows, norm, in_int8, int8.served_rows(here), batches)
 
 
 def _base(layer: nn.Module) -> nn.Module:

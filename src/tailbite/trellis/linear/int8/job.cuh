@@ -6,7 +6,7 @@
 //
 // A step in which one input is an outlier in most rows is *wide*: its inputs and weights keep 16 bits.
 //
-// Constants: IN_BF16; MATRICES that share the input; ROWS.
+// Constants: IN_BF16; MATRICES that share the input; ROWS; SAMPLES, the rows that vote on outliers.
 #pragma once
 #include "runtime/pipeline.cuh"
 
@@ -31,9 +31,9 @@ struct Job {
   const u16* norm;      // [in_features]: an RMSNorm's weight
   const u16* residual;  // like y, or null
   u16* y;               // [rows, y_stride]: the matrices' outputs, side by side
-  Inputs* inputs;       // [MATRICES, groups, steps, 2]; only a wide step has a second
+  Inputs* inputs;       // [MATRICES, groups, steps, 3]: the bytes, which are 0 in a wide step, and then its two halves
   Scale* scales;        // [MATRICES, groups, ROWS]
-  u32* votes;           // [MATRICES, threads of prepare.cu, SAMPLES]: a bit for each input that is an outlier
+  uint4* votes;         // [MATRICES, SAMPLES, 2 * steps]: a bit for each of 64 inputs that is an outlier, and stamps
   u32* wide;            // [MATRICES, 8]: a bit for each step
   uint4* pieces;        // the Sums of runs
   i64 x_stride, y_stride, rows, in_features, steps, groups;
@@ -62,7 +62,7 @@ struct Patch {
   }
 
   __device__ int slot(const Job& job) const { return matrix * int(job.groups) + group; }
-  __device__ const Inputs* inputs(const Job& job, int step) const { return job.inputs + 2 * (slot(job) * int(job.steps) + step); }
+  __device__ const Inputs* inputs(const Job& job, int step) const { return job.inputs + 3 * (slot(job) * int(job.steps) + step); }
 };
 
 // A block's way through its work: steps `first` to `last` - 1 of patch `number`, for as long as there are any.
@@ -86,14 +86,14 @@ struct Walk {
   }
 };
 
-// The steps that a block has of a patch: either the wide ones or the others.
+// The steps that a block has of a patch, but for the first `skipped`: either the wide ones or the others.
 struct Steps {
   const u32* words;
   u32 flip;
   int at, count = 0;
 
-  __device__ Steps(const Job& job, const Patch& patch, const Walk& walk, bool wide)
-      : words(job.wide + 8 * patch.matrix), flip(wide ? 0 : ~0u), at(walk.first) {
+  __device__ Steps(const Job& job, const Patch& patch, const Walk& walk, bool wide, int skipped = 0)
+      : words(job.wide + 8 * patch.matrix), flip(wide ? 0 : ~0u), at(walk.first + skipped) {
 #pragma unroll 1
     for (int step = at; step < walk.last; step = (step | 31) + 1) count += __popc(from(step) << max(32 - (walk.last - step), 0));
   }

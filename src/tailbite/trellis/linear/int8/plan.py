@@ -14,14 +14,13 @@ from tailbite.trellis.linear.plan import ACTIVATED, Format, input_kind, staged_b
 MOST_INPUTS = 1 << 15  # a block of prepare.cu holds a row in its registers
 SAMPLES = 8  # rows that are searched for outliers
 PADDING = 127  # the last rows, which may be idle in a captured step, and so are not among those
-_GROUP_ROWS = 192, 256
+_GROUP_ROWS = 64, 128, 192, 256
 _CUTTING_STEPS = 8  # take about as long as it does to store the sums of runs and add them up
 _LEAST_RUN = 4  # steps
-_MOST_STAGES = 4
+_LONE_ROWS = 256  # up to this, each has a block of prepare.cu to itself
 
 
 class Kernels(NamedTuple):
-    survey: Kernel
     prepare: Kernel
     product: Kernel
     finish: Kernel
@@ -54,9 +53,14 @@ def turn_rows(rows: int, most: int) -> int:
     return -(-rows // (turns * _GROUP_ROWS[-1])) * _GROUP_ROWS[-1]
 
 
+def loops(rows: int, steps: int) -> bool:
+    """Whether a block of prepare.cu takes one row after another. In a longer row its threads lack the registers."""
+    return rows > _LONE_ROWS and steps <= 128
+
+
 def preparing_blocks(rows: int, threads: int, matrices: int, processors: int) -> int:
-    """Of prepare.cu, for each matrix. Where a thread has registers enough, its block takes one row after another."""
-    return rows if threads > 512 else min(rows, max(1, 512 // threads * processors // matrices))
+    """Of prepare.cu, for each matrix, if they loop."""
+    return min(rows, max(1, 512 // threads * processors // matrices))
 
 
 def divide(patches: int, steps: int, processors: int) -> Division:
@@ -69,38 +73,42 @@ def divide(patches: int, steps: int, processors: int) -> Division:
 
 
 @functools.cache
-def kernels(rows: int, steps: int, matrices: int, form: Format, ending: Ending, card: Card) -> Kernels:
+def kernels(
+    rows: int, steps: int, matrices: int, form: Format, ending: Ending, card: Card, looping: bool = False
+) -> Kernels:
     """For groups of so many rows."""
     kind, threads = input_kind(form.input), -(-steps // 8) * 32
-    job = {"IN_BF16": form.bf16, "MATRICES": matrices, "ROWS": rows}
+    job = {"IN_BF16": form.bf16, "MATRICES": matrices, "ROWS": rows, "SAMPLES": SAMPLES}
     activation = activation_constants(form.input if kind == ACTIVATED else Activation("silu", gated=False))
     prepare = Program.of(
         "trellis/linear/int8/prepare.cu",
         **job,
         **activation,
         INPUT=kind,
-        SAMPLES=SAMPLES,
+        LOOPS=looping,
         PADDING=PADDING,
         THREADS=threads,
         SHARED_BYTES=768,
     )
-    stage, sums = rows * BLOCK + 8 * staged_bytes(int(256 * form.bits)), 2 * rows * BLOCK
+    inputs, weights = rows * BLOCK, 8 * staged_bytes(int(256 * form.bits))
+    input_stages, weight_stages = 8 if rows == 64 else 4, 8 if rows < 256 else 4
     if card.is_hopper:
-        stages = min(_MOST_STAGES, (card.shared_bytes - sums) // (stage + 16))
-        name, warps, shared = "hopper", 12, sums + 16 + stages * (stage + 16)
+        name, warps = "hopper", 12
+        shared = 2 * inputs + 16 + input_stages * (inputs + 16) + weight_stages * (weights + 16)
     else:
-        name, warps, stages, shared = "portable", 8, 2, 2 * stage
+        name, warps, shared = "portable", 8, 2 * (inputs + weights)
     product = Program.of(
         f"trellis/linear/int8/{name}.cu",
         **form.constants | job,
         BIASED=ending.bias,
         RESIDUAL=ending.residual,
-        STAGES=stages,
+        INPUT_STAGES=input_stages,
+        WEIGHT_STAGES=weight_stages,
+        REGISTERS={64: 96, 128: 128}.get(rows, 168),  # what a block leaves lets the next launches start early
         SHARED_BYTES=shared,
     )
     return Kernels(
-        Kernel(prepare, "survey", threads, 768, card.overlaps),
         Kernel(prepare, "prepare", threads, 768, card.overlaps),
         Kernel(product, "product", 32 * warps, shared, card.overlaps),
-        Kernel(product, "finish", 256, 128 * 128, card.overlaps),
+        Kernel(product, "finish", 128, 4096, card.overlaps),
     )

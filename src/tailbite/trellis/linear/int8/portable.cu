@@ -53,7 +53,7 @@ __device__ void multiply(Sum (&sums)[2][ROWS / 4], const Job& job, const Walk& w
     __syncthreads();
     if (next < items) {
       if (!(next & WIDE)) step = steps.next();
-      fetch(memory.stages[next & 1], patch.inputs(job, step) + (next & WIDE), panel, step);
+      fetch(memory.stages[next & 1], patch.inputs(job, step) + WIDE + (next & WIDE), panel, step);
     }
     if (next) multiply<WIDE>(sums, memory.stages[~next & 1], corner, ~next & 1);
   }
@@ -66,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) product(const __grid
   const Corner corner{warp % 4 * 2, warp / 4 * (ROWS / 2)};
   await_previous_kernel();
   admit_next_kernel();
+  if (warp == 0) wipe_votes(job);
 #pragma unroll 1
   for (Walk walk(job); walk.any(); walk.next(job)) {
     int whole_sums[2][ROWS / 4] = {};

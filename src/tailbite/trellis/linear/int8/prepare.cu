@@ -1,15 +1,18 @@
-// Makes the Inputs and Scales of a product. `survey` looks for outliers in a few rows, and `prepare` rounds all rows.
+// Makes the Inputs and Scales of a product. The first blocks survey a few rows for outliers, and the others round all rows.
 //
 // A block takes whole rows for one matrix. Four lanes share a step: lane u has inputs 32t + 8u + 0 .. 7, for t < 4.
-// Constants: those of job.cuh and activation.cuh; INPUT, from plan.input_kind; SAMPLES; PADDING; THREADS; SHARED_BYTES.
+// Constants: those of job.cuh and activation.cuh; INPUT, from plan.input_kind; PADDING; THREADS; SHARED_BYTES; LOOPS,
+// whether a block takes one row after another.
 #include "rowwise/activation.cuh"
+#include "runtime/mail.cuh"
+#include "runtime/whole.cuh"
 #include "trellis/linear/int8/job.cuh"
 
 constexpr bool NORMED = INPUT == 1, ACTIVATED = INPUT == 2;
-constexpr bool LOOPS = THREADS <= 512;  // with registers enough to keep the factors, and to fetch the next row
 
-// An outlier is so many times its row's mean magnitude. Its step is wide if it is one in half of the samples.
-constexpr float OUTLIER = 10;
+// An outlier is OUTLIER times its row's RMS, in which no input counts for more than CLIP times their mean magnitude.
+// Its step is wide if it is one in half of the samples.
+constexpr float OUTLIER = 8, CLIP = 10;
 // A wide step's values may be so many times the range of a byte. Then no sum passes 8192, or overflows in its rotation.
 constexpr float HEADROOM = 31;
 
@@ -63,36 +66,55 @@ struct Row {
   }
 };
 
-// Grid (SAMPLES x MATRICES). A row has one vote for each input whatever its size, and none if it is not finite.
-extern "C" __global__ void __launch_bounds__(THREADS) survey(const __grid_constant__ Job job) {
-  const int sample = blockIdx.x / MATRICES, index = blockIdx.x % MATRICES;
-  Totals& totals = shared_memory<Totals>();
-  const Factors factors(job, index);
-  await_previous_kernel();
-  admit_next_kernel();
-  Row row;
-  row.load(job, (2 * sample + 1) * max(int(job.rows) - PADDING, (int(job.rows) + 1) / 2) / (2 * SAMPLES));
-  float v[32], sum = 0;
-  row.scale(v, job, factors);
-  UNROLL for (int i = 0; i < 32; i++) sum += fabsf(v[i]);
-  sum = warp_sum(sum);
-  if (lane_id() == 0) totals.sum[threadIdx.x / 32] = sum;
-  __syncthreads();
-  const float limit = warp_sum(of_warp(totals.sum)) * (OUTLIER / int(job.in_features));
-  u32 votes = 0;
-  UNROLL for (int i = 0; i < 32; i++) votes |= u32(fabsf(v[i]) > limit) << i;
-  job.votes[(index * THREADS + threadIdx.x) * SAMPLES + sample] = votes;
+// Where two threads' votes travel, with stamps as in mail.cuh. The product wipes them.
+__device__ uint4* ballot(const Job& job, int index, int sample) {
+  return job.votes + (index * SAMPLES + sample) * 2 * int(job.steps) + threadIdx.x / 2;
 }
 
-// Whether the thread's step is wide. The first block of each matrix tells the product.
-__device__ bool count_votes(const Job& job, int index) {
-  u32 votes[SAMPLES], more_than[SAMPLES / 2] = {};
-  load_words<SAMPLES>(votes, job.votes + (index * THREADS + threadIdx.x) * SAMPLES);
-  UNROLL for (int sample = 0; sample < SAMPLES; sample++)
-    UNROLL for (int i = SAMPLES / 2 - 1; i >= 0; i--) more_than[i] |= votes[sample] & (i ? more_than[i - 1] : ~0u);
+// A row has one vote for each input whatever its size, and none if it is not finite.
+__device__ void vote(const Job& job, const float (&v)[32], int index, int sample) {
+  Totals& totals = shared_memory<Totals>();
+  const float per_input = __fdividef(1.f, float(int(job.in_features)));
+  auto mean = [&](float (&parts)[32], float own) {
+    own = warp_sum(own);
+    if (lane_id() == 0) parts[threadIdx.x / 32] = own;
+    __syncthreads();
+    return warp_sum(of_warp(parts)) * per_input;
+  };
+  float sum = 0, squares = 0;
+  UNROLL for (int i = 0; i < 32; i++) sum += fabsf(v[i]);
+  const float clip = CLIP * mean(totals.sum, sum), per_clip = __fdividef(1.f, clip);
+  UNROLL for (int i = 0; i < 32; i++) {
+    const float share = fminf(fabsf(v[i]) * per_clip, 1.f);
+    squares += share * share;
+  }
+  const float limit = __fdividef(OUTLIER * clip, rsqrtf(mean(totals.squares, squares)));
+  u32 votes = 0;
+  UNROLL for (int i = 0; i < 32; i++) votes |= u32(fabsf(v[i]) > limit) << i;
+  const u32 next = __shfl_xor_sync(ALL_LANES, votes, 1);
+  if (threadIdx.x % 2 == 0 && threadIdx.x / 4 < int(job.steps))
+    store_whole(ballot(job, index, sample), uint4{votes, next, Mailbox::STAMP, Mailbox::STAMP});
+}
+
+// Waits for the votes, and says whether the thread's step is wide. Of two lanes, each fetches half of the samples.
+__device__ bool count_votes(const Job& job, int index, bool tells) {
+  const bool odd = threadIdx.x % 2;
+  uint4 ballots[SAMPLES / 2] = {};
+  bool waiting = threadIdx.x / 4 < int(job.steps);
+  for (Patience patience; waiting && patience.lasts();) {
+    waiting = false;
+    UNROLL for (int i = 0; i < SAMPLES / 2; i++) ballots[i] = load_whole(ballot(job, index, 2 * i + odd));
+    UNROLL for (int i = 0; i < SAMPLES / 2; i++) waiting |= (ballots[i].z != Mailbox::STAMP) | (ballots[i].w != Mailbox::STAMP);
+  }
+  u32 more_than[SAMPLES / 2] = {};
+  UNROLL for (int sample = 0; sample < SAMPLES; sample++) {
+    const uint4& both = ballots[sample / 2];
+    const u32 votes = sample % 2 ? __shfl_xor_sync(ALL_LANES, odd ? both.x : both.y, 1) : odd ? both.y : both.x;
+    UNROLL for (int i = SAMPLES / 2 - 1; i >= 0; i--) more_than[i] |= votes & (i ? more_than[i - 1] : ~0u);
+  }
   const u32 lanes = __ballot_sync(ALL_LANES, more_than[SAMPLES / 2 - 1] != 0);
   const u32 steps = __ballot_sync(ALL_LANES, (lanes >> lane_id() % 8 * 4 & 15) != 0);
-  if (blockIdx.x < MATRICES && lane_id() == 0) ((u8*)job.wide)[32 * index + threadIdx.x / 32] = steps;
+  if (tells && lane_id() == 0) ((u8*)job.wide)[32 * index + threadIdx.x / 32] = steps;
   return steps >> lane_id() / 4 & 1;
 }
 
@@ -116,15 +138,23 @@ __device__ u32 to_bytes(const float* v, float factor) {
   return __byte_perm(__byte_perm(rounded(0), rounded(1), 0x40), __byte_perm(rounded(2), rounded(3), 0x40), 0x5410);
 }
 
-// Grid (at most rows x MATRICES). It starts once the survey has, and so when x is complete.
-extern "C" __global__ void __launch_bounds__(THREADS, LOOPS ? 512 / THREADS : 1) prepare(const __grid_constant__ Job job) {
+// Grid ((SAMPLES + at most rows) x MATRICES). The first blocks only vote.
+extern "C" __global__ void __launch_bounds__(THREADS, (LOOPS || NORMED && THREADS <= 512 ? 512 : 1024) / THREADS) prepare(const __grid_constant__ Job job) {
   const int index = blockIdx.x % MATRICES, step = threadIdx.x / 4, warp = warp_id(), u = threadIdx.x % 4;
-  const int first = blockIdx.x / MATRICES, stride = gridDim.x / MATRICES;
+  const int first = int(blockIdx.x / MATRICES) - SAMPLES, stride = gridDim.x / MATRICES - SAMPLES;
+  const int sampled = (2 * (first + SAMPLES) + 1) * max(int(job.rows) - PADDING, (int(job.rows) + 1) / 2) / (2 * SAMPLES);
+  admit_next_kernel();
   const Factors factors(job, index);
+  await_previous_kernel();
   Row given;
-  given.load(job, first);
-  const float sum_unit = WEIGHT_UNIT / narrowing(job), per_input = 1.f / int(job.in_features);
-  bool wide;
+  given.load(job, first < 0 ? sampled : first);
+  const float sum_unit = WEIGHT_UNIT * 8192 * int(job.steps), per_input = __fdividef(1.f, float(int(job.in_features)));
+  if (first < 0) {
+    float v[32];
+    given.scale(v, job, factors);
+    return vote(job, v, index, first + SAMPLES);
+  }
+  bool wide = LOOPS && count_votes(job, index, first == 0);
 #pragma unroll 1
   for (int row = first, turn = 0; LOOPS ? row < int(job.rows) : !turn; row += stride, turn++) {
     float v[32], squares = given.scale(v, job, factors);
@@ -134,7 +164,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, LOOPS ? 512 / THREADS : 1)
     float largest = 0x1p-114f;  // the factor must stay finite
     UNROLL for (int i = 0; i < 32; i++) largest = fmaxf(largest, fabsf(v[i]));
     if (v[0] != v[0]) largest = v[0];  // fmaxf drops a NaN, which by now is in all of a step's values
-    if (!turn) await_previous_kernel(), admit_next_kernel(), wide = count_votes(job, index);
+    if (!LOOPS) wide = count_votes(job, index, first == 0);
 
     Totals& totals = shared_memory<Totals[2]>()[turn % 2];
     const int warp_peak = __reduce_max_sync(ALL_LANES, int(magnitude(wide ? largest * (1 / HEADROOM) : largest)));
@@ -142,16 +172,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, LOOPS ? 512 / THREADS : 1)
     squares = NORMED ? warp_sum(squares) : 0;
     if (lane_id() == 0) totals.peak[warp] = warp_peak, totals.squares[warp] = squares, totals.sum[warp] = sum;
     __syncthreads();
-    const float peak = __uint_as_float(__reduce_max_sync(ALL_LANES, of_warp(totals.peak))), factor = 127 / peak;
+    const float peak = __uint_as_float(__reduce_max_sync(ALL_LANES, of_warp(totals.peak))), factor = __fdividef(127.f, peak);
 
     const int slot = index * int(job.groups) + row / ROWS;
-    Inputs* to = job.inputs + 2 * (slot * int(job.steps) + step);
+    Inputs* to = job.inputs + 3 * (slot * int(job.steps) + step);
     if (wide) {
       const float wide_factor = __fdividef(factor, sum_unit);
       auto two = [&](int i) { return to_pair(v[i] * wide_factor, v[i + 1] * wide_factor); };
-      UNROLL for (int i = 0; i < 8; i += 2) *(uint4*)to[u / 2].at(row % ROWS, 16 * (i + u % 2)) = uint4{two(i), two(i + 8), two(i + 16), two(i + 24)};
-    } else if (step < int(job.steps)) {
-      auto four = [&](int i) { return to_bytes(v + i, factor); };
+      UNROLL for (int i = 0; i < 8; i += 2) *(uint4*)to[1 + u / 2].at(row % ROWS, 16 * (i + u % 2)) = uint4{two(i), two(i + 8), two(i + 16), two(i + 24)};
+    }
+    if (step < int(job.steps)) {
+      auto four = [&](int i) { return to_bytes(v + i, wide ? 0.f : factor); };
       UNROLL for (int i = 0; i < 8; i += 4) *(uint4*)to->at(row % ROWS, 16 * (i + u)) = uint4{four(i), four(i + 8), four(i + 16), four(i + 24)};
     }
     if (warp == turn % (THREADS / 32)) {  // with the divisions that both rotations leave out

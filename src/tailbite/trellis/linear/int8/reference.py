@@ -8,14 +8,15 @@ from tailbite.trellis.format.codebooks import MUL1_OFFSET, MUL1_SLOPE
 from tailbite.trellis.format.rotation import BLOCK, rotate
 from tailbite.trellis.linear.int8.plan import PADDING, SAMPLES
 
-_OUTLIER, _HEADROOM = 10, 31  # see prepare.cu
+_CLIP, _OUTLIER, _HEADROOM = 10, 8, 31  # see prepare.cu
 
 
 def wide_steps(scaled: Tensor) -> Tensor:
     """Inputs times suh, [rows, in_features] -> for each 128, whether one is an outlier in half of the samples."""
     live = max(len(scaled) - PADDING, (len(scaled) + 1) // 2)
     sizes = scaled[(2 * torch.arange(SAMPLES) + 1) * live // (2 * SAMPLES)].abs()
-    outliers = (sizes > _OUTLIER * sizes.mean(1, keepdim=True)).sum(0) >= SAMPLES // 2
+    usual = sizes.minimum(_CLIP * sizes.mean(1, keepdim=True)).square().mean(1, keepdim=True).sqrt()
+    outliers = (sizes > _OUTLIER * usual).sum(0) >= SAMPLES // 2
     return functional.pad(outliers, (0, -len(outliers) % BLOCK)).view(-1, BLOCK).any(1)
 
 
