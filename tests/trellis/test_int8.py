@@ -17,6 +17,7 @@ from tailbite.layers.linear import Linear, in_batch, joined
 from tailbite.layers.norm import Norm as NormLayer
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import card
+from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import compile_program
 from tailbite.trellis.format.packing import allowed_rates
 from tailbite.trellis.format.reference import decode_inner, linear_reference
@@ -97,6 +98,23 @@ def test_a_gate_a_residual_and_rows_of_any_magnitude_in_turns(where, monkeypatch
     assert not y[~finite].isfinite().any() and not y[17].any()
     finite[17] = False
     assert_near(y[finite], expected[finite])
+
+
+def test_an_interrupted_call_leaves_no_votes_in_its_scratch(where, monkeypatch):
+    launch, left = Kernel.launch, []
+
+    def interrupted(kernel, device, grid, job):
+        if kernel.name == "prepare":
+            return launch(kernel, device, grid, job)
+        left.append(votes := job[7])
+        assert votes.any()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Kernel, "launch", interrupted)
+    layer = random_layer(896, 512, 4, "mul1").to(where)
+    with pytest.raises(KeyboardInterrupt):
+        int8.product(torch.randn(49, 896, device=where).half(), matrices([layer]))
+    assert not left[0].any()
 
 
 @pytest.mark.parametrize("rows", [49, pytest.param(100, marks=pytest.mark.gpu)])

@@ -123,6 +123,10 @@ def _launch(
     )  # fmt: skip
     preparing = plan.preparing_blocks(rows, prepare.threads, len(matrices), here.processors) if loops else rows
     prepare.launch(device, (len(matrices) * (plan.SAMPLES + preparing),), job)
-    multiply.launch(device, (blocks,), job)
+    try:
+        multiply.launch(device, (blocks,), job)
+    except BaseException:  # such as Ctrl-C while it compiles; a later launch would count the votes that it was to wipe
+        votes.zero_()
+        raise
     if run:
         finish.launch(device, (patches - whole, size // 16), job)
