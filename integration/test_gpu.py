@@ -28,6 +28,14 @@ ENGINE = {
     "additional_config": {"gdn_prefill_backend": "triton"},  # the other one needs FlashInfer
 }
 PACKED = {"attention_backend": "TAILBITE", "kv_cache_dtype": "tailbite_4bit"}
+TEXT_ONLY = {"language_model_only": True}
+FAMILY_OPTIONS = {
+    "gpt_oss": {"attention_backend": "TAILBITE"},  # FlashAttention's sinks need bf16
+    "gemma3": TEXT_ONLY | {"dtype": "bfloat16"},  # vLLM refuses it in fp16
+    "gemma4": TEXT_ONLY,  # this config.json and the next lack a field for vLLM's tower
+    "gemma4_moe": TEXT_ONLY,
+    "mistral3": TEXT_ONLY,  # its tiny tokenizer has no image tokens
+}
 NEW_TOKENS = 40
 load = functools.partial(tailbite.load, dtype=torch.float16)
 needs_golden = pytest.mark.skipif(not GOLDEN.is_dir(), reason="ExLlamaV3's checkpoints are not here")
@@ -160,8 +168,7 @@ def test_packed_cache_under_preemption_and_drafts(start, tmp_path):
 @forked
 def test_family_gives_the_log_probabilities_of_load(start, family):
     folder = GOLDEN / "families" / family
-    options = {"attention_backend": "TAILBITE"} if family == "gpt_oss" else {}  # FlashAttention's sinks need bf16
-    options["language_model_only"] = family.startswith("gemma4")  # their config.json lacks a field for vLLM's tower
+    options = FAMILY_OPTIONS.get(family, {})
     llm = start(folder, enforce_eager=True, skip_mm_profiling=True, max_num_batched_tokens=1024, **options)
     found, _ = errors(llm, load(folder), checkpoints.prompts(3, 70))
     assert found.max() < 0.05
