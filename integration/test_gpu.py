@@ -147,7 +147,7 @@ def test_cache_type_gives_what_its_rounding_should(start, tmp_path, cache_type):
     found, cached = two_rounds(llm, round_keys_and_values(load(tmp_path), bits))
     rounding, _ = errors(llm, load(tmp_path), checkpoints.prompts(500, seed=1))
     assert found.mean() < 0.003 + rounding.mean() / 8  # the noise of fp16, and of the codes that it turns
-    assert cached > 500
+    assert cached == 576
 
 
 @forked
