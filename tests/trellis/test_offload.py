@@ -122,11 +122,27 @@ def test_experts_of_several_rates_have_a_pool_for_each(where):
         assert (hosted[number](*call) - expected).norm() < 2e-3 * expected.norm()
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_the_state_is_that_of_resident_experts_and_loading_one_empties_the_slots(where, assign):
+    def block():
+        rates = 4, 3, 4, 3
+        return TrellisExperts.of([[random_layer(HIDDEN, HIDDEN, bits, "mul1") for _ in range(3)] for bits in rates])
+
+    resident, hosted = pair([block(), random_experts(4, HIDDEN, HIDDEN)], where, 0)
+    torch.testing.assert_close(hosted.state_dict(), resident.state_dict(), rtol=0, atol=0, check_device=False)
+    call = inputs([[0, 1], [2, 3]], where)
+    before = [each(*call) for each in hosted]
+    state = {name: -each if name.endswith("down_svh") else each for name, each in resident.state_dict().items()}
+    hosted.load_state_dict(state, assign=assign)
+    assert all(old.any() and torch.equal(each(*call), -old) for each, old in zip(hosted, before, strict=True))
+    with pytest.raises(RuntimeError, match=r"Missing key.*up_trellis"):
+        hosted.load_state_dict({})
+
+
 def test_they_can_be_copied_and_cast_but_not_moved(where):
     resident, hosted = blocks(where, slots=8)
     hosted, call = copy.deepcopy(hosted).to(where, torch.bfloat16), inputs([[3, 7]], where)
     assert torch.equal(hosted[1](*call), resident[1](*call))
-    assert not hosted.state_dict()
     with pytest.raises(UnsupportedError, match="load it again with device=meta"):
         hosted.to("meta")
 

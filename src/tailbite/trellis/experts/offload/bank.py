@@ -51,7 +51,23 @@ class HostBank(nn.Module):
         self.members = len(self.pinned.tensors[0])
         numbers = torch.arange(self.members, dtype=torch.int32, device="cpu") if bank.numbers is None else bank.numbers
         self.numbers: Tensor
-        self.register_buffer("numbers", numbers.to(device), persistent=False)
+        self.register_buffer("numbers", numbers.to(device), persistent=bank.numbers is not None)
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._as_bank()._save_to_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: dict[str, Any], *args: Any) -> None:
+        """It copies even if asked to assign, since the card reads by address."""
+        with exclusive(self.numbers.device):
+            self.pool.fetched.tolist()  # waits for the work that reads the old ones
+            self._as_bank()._load_from_state_dict(state, prefix, metadata | {"assign_to_params_buffers": False}, *args)
+            self.pool.owners.fill_(-1)
+
+    def _as_bank(self) -> Bank:
+        """The one whose place this took, over the pinned tensors."""
+        bank = self.pool.slots.over(self.pinned.tensors)
+        bank.numbers = None if "numbers" in self._non_persistent_buffers_set else self.numbers
+        return bank
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         if (device := fn(self.numbers).device) != self.numbers.device:
