@@ -1,15 +1,17 @@
 """Which experts of a mixture stay on the host when it does not fit its GPUs, and how much room their slots get."""
 
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from tailbite.checkpoint.placement import FILL, Placement, Request, enclosing, module_bytes, share_blocks
 from tailbite.trellis.experts.module import TrellisExperts
-from tailbite.trellis.experts.offload.bank import offload
+from tailbite.trellis.experts.offload.bank import HostBank, offload
 from tailbite.trellis.experts.offload.plan import plan_pools
 
 HOST = torch.device("cpu")
@@ -30,6 +32,26 @@ class Offload(Placement):
         for gpu, room in self.slots.items():
             offload([model.get_submodule(path) for path in self.hosted if self[path] == gpu], gpu, room)
         super().apply(model)
+        for whole in {model, model.base_model}:
+            vars(whole)["_apply"] = _AskBanksFirst(whole)
+
+
+class _AskBanksFirst:
+    """A module's `_apply`, which serves `to` and its kin. A move is so refused before any tensor has gone."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = weakref.ref(module)  # a cycle would keep the model's memory after `del`
+
+    def __call__(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        module = self._module()
+        for bank in module.modules():
+            if isinstance(bank, HostBank):
+                bank._apply(fn)
+        return type(module)._apply(module, fn, recurse)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """That of a copied module serves the copy."""
+        return _AskBanksFirst, (self._module(),)
 
 
 def spills(request: Request) -> TypeGuard[list[torch.device]]:
