@@ -35,7 +35,8 @@ from tailbite.layers.decoder import Decoder
 from tailbite.memory.page_table import PAGE_SIZE, pages_for
 from tailbite.memory.shared import SharedMemory
 from tailbite.memory.step import CHUNK_ROWS
-from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.experts.module import Bank, TrellisExperts
+from tailbite.trellis.experts.offload.plan import plan_pools
 from tailbite.trellis.format.rotation import padded
 
 RATES = 2, 2.5, 3, 3.5, 4, 5, 6, 8
@@ -119,10 +120,20 @@ class Hollow:
         """None for an edition that fits without the host, or not even with it."""
         free = memory - _LIBRARY_BYTES
         kept = usually_kept(free)
-        slots = free - kept - (size - sum(experts))
-        if size + WORK_BYTES <= free or not experts or not max(experts) <= slots < sum(experts):
+        room = free - kept - (size - sum(experts))
+        if size + WORK_BYTES <= free or not experts or room >= sum(experts):
+            return None
+        if (slots := self._slot_bytes(experts, room)) > room:
             return None
         return HostFit(name, sum(experts), slots, {bits: self._longest(bits, kept - WORK_BYTES) for bits in widths})
+
+    def _slot_bytes(self, experts: list[int], room: int) -> int:
+        """As loading plans them. Another edition is taken to mix its rates as this one does, if this one is packed."""
+        banks = [each for each in self._model.modules() if isinstance(each, Bank)]
+        if not banks:
+            return max(room, *experts)
+        scale = sum(experts) / sum(self.expert_bytes())
+        return int(scale * sum(pool.nbytes for pool in plan_pools(banks, int(room / scale))))
 
     def _longest(self, bits: int, room: int) -> int:
         lengths = range(PAGE_SIZE, pages_for(self.context) * PAGE_SIZE + 1, PAGE_SIZE)
