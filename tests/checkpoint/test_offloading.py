@@ -1,21 +1,25 @@
 """Mixtures whose experts stay on the host: where all goes, and that every family then answers as before."""
 
+import copy
+import gc
 import json
+import weakref
 from functools import partial
 
 import pytest
 import torch
-from exl3_checkpoints import relative_error, write_exl3
+from exl3_checkpoints import edit_tensors, relative_error, write_exl3
 from fused_models import TOKENS, fused_logits, runner_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lora_adapters import save, updates
 from offloading import as_card, pin_nothing
 
 import tailbite
 from tailbite.bench.random_experts import random_experts
 from tailbite.checkpoint import loading, placement
 from tailbite.checkpoint.folder import Checkpoint
-from tailbite.checkpoint.offloading import HOST, plan_offload
+from tailbite.checkpoint.offloading import HOST, Offload, plan_offload
 from tailbite.checkpoint.placement import device_of, module_bytes
 from tailbite.cli import spilling
 from tailbite.engine import runner
@@ -93,6 +97,73 @@ def test_loading_leaves_the_experts_on_the_host(folder, monkeypatch, caplog):
     monkeypatch.setattr(pinned, "_allocate", refuse)
     assert [device_of(block) for block in load().model.layers][::3] == [META, HOST]
     assert "the CPU runs whole blocks, which is slow, since the system would not pin more" in caplog.text
+
+
+def hosted_here(folder, monkeypatch, **options):
+    """The CPU stands in for the GPU."""
+    paths = {f"model.layers.{i}.mlp.experts": 0 for i in range(4)}
+    monkeypatch.setattr(
+        loading, "_offload_for", lambda *_: Offload(HOST, hosted=paths, slots={as_card(HOST, monkeypatch): 0})
+    )
+    return tailbite.load(folder, device="cpu", **options)
+
+
+@torch.no_grad()
+def test_no_copy_of_the_model_lacks_its_experts(folder, monkeypatch):
+    resident = tailbite.load(folder, device="cpu")
+    expected = resident(TOKENS[:1, :3]).logits
+    model = hosted_here(folder, monkeypatch)
+    with pytest.raises(ValueError, match="not serializable"):
+        model.save_pretrained(folder / "saved")
+    assert not (folder / "saved").exists()
+    torch.testing.assert_close(model.state_dict(), resident.state_dict(), rtol=0, atol=0)
+    twin = copy.deepcopy(model)
+    model.load_state_dict({name: torch.zeros_like(each) for name, each in model.state_dict().items()})
+    torch.testing.assert_close(twin(TOKENS[:1, :3]).logits, expected)
+    assert usage(twin).fetched and not usage(model).fetched
+
+
+@torch.no_grad()
+def test_an_adapter_is_applied_and_not_saved(tmp_path, monkeypatch):
+    twin = write_exl3(tmp_path, "qwen3_moe", num_hidden_layers=4)
+    model = hosted_here(tmp_path, monkeypatch, lora=save(tmp_path / "lora", updates(twin)))
+    assert relative_error(model(TOKENS[:1, :3]).logits, twin(TOKENS[:1, :3]).logits) < 2e-3
+    monkeypatch.setattr(runner, "_RECORDED_ROWS", 0)
+    assert relative_error(fused_logits(runner_for(model, 1), (3,), 1), twin(TOKENS[:1, :4]).logits[:, 2:]) < 2e-3
+    with pytest.raises(tailbite.UnsupportedError, match="cannot be saved"):
+        model.save_pretrained(tmp_path / "saved")
+
+
+def test_a_move_is_refused_before_anything_has_moved(folder, monkeypatch):
+    model = copy.deepcopy(original := hosted_here(folder, monkeypatch))
+    for whole in model, model.model:
+        with pytest.raises(tailbite.UnsupportedError, match="cannot be moved"):
+            whole.to(META)
+        assert {tensor.device for tensor in (*model.parameters(), *model.buffers())} == {HOST}
+    assert model.to(HOST, torch.bfloat16) is model
+    assert (model.dtype, original.dtype) == (torch.bfloat16, torch.float32)
+    gc.collect()
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None
+
+
+def test_a_command_names_one_cause_when_pinning_is_refused(folder, monkeypatch, caplog):
+    def refuse(size, device):
+        raise pinned.NotPinned("the system would not pin more")
+
+    with_free(monkeypatch, folder, 0.8), monkeypatch.setattr(pinned, "_allocate", refuse)
+    model = loading.load_checkpoint(Checkpoint(folder), [META, HOST], torch.float16, keep_free=0)
+    line = spilling.on_host(model, was_asked=False)
+    assert "would not pin" in caplog.text and "the CPU runs" in line and "experts" not in line
+
+
+def test_planning_does_not_repeat_a_warning(shared, monkeypatch, caplog):
+    with_free(monkeypatch, folder := shared / "golden/families/minimax_m2", 10)
+    for loads in 1, 2:
+        spilling.with_host(checkpoint := Checkpoint(folder), [META], 16, 256, None)
+        loading.load_checkpoint(checkpoint, [META, HOST], torch.float16)
+        assert caplog.text.count("routing biases") == loads
 
 
 def test_what_fits_neither_is_refused_with_the_sizes_before_any_weight_is_read(folder, monkeypatch):
@@ -178,3 +249,28 @@ def test_inspect_shows_what_loading_would_leave_on_the_host(folder, monkeypatch,
     assert found["slot_bytes"] == pytest.approx(plan.slots[META], rel=0.15)
     assert "with their experts on the host" in command("inspect", folder, "--memory", f"{10**6 + weights}B")[1]
     assert "on the host" not in command("inspect", folder, "--memory", "2GB")[1]
+
+
+def test_inspect_and_loading_agree_on_mixed_rates_in_a_tight_card(tmp_path, monkeypatch):
+    """The blocks have three rates, and each needs slots of its own."""
+    write_exl3(tmp_path, "qwen3_moe", num_hidden_layers=4)
+    for block, bits in enumerate((2, 3)):
+
+        def cut(tensors, block=block, bits=bits):
+            for name in tensors:
+                if f"layers.{block}.mlp.experts" in name and name.endswith(".trellis"):
+                    tensors[name] = tensors[name][..., : 16 * bits].contiguous()
+
+        edit_tensors(tmp_path, cut)
+    monkeypatch.setattr(fit, "_LIBRARY_BYTES", 0)
+    hollow = fit.Hollow(checkpoint := Checkpoint(tmp_path), "cuda")
+    sizes, experts = loading._block_bytes(checkpoint, torch.bfloat16), hollow.expert_bytes()
+    weights, outcomes = sum(sizes.values()), set()
+    for blocks in 1.2, 2, 2.5:
+        free = int(1.5 * (weights - sum(experts) + blocks * max(experts)))  # a third is kept
+        monkeypatch.setattr(loading, "free_bytes", lambda device, free=free: GB if device == HOST else free)
+        plan = loading._offload_for(checkpoint, torch.bfloat16, sizes, [META, HOST], None)
+        found = hollow.host_fit("", weights, experts, free, ())
+        assert (found and found.slot_bytes) == (plan and plan.slots[META])
+        outcomes.add(plan is None)
+    assert outcomes == {False, True}

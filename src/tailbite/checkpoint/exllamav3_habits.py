@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Container, Iterable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 _EXPERT_DIVISORS = {"laguna": 128, "mistral4": 128}
 # It takes these families' sliding_window for the number of earlier tokens, where transformers counts the present one.
 _WIDER_WINDOWS = ("laguna",)
+_warned: WeakValueDictionary[int, object] = WeakValueDictionary()  # the open checkpoints, by their `id`
 
 
 def _family(config: PreTrainedConfig) -> str:
@@ -64,13 +66,18 @@ def adopt_clamp(model: Any) -> None:
             block.mlp.shared_experts = _LateClampedMlp(block.mlp.shared_experts).eval()
 
 
-def left_out(config: PreTrainedConfig, wanted: Iterable[str], stored: Container[str]) -> list[str]:
-    """The tensors that ExLlamaV3 does not write and takes as zero: MiniMax-M2's routing biases, if none is stored."""
+def left_out(config: PreTrainedConfig, wanted: Iterable[str], stored: Container[str], files: object) -> list[str]:
+    """The tensors that ExLlamaV3 does not write and takes as zero: MiniMax-M2's routing biases, if none is stored.
+
+    It warns once for the open `files`, which planning and loading each look at.
+    """
     biases = [name for name in wanted if name.endswith(".e_score_correction_bias")]
     if _family(config) != "minimax_m2" or not biases or any(name in stored for name in biases):
         return []
-    logging.getLogger("tailbite").warning(
-        "ExLlamaV3 left the routing biases out of this MiniMax-M2, so it may choose other experts than the original; "
-        "`tailbite quantize` keeps them"
-    )
+    if id(files) not in _warned:
+        _warned[id(files)] = files
+        logging.getLogger("tailbite").warning(
+            "ExLlamaV3 left the routing biases out of this MiniMax-M2, so it may choose other experts than the "
+            "original; `tailbite quantize` keeps them"
+        )
     return biases

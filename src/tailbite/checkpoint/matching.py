@@ -77,7 +77,7 @@ class Matching:
             if name.rpartition(".")[0] not in self.replaced and name not in self.tied
         }
         self.unread = self._unread(model)
-        self.zeros = exllamav3_habits.left_out(model.config, self.others, self.meta)
+        self.zeros = exllamav3_habits.left_out(model.config, self.others, self.meta, files)
         for name, wanted in self.others.items():
             if name in self.meta:
                 check_tensor(name, self.meta[name], wanted)

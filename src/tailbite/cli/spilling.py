@@ -40,5 +40,5 @@ def on_host(model: PreTrainedModel, *, was_asked: bool) -> str | None:
             f"fetches those that it needs, and keeps the most used in {size(found.slots)}."
         )
     if not was_asked and (blocks := list(getattr(model, "hf_device_map", {}).values()).count("cpu")):
-        return f"This mixture does not fit the GPU, even with experts on the host. The CPU runs {blocks} of its blocks."
+        return f"This mixture does not fit the GPU, so the CPU runs {blocks} of its blocks."
     return None
