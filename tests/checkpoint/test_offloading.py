@@ -109,13 +109,13 @@ def hosted_here(folder, monkeypatch, **options):
 
 
 @torch.no_grad()
-def test_no_copy_of_the_model_lacks_its_experts(folder, monkeypatch):
+def test_no_copy_of_the_model_lacks_its_experts(folder, monkeypatch, caplog):
     resident = tailbite.load(folder, device="cpu")
     expected = resident(TOKENS[:1, :3]).logits
     model = hosted_here(folder, monkeypatch)
     with pytest.raises(ValueError, match="not serializable"):
         model.save_pretrained(folder / "saved")
-    assert not (folder / "saved").exists()
+    assert not (folder / "saved").exists() and "copy its folder" in caplog.text
     torch.testing.assert_close(model.state_dict(), resident.state_dict(), rtol=0, atol=0)
     twin = copy.deepcopy(model)
     model.load_state_dict({name: torch.zeros_like(each) for name, each in model.state_dict().items()})

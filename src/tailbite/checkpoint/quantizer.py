@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 from functools import wraps
 from pathlib import Path
@@ -126,6 +127,10 @@ class Exl3Quantizer(HfQuantizer):
         return model.requires_grad_(False)
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
+        if not self.keeps_names:  # transformers' refusal sends its reader to the log for the cause
+            logging.getLogger("tailbite").warning(
+                "a model with packed experts, or with layers that are stored in parts, cannot be saved; copy its folder"
+            )
         return self.keeps_names
 
     @property
