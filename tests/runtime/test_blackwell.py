@@ -25,7 +25,7 @@ from tailbite.trellis.experts.grouped import route as grouped_route
 from tailbite.trellis.experts.grouped.plan import Coding, Form, plan
 from tailbite.trellis.experts.offload import bank as offload_bank
 from tailbite.trellis.linear.int8 import plan as int8_plan
-from tailbite.trellis.linear.plan import Format, dense_kernel, fused_plan, group_rows
+from tailbite.trellis.linear.plan import Format, dense_kernel, fused_plan, group_rows, update_kernels
 from tailbite.trellis.linear.sliced import sliced_plan
 from tailbite.trellis.search import cuda as search_cuda
 
@@ -51,6 +51,7 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         fused_plan(1, 9, 2048, (512, 512), Format(4, "mul1", form.bf16, "norm", True, 256), card).product,
         sliced_plan(16, 4096, (4096,), form, card).product,
         dense_kernel(form, card),
+        *update_kernels(form, 1, card),
         *int8_plan.kernels(256, 32, 1, form, int8_plan.Ending(True, True), card),
         search_cuda.kernels(4, "mul1")[0],
         experts_cuda.kernels(dtype, card).combine,
