@@ -34,6 +34,11 @@ def input_kind(given: Input) -> int:
     return BARE if given == "bare" else NORMED if given == "norm" else ACTIVATED
 
 
+def input_activation(given: Input) -> dict[str, int]:
+    """The kernels need an activation's constants even where they apply none."""
+    return activation_constants(given if input_kind(given) == ACTIVATED else Activation("silu", gated=False))
+
+
 @dataclass(frozen=True)
 class Format:
     """What the kernels are compiled for, shapes aside."""
@@ -119,16 +124,15 @@ def divide(k: int, widths: tuple[int, ...], blocks: int) -> tuple[tuple[int, int
 
 
 def _program(name: str, tiling: Tiling, form: Format, matrices: int, shared: int) -> Program:
-    kind = input_kind(form.input)
     return Program.of(
         f"trellis/linear/{name}.cu",
         **form.constants,
-        **activation_constants(form.input if kind == ACTIVATED else Activation("silu", gated=False)),
+        **input_activation(form.input),
         **{setting.upper(): getattr(tiling, setting) for setting in ("rows", "warps", "columns", "stages", "blocks")},
         ROUNDS=tiling.rounds,
         PASS=tiling.held,
         MATRICES=matrices,
-        INPUT=kind,
+        INPUT=input_kind(form.input),
         ROUTED=form.routed,
         EXTRA=form.extra,
         ADAPTED=form.adapted,

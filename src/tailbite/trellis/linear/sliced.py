@@ -4,13 +4,11 @@ import functools
 from itertools import accumulate
 from typing import NamedTuple
 
-from tailbite.rowwise.kernels import activation_constants
-from tailbite.rowwise.reference import Activation
 from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.plan import ACTIVATED, Format, Plan, Tiling, input_kind, staged_bytes
+from tailbite.trellis.linear.plan import Format, Plan, Tiling, input_activation, input_kind, staged_bytes
 
 SLICED_ROWS = 8, 16
 _WARPS = 16
@@ -49,16 +47,16 @@ def _shared_bytes(tiling: Tiling, bits: float) -> int:
 
 @functools.cache
 def _kernel(tiling: Tiling, slices: int, form: Format, matrices: int, overlap: bool) -> Kernel:
-    shared, kind = _shared_bytes(tiling, form.bits), input_kind(form.input)
+    shared = _shared_bytes(tiling, form.bits)
     program = Program.of(
         "trellis/linear/sliced.cu",
         **form.constants,
-        **activation_constants(form.input if kind == ACTIVATED else Activation("silu", gated=False)),
+        **input_activation(form.input),
         **{setting.upper(): getattr(tiling, setting) for setting in ("rows", "warps", "columns", "stages")},
         UNITS=tiling.rounds,
         SLICES=slices,
         MATRICES=matrices,
-        INPUT=kind,
+        INPUT=input_kind(form.input),
         ROUTED=False,
         EXTRA=0,
         SHARED_BYTES=shared,

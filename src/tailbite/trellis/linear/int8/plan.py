@@ -3,13 +3,11 @@
 import functools
 from typing import NamedTuple
 
-from tailbite.rowwise.kernels import activation_constants
-from tailbite.rowwise.reference import Activation
 from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 from tailbite.trellis.format.rotation import BLOCK
-from tailbite.trellis.linear.plan import ACTIVATED, Format, input_kind, staged_bytes
+from tailbite.trellis.linear.plan import Format, input_activation, input_kind, staged_bytes
 
 MOST_INPUTS = 1 << 15  # a block of prepare.cu holds a row in its registers
 SAMPLES = 8  # rows that are searched for outliers
@@ -77,14 +75,13 @@ def kernels(
     rows: int, steps: int, matrices: int, form: Format, ending: Ending, card: Card, looping: bool = False
 ) -> Kernels:
     """For groups of so many rows."""
-    kind, threads = input_kind(form.input), -(-steps // 8) * 32
+    threads = -(-steps // 8) * 32
     job = {"IN_BF16": form.bf16, "MATRICES": matrices, "ROWS": rows, "SAMPLES": SAMPLES}
-    activation = activation_constants(form.input if kind == ACTIVATED else Activation("silu", gated=False))
     prepare = Program.of(
         "trellis/linear/int8/prepare.cu",
         **job,
-        **activation,
-        INPUT=kind,
+        **input_activation(form.input),
+        INPUT=input_kind(form.input),
         LOOPS=looping,
         PADDING=PADDING,
         THREADS=threads,
