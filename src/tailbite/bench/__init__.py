@@ -18,8 +18,8 @@ from tailbite.bench import (
     lora,
     offload,
     server,
-    serving,
     trellis,
+    vllm_plugin,
 )
 from tailbite.bench.results import Result
 
@@ -39,7 +39,7 @@ SUITES: dict[str, Callable[[torch.device], Iterator[Result]]] = {
     "drafts": drafts.drafts,
     "loading": loading.loading,
     "convert": convert.convert,
-    "vllm": serving.vllm,
+    "vllm": vllm_plugin.vllm,
     "v4-caches": deepseek_v4.caches,
     "v4-compressor": deepseek_v4.compressor,
     "v4-indexer": deepseek_v4_attention.indexer,
