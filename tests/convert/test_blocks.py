@@ -24,7 +24,7 @@ def runner_of(folder, rows):
 def gathered(source, runner, emphasis=None):
     groups = []
     for index in source.in_turn(range(len(source.blocks))):
-        with source.loaded(names := source.names(source.block_paths[index])):
+        with source.loaded(names := source.block_names(index)):
             assert [name for name, p in source.model.named_parameters() if not p.is_meta] == names
             groups += runner.gather(index, emphasis or {})
     return [*groups, runner.gather_head()]
@@ -72,7 +72,7 @@ def test_the_output_hessians_foretell_the_kl(tmp_path, on_disk):
     assert set(tmp_path.iterdir()) == files
     original = model(rows).logits.log_softmax(-1)
     for index, layer in (0, source.blocks[0][3]), (1, source.blocks[1][4]), (1, source.blocks[1][2]):
-        measured, mixing = Measured(pieces[index]), torch.randn(8, layer.outputs) * 0.003
+        measured, mixing = Measured(pieces[index][0]), torch.randn(8, layer.outputs) * 0.003
         noise = torch.randn(24, 64, 8) @ mixing
         with model.get_submodule(layer.path).register_forward_hook(lambda _m, _x, y, noise=noise: y + noise):
             kl = (original.exp() * (original - model(rows).logits.log_softmax(-1)).double()).sum(-1).mean()

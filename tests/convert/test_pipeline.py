@@ -10,10 +10,11 @@ from tiny_models import ARCHITECTURES, VOCABULARY, write_tiny_model
 
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.loading import load
-from tailbite.convert import quantize
+from tailbite.convert import job, quantize
 from tailbite.convert.effort import EFFORTS
 from tailbite.convert.output import shards
 from tailbite.convert.plan import ConversionPlan
+from tailbite.convert.rounding.sensitivity import Measured
 from tailbite.convert.source.driver import Driver
 from tailbite.convert.source.model import Source
 from tailbite.trellis.linear.module import TrellisLinear
@@ -107,8 +108,9 @@ def test_sensitivity_and_then_best_lower_the_kl_in_the_same_bytes(tmp_path, devi
     rows = torch.randint(VOCABULARY, (16, 96))
     original = load(source, device="cpu")(rows).logits.log_softmax(-1)
     (tmp_path / "text.txt").write_text("".join(map(chr, torch.randint(32, 2048, (900,)).tolist())), encoding="utf-8")
-    monkeypatch.setitem(EFFORTS, "fast", replace(EFFORTS["normal"], probed_rows=0))  # plain LDLQ
+    monkeypatch.setitem(EFFORTS, "fast", EFFORTS["normal"])
     for effort in EFFORTS:
+        monkeypatch.setattr(job, "Measured", (lambda _: Measured({})) if effort == "fast" else Measured)  # plain LDLQ
         options = {"bits": 3, "effort": effort, "calibration": tmp_path / "text.txt", "device": device}
         report = quantize(source, tmp_path / effort, **options)
         found = load(report.folder, device="cpu")(rows).logits.log_softmax(-1)

@@ -19,7 +19,7 @@ TEXT = "Größe is size.\n\nA second paragraph.\n" * 20
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(divergence, "_LOGITS", {"cpu": 1, "cuda": 1})
+    monkeypatch.setattr(divergence, "LOGITS_AT_ONCE", {"cpu": 1, "cuda": 1})
 
 
 def test_figures_follow_their_definitions_across_pieces():

@@ -47,7 +47,7 @@ def overflow(layer: SourceLayer) -> InputError:
 
 
 def batch_tokens(source: Source, *, backward: bool = False) -> int:
-    widest = max(layer.outputs for layers in source.blocks for layer in layers)
+    widest = max(layer.outputs for layer in source.layers)
     return min(_BATCH_TOKENS[source.device.type], _BATCH_NUMBERS // widest // (1 + backward))
 
 

@@ -18,7 +18,7 @@ class Effort:
     rows: int  # taken from a file
     written_rows: int  # written by the model, which costs more a token
     piece: int  # tokens written in one go; a step of a GPU takes the same time for any batch
-    probed_rows: int = 0  # that also go backwards through the model, for the output Hessians
+    probed_rows: int  # that also go backwards through the model, for the output Hessians
     panel: int = 1  # the widest diagonal block of an output Hessian
     weighs_rates: bool = False  # whether bits go where they measurably save the most KL
     corrects: bool = False  # whether each layer makes up for the errors of those before it

@@ -53,7 +53,7 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     width, where = source.head.inputs, source.device
     layers = max(source.blocks, key=lambda layers: sum(layer.padded_weights for layer in layers))
     block = max(source.count(source.names(path)) for path in source.block_paths)
-    ends = source.count(source.outside_names() + source.names(source.head.path)) * item
+    ends = source.count(source.end_names()) * item
     logits = 16 * min(LOGITS_AT_ONCE[where.type], text.rows * text.length * source.vocabulary)
     states = text.rows * text.length * source.state_width * item // ranks
     streams = 1 + effort.corrects
@@ -70,15 +70,14 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
         sums = max(16 * layer.inputs * min(layer.inputs, layer.outputs) for layer in layers)
         gathering, rounding = gathering + block * item + sums, rounding + block * item + sums // 4
     stages = [streams * states * stays + max(gathering, rounding + _search_bytes(layers, where), ends)]
-    if source.head in plan.units[-1]:
+    if plan.heads:
         stages.append(ends + source.head.padded_weights * item + logits)  # both heads, on the held-out rows
         stages.append(8 * source.head.padded_weights + 8 * width**2 + _search_bytes([source.head], where))
 
     stash = text.probed_rows * text.length * source.state_width * item * len(source.blocks) // ranks
-    saved = sum(2 * _output_hessian_entries(plan, layer) for layer in plan.layers) if text.probed_rows else 0
-    if text.probed_rows:
-        moments = sum(14 * _output_hessian_entries(plan, layer) for layer in layers)
-        stages.append(2 * stash // len(source.blocks) + max(ends + logits, block * item + moments + batch))
+    saved = sum(2 * _output_hessian_entries(plan, layer) for layer in plan.layers)
+    moments = sum(14 * _output_hessian_entries(plan, layer) for layer in layers)
+    stages.append(2 * stash // len(source.blocks) + max(ends + logits, block * item + moments + batch))
     size = plan.folder_size
     if effort.tuning_steps:
         inputs = min(STEP_TOKENS, text.rows * text.length) * source.state_width * item * len(source.blocks)
@@ -119,7 +118,7 @@ def seconds(plan: ConversionPlan, text: Text, ranks: int) -> float:
         lambda: search_tiles(tiles, rate, plan.codebook, prune=effort.prune), source.device
     )
 
-    layers = [layer for layers in source.blocks for layer in layers]
+    layers = source.layers
     chosen = getattr(source.config, "num_experts_per_tok", None) or getattr(source.config, "top_k_experts", None) or 1
     experts = max((len(module.routed) for i in range(blocks) for module in source.experts(i).values()), default=1)
     shares = [min(1, chosen / experts) if layer.is_expert else 1 for layer in layers]
@@ -131,7 +130,7 @@ def seconds(plan: ConversionPlan, text: Text, ranks: int) -> float:
     rounding = 5 * forward + 3 * hessians if effort.corrects else forward + hessians
     shared = tokens * rounding + probed * (4 * forward + 2 * head + hessians * effort.weighs_rates)
     shared += sum(layer.padded_weights for layer in plan.layers) / searched
-    alone = (3 + 2 * bool(probed)) * source.count(source.names()) * 2 / _READ_BYTES_A_SECOND
+    alone = 5 * source.count(source.names()) * 2 / _READ_BYTES_A_SECOND
     uncalibrated = sum(layer.padded_weights for layer in source.drafts.layers)
     alone += (uncalibrated + plan.packed_embedding * source.count([source.embedding])) / searched
     alone += on_gpu * sum(max(layer.inputs for layer in unit) / 16 for unit in plan.units) * _STEP_SECONDS

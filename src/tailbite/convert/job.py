@@ -31,7 +31,7 @@ from tailbite.convert.plan import ConversionPlan, parse_size
 from tailbite.convert.quality import measure_quality
 from tailbite.convert.ranks import Ranks
 from tailbite.convert.remarks import exllamav3_verdict, remarks
-from tailbite.convert.rounding.allocation import UNQUANTIZED, check_rates
+from tailbite.convert.rounding.allocation import check_rates
 from tailbite.convert.rounding.layers import Ledger, round_model
 from tailbite.convert.rounding.sensitivity import Measured, measure
 from tailbite.convert.rounding.tuning import tune
@@ -62,7 +62,7 @@ class Job:
         device: str | torch.device | None,
         seed: int,
         overwrite: bool,
-        embed_bits: int = UNQUANTIZED,
+        embed_bits: int,
     ) -> None:
         if bits is not None and size is not None:
             raise InputError("give the bits or the size, not both")
@@ -88,9 +88,10 @@ class Job:
         self._texts |= self._inherited
         self._licence = licence_of(source.checkpoint.folder, self._inherited)
         is_writer = calibration is None and source.count(source.text_names()) <= LARGEST_WRITER
-        layers = [layer for layers in source.blocks for layer in layers]
-        if is_writer and not any(layer.is_expert for layer in layers):  # an expert sees only a share of the tokens
-            level = level.for_writing(max(layer.inputs for layer in layers))
+        if is_writer and not any(
+            layer.is_expert for layer in source.layers
+        ):  # an expert sees only a share of the tokens
+            level = level.for_writing(max(layer.inputs for layer in source.layers))
         plan = ConversionPlan(source, level, float(bits), float(head_bits), codebook, seed, embed_bits=int(embed_bits))
         self.plan = plan if most is None else plan.fitted(most)
         if calibration is None and not is_writer:
@@ -148,7 +149,7 @@ class Job:
             )
 
         def recall(index: int) -> Measured:
-            return Measured(unpack(ranks.share(work.read(f"sensitivity-{index}") if work else b"")))
+            return Measured(self._shared(work, f"sensitivity-{index}"))
 
         ledger = tuned = None
         if work:
@@ -215,7 +216,7 @@ class Job:
         """
         plan, source, facts = self.plan, self.plan.source, self._facts()
         driver = Driver(source)
-        with source.loaded(source.names(source.block_paths[0])):
+        with source.loaded_block(0):
             driver.groups(0)  # refuses what it cannot drive
         weights, drafts = source.check_values(plan.halved(), advance)
         facts["weights"] = f"crc {weights}"
@@ -251,8 +252,6 @@ class Job:
     ) -> ConversionPlan:
         """Save each block's sensitivity, unless all are saved. Returns the plan with its final rates."""
         plan, count = self.plan, self.text.probed_rows
-        if not count:
-            return plan
         saved: list[Any] = []  # each block's costs
         for index in range(len(plan.source.blocks) + 1):
             piece = work.load(f"sensitivity-{index}") if work else None

@@ -9,7 +9,7 @@ import torch
 from tailbite.convert.blocks import BlockRunner, InputGroup, batch_tokens, emphasis_factors, emphasized
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
-from tailbite.convert.rounded import Weights, decoded, in_place, others
+from tailbite.convert.rounded import Weights, decoded, in_place, rounded_block
 from tailbite.convert.rounding.correction import Correction
 from tailbite.convert.rounding.hessian import Hessian
 from tailbite.convert.source.coarse import coarsely_loaded
@@ -43,7 +43,7 @@ class Passage:
         return self._original.gather_head()
 
     def _loaded(self, index: int) -> AbstractContextManager[None]:
-        return self._source.loaded(self._source.names(self._source.block_paths[index]))
+        return self._source.loaded_block(index)
 
 
 class CoarsePassage(Passage):
@@ -51,7 +51,7 @@ class CoarsePassage(Passage):
 
     def _loaded(self, index: int) -> AbstractContextManager[None]:
         source = self._source
-        return coarsely_loaded(source, source.names(source.block_paths[index]), source.blocks[index])
+        return coarsely_loaded(source, source.block_names(index), source.blocks[index])
 
 
 class CorrectingPassage(Passage):
@@ -93,7 +93,7 @@ class CorrectingPassage(Passage):
         return self._rounded.gather_head()
 
     def _follow(self, index: int) -> None:
-        with self._source.loaded(others(self._source, index, self._weights)), in_place(self._source, self._weights):
+        with rounded_block(self._source, index, self._weights):
             self._rounded.advance(index)
         self._weights = {}
 

@@ -72,14 +72,19 @@ class ConversionPlan:
             self, target_bits=min(rates[-1], rates[0] + (size - smallest.folder_size) * 8 / self.block_weights)
         )
 
+    @property
+    def heads(self) -> list[SourceLayer]:
+        """The head, if it is to be quantized."""
+        return [] if self.head_bits == UNQUANTIZED else [self.source.head]
+
     @cached_property
     def units(self) -> list[list[SourceLayer]]:
         """The layers to quantize, in the lots in which they are saved: each block's, then the head."""
-        return self.source.blocks + ([] if self.head_bits == UNQUANTIZED else [[self.source.head]])
+        return self.source.blocks + [[head] for head in self.heads]
 
     @cached_property
     def layers(self) -> list[SourceLayer]:
-        return [layer for layers in self.units for layer in layers]
+        return self.source.layers + self.heads
 
     @property
     def packed_embedding(self) -> bool:
@@ -94,7 +99,7 @@ class ConversionPlan:
         blocks = self.source.blocks
         rates = self._allocate(blocks, self.target_bits)
         if any(rates[key] != bits for key, bits in self.settled.items()):  # an earlier release chose them
-            done = [layer for layers in blocks for layer in layers if layer.key in self.settled]
+            done = [layer for layer in self.source.layers if layer.key in self.settled]
             rates = dict(self.settled)
             if left := self.block_weights - sum(layer.padded_weights for layer in done):
                 spare = self.target_bits * self.block_weights - sum(
@@ -106,19 +111,15 @@ class ConversionPlan:
                     rest, min(max(spare / left, self.target_bits - _MOST_GIVEN_UP, lowest), highest)
                 )
         rates |= {layer.key: DRAFT_BITS for layer in self.source.drafts.layers}
-        return rates | ({} if self.head_bits == UNQUANTIZED else {self.source.head.key: self.head_bits})
+        return rates | {head.key: self.head_bits for head in self.heads}
 
     @property
     def block_weights(self) -> int:
-        return sum(layer.padded_weights for layers in self.source.blocks for layer in layers)
+        return sum(layer.padded_weights for layer in self.source.layers)
 
     @property
     def bits(self) -> float:
-        blocks = self.source.blocks
-        return (
-            sum(self.rates[layer.key] * layer.padded_weights for layers in blocks for layer in layers)
-            / self.block_weights
-        )
+        return sum(self.rates[layer.key] * layer.padded_weights for layer in self.source.layers) / self.block_weights
 
     @cached_property
     def copied(self) -> dict[str, torch.Tensor]:

@@ -9,7 +9,7 @@ from tailbite.convert.divergence import Divergence, Tally
 from tailbite.convert.output.shards import ShardWriter
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
-from tailbite.convert.rounded import decoded, in_place, others, written
+from tailbite.convert.rounded import decoded, in_place, rounded_block, written
 from tailbite.convert.source.driver import Driver, replaced
 from tailbite.trellis.embedding import TrellisEmbedding
 
@@ -29,20 +29,19 @@ def measure_quality(
     with replaced({source.model.get_input_embeddings(): _embedding(plan, writer)} if plan.packed_embedding else {}):
         rounded = BlockRunner(driver, rows, ranks, batch_tokens(source))
     for index in source.in_turn(range(count)):
-        with source.loaded(source.names(source.block_paths[index])):
+        with source.loaded_block(index):
             original.advance(index)
         weights = decoded(plan, source.blocks[index], written(writer, source.blocks[index]))
-        with source.loaded(others(source, index, weights)), in_place(source, weights):
+        with rounded_block(source, index, weights):
             rounded.advance(index)
         weights.clear()
         shares = [_error_shares(driver, *pair) for pair in zip(rounded.hidden, original.hidden, strict=True)]
         drift.append(float(torch.cat(shares).median().nan_to_num(0, 0)))
         advance(index + 1, count + 1)
 
-    heads = [source.head] if source.head in plan.units[-1] else []
-    weights = decoded(plan, heads, written(writer, heads))
+    weights = decoded(plan, plan.heads, written(writer, plan.heads))
     tally = Tally(source.device)
-    with source.loaded(source.outside_names() + source.names(source.head.path)):
+    with source.loaded(source.end_names()):
         for tokens, own, theirs in zip(original.batches, rounded.hidden, original.hidden, strict=True):
             for piece in driver.logit_pieces(own):
                 with in_place(source, weights):

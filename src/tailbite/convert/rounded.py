@@ -1,8 +1,8 @@
 """Running rounded layers in place of the source's."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import torch
@@ -13,6 +13,7 @@ from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.source.driver import replaced
 from tailbite.convert.source.layer import SourceLayer
 from tailbite.convert.source.model import Source
+from tailbite.memory.step import send
 from tailbite.runtime.device import card
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
@@ -29,10 +30,10 @@ def written(writer: ShardWriter, layers: Iterable[SourceLayer]) -> dict[str, tor
 
 
 def decoded(plan: ConversionPlan, layers: Iterable[SourceLayer], tensors: Mapping[str, torch.Tensor]) -> Weights:
-    """tensors: by their names in the output."""
+    """tensors: on the host, by their names in the output."""
     source, parts = plan.source, defaultdict(list)
     for layer in layers:
-        trellis, suh, svh = (_sent(tensors[f"{layer.key}.{part}"], source.device) for part in _PARTS)
+        trellis, suh, svh = (send(tensors[f"{layer.key}.{part}"].numpy(), source.device) for part in _PARTS)
         weight = _weight(trellis, suh, svh, plan.codebook, source.dtype)
         parts[layer.path].append(weight[: layer.inputs, : layer.outputs].T)
     return {path: torch.cat(own) if own[1:] else own[0] for path, own in parts.items()}
@@ -40,7 +41,7 @@ def decoded(plan: ConversionPlan, layers: Iterable[SourceLayer], tensors: Mappin
 
 def others(source: Source, index: int, weights: Weights) -> list[str]:
     """The tensors of a block that must be loaded beside these weights."""
-    return [name for name in source.names(source.block_paths[index]) if name.removesuffix(".weight") not in weights]
+    return [name for name in source.block_names(index) if name.removesuffix(".weight") not in weights]
 
 
 def in_place(source: Source, weights: Weights) -> AbstractContextManager[None]:
@@ -49,13 +50,15 @@ def in_place(source: Source, weights: Weights) -> AbstractContextManager[None]:
     return replaced({module: partial(_linear, module, weight) for module, weight in modules.items()})
 
 
+@contextmanager
+def rounded_block(source: Source, index: int, weights: Weights) -> Iterator[None]:
+    """Load a block with these weights in place of its own."""
+    with source.loaded(others(source, index, weights)), in_place(source, weights):
+        yield
+
+
 def _linear(module: nn.Module, weight: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     return nn.functional.linear(x, weight, module.bias)  # type: ignore[arg-type]
-
-
-def _sent(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A copy from pageable memory would wait for all the GPU's work."""
-    return tensor.pin_memory().to(device, non_blocking=True) if tensor.device.type != device.type else tensor
 
 
 def _weight(

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 
 from tailbite.convert.divergence import Divergence, Tally
+from tailbite.convert.source.driver import LOGITS_AT_ONCE
 from tailbite.errors import InputError
 from tailbite.evaluate.reference import Recorded
 from tailbite.hosted.forward import Forward
-
-# Logits held at once for each model: 64 MB, or 512 MB on a GPU, where every piece decodes the packed layers anew.
-_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 27}
 
 
 @torch.no_grad()
@@ -25,7 +23,7 @@ def compare(
 
     What a query reads from a KVCache depends on its position alone, so a row in pieces gives what decoding would.
     """
-    piece = max(_LOGITS[model.device.type] // model.config.get_text_config().vocab_size, 128)
+    piece = max(LOGITS_AT_ONCE[model.device.type] // model.config.get_text_config().vocab_size, 128)
     skipped, tally = rows.shape[1] - (last or rows.shape[1]), Tally(model.device)
     for number, row in enumerate(rows.to(model.device).split(1)):
         if cache is not None:

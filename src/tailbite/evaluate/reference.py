@@ -23,7 +23,7 @@ class Recorded:
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, length: int) -> None:
         self._source = source = Source(checkpoint, device, torch.float32)
-        self._ends = source.outside_names() + source.names(source.head.path)
+        self._ends = source.end_names()
         self.nbytes = 4 * source.count(self._ends)  # while it gives logits
         block = 4 * max(source.count(source.names(path)) for path in source.block_paths)
         # A row passes a block whole. A CPU's fused attention holds only its mask; any other may hold all scores.
@@ -42,7 +42,7 @@ class Recorded:
         source = self._source
         runner = BlockRunner(self._driver, rows, Ranks(source.device).alone(), _BATCH)
         for index in source.in_turn(range(len(source.blocks))):
-            with source.loaded(source.names(source.block_paths[index])):
+            with source.loaded_block(index):
                 runner.advance(index)
             advance(rows.numel() / len(source.blocks))
         self._states = [row for batch in runner.hidden for row in batch.split(1)]

@@ -24,8 +24,7 @@ _FEWEST_PIECES = 8  # below this batch, writing takes longer than all the rest
 
 def writing_bytes(source: Source, piece: int) -> tuple[int, int]:
     """The memory for the model, and for each piece of `piece` tokens that it writes."""
-    layers = [layer for layers in source.blocks for layer in layers]
-    cached = sum(layer.outputs for layer in layers if layer.key.endswith(("k_proj", "v_proj")))
+    cached = sum(layer.outputs for layer in source.layers if layer.key.endswith(("k_proj", "v_proj")))
     cached = cached or 2 * source.head.inputs * len(source.blocks)
     each = 2 * piece * cached * source.dtype.itemsize + 16 * source.vocabulary  # twice, for windows' growing caches
     return source.count(source.text_names()) * source.dtype.itemsize, each
@@ -74,7 +73,7 @@ def write_rows(
 
     # cuDNN's attention plans anew for each length, which takes longer than the step that it is for.
     backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    names, layers = source.text_names(), [layer for layers in (*source.blocks, [source.head]) for layer in layers]
+    names, layers = source.text_names(), [*source.layers, source.head]
     with coarsely_loaded(source, names, layers) if sparing else source.loaded(names), sdpa_kernel(backends):
         done = 0
         for given, luck in zip(tokens.split(batch), draws.split(batch), strict=True):

@@ -19,7 +19,7 @@ _EXCESS = {1: 1.08, 1.5: 1.09, 2: 1.09, 2.5: 1.1, 3: 1.1, 3.5: 1.11, 4: 1.12, 5:
 _MOST_BELOW = 1  # bits under the plain choice. Further down, errors are too large for a second-order estimate
 
 
-def check_rates(bits: float, head_bits: float, codebook: str, embed_bits: int = UNQUANTIZED) -> None:
+def check_rates(bits: float, head_bits: float, codebook: str, embed_bits: int) -> None:
     rates = allowed_rates(codebook)
     if not isinstance(bits, int | float) or not rates[0] <= bits <= rates[-1]:
         raise InputError(f"weights cannot take {bits!r} bits; choose a mean from {rates[0]:g} to {rates[-1]:g}")

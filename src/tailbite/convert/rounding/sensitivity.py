@@ -31,11 +31,10 @@ _LEAST_EMPHASIS, _MOST_EMPHASIS = 2**-4, 2**16
 
 
 class Measured:
-    """What was found for one block, or for the head. Without a piece, nothing is known."""
+    """What was found for one block, or for the head."""
 
-    def __init__(self, piece: Piece | None) -> None:
-        self._tensors, costs = piece or ({}, {})
-        self.costs: dict[str, float] = costs  # by key: `matrix.sensitivity`, where rates are to be chosen by it
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self._tensors = tensors
         names = (name.removesuffix(".emphasis") for name in self._tensors if name.endswith(".emphasis"))
         self.emphasis = {key: self._tensors[f"{key}.emphasis"] for key in names}
 
@@ -77,23 +76,23 @@ def measure(
         for index in source.in_turn(range(count)):
             advance(index, 4 * count)
             stash.push(runner.hidden)
-            with source.loaded(source.names(source.block_paths[index])):
+            with source.loaded_block(index):
                 runner.advance(index)
 
         head = _Moments(plan, [source.head], rows.shape)
-        with source.loaded(source.outside_names() + source.names(source.head.path)):
+        with source.loaded(source.end_names()):
             seeds = [zlib.crc32(str(number).encode(), plan.seed) for number in runner.numbers]
             gradients = [_probe(driver, hidden, head, seed) for hidden, seed in zip(runner.hidden, seeds, strict=True)]
         yield count, (head.finish(ranks), {})
 
         for index in source.in_turn(reversed(range(count))):
             runner.hidden, moments = stash.pop(), _Moments(plan, source.blocks[index], rows.shape)
-            with source.loaded(source.names(source.block_paths[index])):
+            with source.loaded_block(index):
                 for number, hidden in enumerate(runner.hidden):
                     with driver.watching(source.blocks[index], partial(moments.watch, hidden), outputs=True):
                         gradients[number] = driver.backward(index, hidden, runner.batches[number], gradients[number])
                 tensors = moments.finish(ranks)
-            costs = _costs(plan, runner, index, Measured((tensors, {})), ranks) if plan.effort.weighs_rates else {}
+            costs = _costs(plan, runner, index, Measured(tensors), ranks) if plan.effort.weighs_rates else {}
             yield index, (tensors, costs)
             advance(4 * count - 3 * index, 4 * count)
 
@@ -117,7 +116,7 @@ def _probe(driver: Driver, hidden: torch.Tensor, head: "_Moments", seed: int) ->
 
 def _costs(plan: ConversionPlan, runner: BlockRunner, index: int, measured: Measured, ranks: Ranks) -> dict[str, float]:
     source, keys = plan.source, [layer.key for layer in plan.source.blocks[index]]
-    with source.loaded(source.names(source.block_paths[index])):
+    with source.loaded_block(index):
         groups, mine = runner.gather(index, measured.emphasis), set(ranks.mine(keys))
     totals = torch.zeros(len(keys), dtype=torch.float64, device=source.device)
     costs = dict(zip(keys, totals, strict=True))

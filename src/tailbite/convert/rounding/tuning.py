@@ -19,7 +19,7 @@ from tailbite.convert.output.shards import ShardWriter
 from tailbite.convert.output.work import Work
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.ranks import Ranks
-from tailbite.convert.rounded import Weights, decoded, in_place, others
+from tailbite.convert.rounded import Weights, decoded, in_place, others, rounded_block
 from tailbite.convert.source.driver import Driver, replaced
 from tailbite.convert.source.layer import SourceLayer
 from tailbite.convert.stash import Stash
@@ -54,13 +54,13 @@ def tune(
     advance(0, steps)
     originals = BlockRunner(driver, torch.cat(batches), ranks, batches[0].numel())
     for index in source.in_turn(range(len(source.blocks))):
-        with source.loaded(source.names(source.block_paths[index])):
+        with source.loaded_block(index):
             originals.advance(index)
 
     is_small = originals.hidden[0].nbytes * len(source.blocks) <= STASH_ON_DEVICE
     student = _Student(plan, driver, writer, None if is_small else work.path)
     (held_out, *examples), chance = list(zip(batches, originals.hidden, strict=True)), torch.Generator()
-    with source.loaded(source.outside_names() + source.names(source.head.path)):
+    with source.loaded(source.end_names()):
         before, done = student.divergence(*held_out), 0
         if saved := work.load("tuning"):
             done = saved[1]
@@ -108,10 +108,9 @@ class _Student:
             dict(zip(sizes, each.split(list(sizes.values())), strict=True)) for each in (self.state[0], self._slopes)
         )
         self._stored = writer.read_all(_scale_names(plan.layers))
-        self._heads = [plan.source.head] if plan.source.head in plan.units[-1] else []
 
     def divergence(self, tokens: torch.Tensor, original: torch.Tensor) -> float:
-        hidden, head, total = self._forward(tokens, None), self._decoded(self._heads), 0.0
+        hidden, head, total = self._forward(tokens, None), self._decoded(self._plan.heads), 0.0
         for piece in self._driver.logit_pieces(hidden):
             with in_place(self._source, head):
                 found = self._driver.logits(hidden[piece]).log_softmax(-1, dtype=torch.float32)
@@ -166,7 +165,7 @@ class _Student:
             if stash:
                 stash.push([hidden])
             weights = self._decoded(layers)
-            with source.loaded(others(source, index, weights)), in_place(source, weights):
+            with rounded_block(source, index, weights):
                 hidden = self._driver.block(index, hidden, tokens)
             weights.clear()
         return hidden
@@ -174,7 +173,7 @@ class _Student:
     def _gradient(self, hidden: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
         """Of the KL, at the last block's output."""
         gradient, original = torch.empty_like(hidden), original.to(hidden.device, non_blocking=True)
-        with self._sloped(self._heads, self._decoded(self._heads)) as use:
+        with self._sloped(self._plan.heads, self._decoded(self._plan.heads)) as use:
             for piece in self._driver.logit_pieces(hidden):
                 last = hidden[piece].clone().requires_grad_()
                 with torch.enable_grad(), use():

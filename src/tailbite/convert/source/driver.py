@@ -14,7 +14,7 @@ from tailbite.convert.source.passed import TokenInputs
 
 _SAMPLE_TOKENS = 8  # enough for DeepSeek-V4 to compress some, and so to call its indexer
 _HUGE = 2.0**16  # times the largest number that a block puts out
-LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}  # more on a GPU, where every piece decodes packed layers anew
 _SHARED_KEYS = "shared_kv_states"  # in which Gemma 4's blocks leave their keys and values for later ones
 _CHOSEN_KEYS = "prev_topk_indices"  # in which a block of GLM-5 gets the keys that an earlier one's indexer chose
 _TABLES = "attention_mask", "position_embeddings"  # which may come in a dict by the kind of layer, and are only read
@@ -190,7 +190,7 @@ class Driver:
             raise _Reached
 
         source, hook = self.source, self._blocks[0].register_forward_hook(stop)
-        with hook, source.loaded(source.names(source.block_paths[0])), suppress(_Reached):
+        with hook, source.loaded_block(0), suppress(_Reached):
             source.model(input_ids=tokens.to(source.device), use_cache=False)
         if not counts:
             raise source.unsupported("it does not call its first block")

@@ -5,7 +5,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -43,7 +43,7 @@ _BETWEEN_BLOCKS = {  # the driver knows how Gemma 4 does these, and no other fam
 
 
 class Source:
-    """A checkpoint and its transformers model, whose weights stay on disk until `load` asks for them."""
+    """A checkpoint and its transformers model, whose weights stay on disk until `loaded` asks for them."""
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None = None) -> None:
         check_not_quantized(checkpoint)
@@ -89,6 +89,7 @@ class Source:
         self.left_out = [name for name in self._stored.unplaced() if name not in self.drafts.covered]
         self._held: dict[str, list[torch.Tensor]] = {}
         self.blocks = [[layer for path in paths for layer in self._layers(path)] for paths in linears]
+        self.layers = [layer for layers in self.blocks for layer in layers]
         self.head = self._layers(next(path for path, module in self.model.named_modules() if module is head))[0]
         if name := self._stored.rearranged(self.text_names()):
             raise self.unsupported(f"transformers rearranges {name} as it loads, which the converter does not")
@@ -125,11 +126,18 @@ class Source:
         """The model's tensors, or those of one module."""
         return self._below[path] if path else list(self._meta)
 
+    def block_names(self, index: int) -> list[str]:
+        return self.names(self.block_paths[index])
+
     def outside_names(self) -> list[str]:
         """The tensors that text meets before the first block, and between the last one and the head."""
         inside = {name for path in (*self.block_paths, self.head.path) for name in self.names(path)}
         decoder = self.block_paths[0].rpartition(".")[0].rpartition(".")[0] if self._is_multimodal else ""
         return [name for name in self.names(decoder) if name not in inside]
+
+    def end_names(self) -> list[str]:
+        """Those, and the head's."""
+        return self.outside_names() + self.names(self.head.path)
 
     def text_names(self) -> list[str]:
         """All tensors that text meets."""
@@ -174,7 +182,7 @@ class Source:
         """Go through blocks. While one is in hand its tensors are kept on the host, and a thread reads the next's."""
 
         def fetch(index: int) -> dict[str, list[torch.Tensor]]:
-            return {name: self._stored.fetch(name) for name in self.names(self.block_paths[index])}
+            return {name: self._stored.fetch(name) for name in self.block_names(index)}
 
         with ThreadPoolExecutor(1) as pool:
             for index, self._held in ahead(pool, fetch, indices, 1):
@@ -201,6 +209,9 @@ class Source:
             for name in names:
                 self._assign(name, self._meta[name])
 
+    def loaded_block(self, index: int) -> AbstractContextManager[None]:
+        return self.loaded(self.block_names(index))
+
     def check_values(self, halved: set[str], advance: Callable[[int, int], None]) -> tuple[int, int]:
         """Read every tensor, and name the first that cannot be converted. `halved` are to be stored in fp16.
 
@@ -222,7 +233,7 @@ class Source:
         if self.config.model_type == "gpt_oss":  # whose 2880 it pads
             return None
         widths = {"the hidden size": self.head.inputs}
-        for layer in (layer for layers in self.blocks for layer in layers):
+        for layer in self.layers:
             leaf = layer.key.rpartition(".")[2]
             if leaf in ("q_proj", "k_proj", "v_proj"):
                 widths[f"the width of {leaf}"] = layer.outputs
