@@ -61,14 +61,13 @@ def test_first_tokens_count_by_their_emphasis(tmp_path):
     torch.testing.assert_close(groups[1].hessian(), x.T * weights @ x / len(x), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("on_disk", [True, False])
-def test_the_output_hessians_foretell_the_kl(tmp_path, on_disk):
+def test_the_output_hessians_foretell_the_kl(tmp_path):
     options = {"final_logit_softcapping": 2.0, "sliding_window": 8}
     source = Source(Checkpoint(write_tiny_model(tmp_path, "gemma3_text", **options)), CPU)
     plan = ConversionPlan(source, replace(EFFORTS["normal"], panel=128), 4, 6, "mul1", 0)
     rows, model = torch.randint(VOCABULARY, (24, 64)), tiny_model("gemma3_text", **options)
     files = set(tmp_path.iterdir())
-    pieces = dict(measure(plan, Driver(source), rows, Ranks("cpu"), tmp_path if on_disk else None, lambda *_: None))
+    pieces = dict(measure(plan, Driver(source), rows, Ranks("cpu"), tmp_path, lambda *_: None))
     assert set(tmp_path.iterdir()) == files
     original = model(rows).logits.log_softmax(-1)
     for index, layer in (0, source.blocks[0][3]), (1, source.blocks[1][4]), (1, source.blocks[1][2]):

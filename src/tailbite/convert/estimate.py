@@ -12,7 +12,7 @@ from tailbite.convert.calibration.text import held_out_count
 from tailbite.convert.plan import ConversionPlan
 from tailbite.convert.rounding import matrix
 from tailbite.convert.rounding.hessian import panel_width
-from tailbite.convert.rounding.sensitivity import panel_limit
+from tailbite.convert.rounding.sensitivity import panel_limit, stashed_runs
 from tailbite.convert.rounding.tuning import STASH_ON_DEVICE, STEP_TOKENS, factor_sizes
 from tailbite.convert.source.driver import LOGITS_AT_ONCE
 from tailbite.convert.source.layer import SourceLayer
@@ -45,7 +45,8 @@ class Needs:
 
     device: int
     host: int  # beside the device's, if that is a GPU
-    disk: int  # with the output
+    disk: int  # of the leader: the output, and the temporary files of all ranks, which may share its disk
+    scratch: int  # on the disk of any other
 
 
 def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
@@ -74,10 +75,11 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
         stages.append(ends + source.head.padded_weights * item + logits)  # both heads, on the held-out rows
         stages.append(8 * source.head.padded_weights + 8 * width**2 + _search_bytes([source.head], where))
 
-    stash = text.probed_rows * text.length * source.state_width * item * len(source.blocks) // ranks
+    probed = text.probed_rows * text.length * source.state_width * item
+    stash = probed * max(number + len(run) for number, run in enumerate(stashed_runs(len(source.blocks), probed)))
     saved = sum(2 * _output_hessian_entries(plan, layer) for layer in plan.layers)
     moments = sum(14 * _output_hessian_entries(plan, layer) for layer in layers)
-    stages.append(2 * stash // len(source.blocks) + max(ends + logits, block * item + moments + batch))
+    stages.append(2 * probed // ranks + max(ends + logits, block * item + moments + batch))
     size = plan.folder_size
     if effort.tuning_steps:
         inputs = min(STEP_TOKENS, text.rows * text.length) * source.state_width * item * len(source.blocks)
@@ -91,10 +93,8 @@ def needs(plan: ConversionPlan, text: Text, ranks: int) -> Needs:
     host = 2 * block * source.meta(f"{layers[0].path}.weight").itemsize + streams * states * (not stays)
     host += min(text.rows * text.length, source.vocabulary) * source.token_input_width * item
     host += 16 * sum(factor_sizes(plan).values()) if effort.tuning_steps else 0
-    disk = saved + max(size, stash)
-    if where.type == "cpu":
-        return Needs(max(stages) + host, 0, disk)
-    return Needs(max(stages), host, disk)
+    memory = (max(stages) + host, 0) if where.type == "cpu" else (max(stages), host)
+    return Needs(*memory, saved + max(size, stash), stash // ranks)
 
 
 def check_memory(plan: ConversionPlan, needed: Needs) -> None:

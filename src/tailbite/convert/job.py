@@ -22,7 +22,7 @@ from tailbite.convert.divergence import Divergence
 from tailbite.convert.effort import choose_effort
 from tailbite.convert.migration import adopt_blocks
 from tailbite.convert.output import card, occupants, shards
-from tailbite.convert.output.folder import WORK, Output, check_disk, nearest_folder
+from tailbite.convert.output.folder import WORK, Output, check_disk, scratch_folder
 from tailbite.convert.output.inherited import inherited_files
 from tailbite.convert.output.licence import licence_of
 from tailbite.convert.output.report import LayerReport, Report
@@ -120,6 +120,8 @@ class Job:
             pieces_at_once(self.plan.source, -(-text.rows * text.length // text.piece), text.piece)
         if self.ranks.leads:
             check_disk(self.folder, self.needs.disk - self._output.work.size)
+        else:
+            check_disk(scratch_folder(self.folder), self.needs.scratch)
 
     def run(self, progress: Progress | None = None) -> Report:
         self.check_room()
@@ -258,7 +260,7 @@ class Job:
             saved.append(piece and piece[1])
         if None in (saved := self.ranks.share_json(saved)):
             probed = rows[torch.arange(count) * len(rows) // count]
-            for index, piece in measure(plan, driver, probed, self.ranks, nearest_folder(self.folder), advance):
+            for index, piece in measure(plan, driver, probed, self.ranks, scratch_folder(self.folder), advance):
                 saved[index] = piece[1]
                 if work:
                     work.save(f"sensitivity-{index}", piece)

@@ -35,5 +35,5 @@ class Stash:
         start = self._file.seek(-sum(tensor.nbytes for tensor in tensors), 2)
         for tensor in tensors:
             self._file.readinto(as_bytes(tensor))
-        self._file.truncate(start)
+        self._file.truncate(self._file.seek(start))
         return [tensor.to(self._device) for tensor in tensors]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -181,13 +182,18 @@ def _drop_empty_parents(folder: Path, names: Collection[str]) -> None:
             parent.rmdir()
 
 
-def nearest_folder(path: Path) -> Path:
+def _nearest_folder(path: Path) -> Path:
     """The folder itself, or the closest one above it that exists, and so is on its disk."""
     return next(each for each in (path.absolute(), *path.absolute().parents) if each.is_dir())
 
 
+def scratch_folder(output: Path) -> Path:
+    """For temporary files. A rank on another machine need not have the output's folder, nor any place near it."""
+    return folder if os.access(folder := _nearest_folder(output), os.W_OK) else Path(tempfile.gettempdir())
+
+
 def check_disk(folder: Path, needed: int) -> None:
-    if needed > (free := shutil.disk_usage(nearest_folder(folder)).free):
+    if needed > (free := shutil.disk_usage(_nearest_folder(folder)).free):
         raise CapacityError(
             f"the conversion needs {needed / 1e9:.2f} GB more, and the disk of {folder} has {free / 1e9:.2f}; "
             "free some, or choose another folder"

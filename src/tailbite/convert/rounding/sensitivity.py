@@ -4,6 +4,7 @@ Some rows go forwards through the model, and each block's input is put aside. A 
 Hessian of the KL at the logits then goes backwards. Its second moment at a layer's outputs is the KL's Hessian there.
 """
 
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from tailbite.trellis.format.rotation import BLOCK
 # They count in the input Hessian by their weight, and are left out of the output Hessian, which they would swamp.
 _FIRST_TOKENS = 16
 _LEAST_EMPHASIS, _MOST_EMPHASIS = 2**-4, 2**16
+_STASHED_WHOLE = 2**36  # bytes of all blocks' inputs
 
 
 class Measured:
@@ -57,27 +59,42 @@ def panel_limit(plan: ConversionPlan, layer: SourceLayer) -> int:
     return 1 if layer.is_expert or layer is plan.source.head else plan.effort.panel
 
 
+def stashed_runs(blocks: int, size: int) -> list[range]:
+    """The runs of blocks whose inputs, of `size` bytes each, are on disk together. Of earlier runs only the first's is.
+
+    All runs but the last go forwards twice, which gives the same numbers, so only a large model has several.
+    """
+    span = blocks if blocks * size <= _STASHED_WHOLE else math.ceil(blocks**0.5)
+    return [range(first, min(first + span, blocks)) for first in range(0, blocks, span)]
+
+
 def measure(
     plan: ConversionPlan,
     driver: Driver,
     rows: torch.Tensor,
     ranks: Ranks,
-    scratch: Path | None,
+    scratch: Path,
     advance: Callable[[int, int], None],
 ) -> Iterator[tuple[int, Piece]]:
     """The pieces of `Measured`: the head's, which is numbered after the blocks, then each block's from the last.
 
-    The blocks' inputs wait in a temporary file in `scratch`, or without one on the device.
+    The blocks' inputs wait in a temporary file in `scratch`.
     """
     source, count = plan.source, len(plan.source.blocks)
     runner = BlockRunner(driver, rows, ranks, batch_tokens(source, backward=True))
+    runs = stashed_runs(count, rows.numel() * source.state_width * source.dtype.itemsize)
+
+    def forwards(index: int, *, stashing: bool) -> None:
+        if stashing:
+            stash.push(runner.hidden)
+        with source.loaded_block(index):
+            runner.advance(index)
+
     with ExitStack() as stack:
         stash = Stash(stack, scratch, source.device)
         for index in source.in_turn(range(count)):
             advance(index, 4 * count)
-            stash.push(runner.hidden)
-            with source.loaded_block(index):
-                runner.advance(index)
+            forwards(index, stashing=index in runs[-1] or any(index == run.start for run in runs))
 
         head = _Moments(plan, [source.head], rows.shape)
         with source.loaded(source.end_names()):
@@ -85,16 +102,23 @@ def measure(
             gradients = [_probe(driver, hidden, head, seed) for hidden, seed in zip(runner.hidden, seeds, strict=True)]
         yield count, (head.finish(ranks), {})
 
-        for index in source.in_turn(reversed(range(count))):
-            runner.hidden, moments = stash.pop(), _Moments(plan, source.blocks[index], rows.shape)
-            with source.loaded_block(index):
-                for number, hidden in enumerate(runner.hidden):
-                    with driver.watching(source.blocks[index], partial(moments.watch, hidden), outputs=True):
-                        gradients[number] = driver.backward(index, hidden, runner.batches[number], gradients[number])
-                tensors = moments.finish(ranks)
-            costs = _costs(plan, runner, index, Measured(tensors), ranks) if plan.effort.weighs_rates else {}
-            yield index, (tensors, costs)
-            advance(4 * count - 3 * index, 4 * count)
+        for run in reversed(runs):
+            if run is not runs[-1]:
+                runner.hidden = stash.pop()
+                for index in source.in_turn(run):
+                    forwards(index, stashing=True)
+            for index in source.in_turn(reversed(run)):
+                runner.hidden, moments = stash.pop(), _Moments(plan, source.blocks[index], rows.shape)
+                with source.loaded_block(index):
+                    for number, hidden in enumerate(runner.hidden):
+                        with driver.watching(source.blocks[index], partial(moments.watch, hidden), outputs=True):
+                            gradients[number] = driver.backward(
+                                index, hidden, runner.batches[number], gradients[number]
+                            )
+                    tensors = moments.finish(ranks)
+                costs = _costs(plan, runner, index, Measured(tensors), ranks) if plan.effort.weighs_rates else {}
+                yield index, (tensors, costs)
+                advance(4 * count - 3 * index, 4 * count)
 
 
 def _probe(driver: Driver, hidden: torch.Tensor, head: "_Moments", seed: int) -> torch.Tensor:
