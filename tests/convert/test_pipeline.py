@@ -65,6 +65,19 @@ def test_the_layout_is_the_peers(tmp_path, shared):
     assert source.exllamav3_obstacle() is None
 
 
+def test_the_callers_settings_of_torch_change_nothing(tmp_path):
+    source, options = write_tiny_model(tmp_path / "source", num_hidden_layers=1), {"effort": "best", "device": "cpu"}
+    usual = quantize(source, tmp_path / "usual", **options).folder
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.autocast("cpu"), torch.inference_mode(), torch.device("meta"):
+            other = quantize(source, tmp_path / "other", **options).folder
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert contents(other) == contents(usual)
+
+
 @pytest.mark.parametrize(("tied", "head_bits"), [(True, 6), (True, 16), (False, 16)])
 def test_heads(tmp_path, tied, head_bits):
     source = write_tiny_model(tmp_path / "source", tie_word_embeddings=tied, num_hidden_layers=1)

@@ -1,6 +1,8 @@
 """The converter's public call."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -41,7 +43,7 @@ def quantize(
         overwrite: replace an EXL3 model in `output`, once the new one is complete, or drop another unfinished one.
         progress: called with the name of the stage, the work done in it and its whole work.
     """
-    with torch.inference_mode(False):  # some stages take gradients
+    with _usual_torch():
         job = Job(
             model,
             output,
@@ -57,3 +59,21 @@ def quantize(
             overwrite=overwrite,
         )
         return job.run(progress)
+
+
+@contextmanager
+def _usual_torch() -> Iterator[None]:
+    """Whatever the caller has set, some stages take gradients, and all count on new tensors of fp32 on the host."""
+    dtype = torch.get_default_dtype()
+    on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")  # which slows calls
+    torch.set_default_dtype(torch.float32)
+    try:
+        with (
+            on_host,
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+        ):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
