@@ -125,3 +125,16 @@ def test_a_multimodal_models_other_parts_are_copied(tmp_path, kind):
     assert len(foreign) > 10 and all(torch.equal(before[name], after[name]) for name in foreign)
     assert all(f"{layer.key}.weight" in before for layer in report.layers[:-1])
     assert report.layers[-1].key == ("language_model.lm_head" if kind == "gemma3" else "lm_head")
+
+
+def test_a_tower_in_fp8_is_copied_without_the_scales_that_it_has_been_multiplied_by(tmp_path):
+    text = tiny_model("qwen3_5_text", num_hidden_layers=1, layer_types=["full_attention"]).config.to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1}
+    config, source = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision), tmp_path / "source"
+    AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(source)
+    tiny_tokenizer().save_pretrained(source)
+    tensors, name = load_file(source / "model.safetensors"), "model.visual.blocks.0.attn.proj.weight"
+    tensors[name], tensors[f"{name}_scale_inv"], meant = to_fp8(tensors[name].float(), (128, 128))
+    rewrite(source, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    written = Checkpoint(quantize(source, tmp_path / "out", device="cpu").folder).tensors
+    assert torch.equal(written[name], meant.bfloat16()) and f"{name}_scale_inv" not in written

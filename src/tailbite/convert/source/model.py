@@ -85,7 +85,8 @@ class Source:
         self.drafts = Drafts(self._stored, self.config.model_type, drafted)
         in_blocks = {name: self._meta[name] for path in self.block_paths for name in self.names(path)}
         self.drafts.check_shapes(self._stored, in_blocks, head.in_features)
-        self.extras = [name for name in self._beside if name not in drafted] + list(self.drafts.names)
+        towers = [name for name in self._beside if name not in drafted and not self._stored.is_scale(unused[name])]
+        self.extras = towers + list(self.drafts.names)
         self.left_out = [name for name in self._stored.unplaced() if name not in self.drafts.covered]
         self._held: dict[str, list[torch.Tensor]] = {}
         self.blocks = [[layer for path in paths for layer in self._layers(path)] for paths in linears]

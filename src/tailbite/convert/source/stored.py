@@ -144,7 +144,9 @@ class StoredTensors:
         self.places[own] = replace(self.places[stack], part=part)
 
     def is_scale(self, name: str) -> bool:
-        return any(name.endswith(suffix) and name.removesuffix(suffix) in self._files for suffix in _SCALES)
+        """Whether a stored tensor holds the scales of one in FP8, which is read with them applied."""
+        scaled = (self._files.meta.get(name.removesuffix(suffix)) for suffix in _SCALES if name.endswith(suffix))
+        return any(meta is not None and meta.dtype in narrow.FP8 for meta in scaled)
 
     def meta(self, name: str) -> torch.Tensor:
         place = self.places[name]
