@@ -10,7 +10,8 @@ from exl3_checkpoints import edit_config
 from tiny_models import tiny_model, write_tiny_model
 
 import tailbite
-from tailbite.checkpoint.folder import INDEX, Checkpoint
+from tailbite.checkpoint.files import INDEX
+from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import linear_parts, stored_names
 from tailbite.checkpoint.skeleton import empty_model
 

@@ -42,7 +42,7 @@ def last_mlp(model):
     parts = Parts(model)
     layer = parts.layers[-1]
     if model.config.model_type.startswith("qwen"):
-        mlp = parts.softmax_mixture(layer.mlp, normalize=getattr(layer.mlp.gate, "norm_topk_prob", True))
+        mlp = parts.softmax_mixture(layer.mlp)
     else:
         mlp = parts.sigmoid_mixture(layer.mlp)
     return mlp, parts.norm(layer.post_attention_layernorm), layer

@@ -17,10 +17,10 @@ from tailbite.trellis.linear.low_rank import AdaptedEmbedding, AdaptedLinear
 
 
 def apply_adapter(model: Any, adapter: Adapter, dtype: torch.dtype) -> None:
-    apply_fit(model, adapter.model, dtype)
+    _apply_fit(model, adapter.model, dtype)
     model.save_pretrained = _refuse_saving
     if fit := adapter.tower:
-        model.adapt_tower = lambda tower, dtype: apply_fit(tower, fit, dtype)
+        model.adapt_tower = lambda tower, dtype: _apply_fit(tower, fit, dtype)
 
 
 def adapted_tower(model: Any, tower: nn.Module) -> nn.Module:
@@ -30,7 +30,7 @@ def adapted_tower(model: Any, tower: nn.Module) -> nn.Module:
     return tower
 
 
-def apply_fit(model: nn.Module, fit: Fit, dtype: torch.dtype) -> None:
+def _apply_fit(model: nn.Module, fit: Fit, dtype: torch.dtype) -> None:
     _check_room(model, fit, dtype)
     _replace_parameters(model, fit, dtype)
     for path in fit.pieces:

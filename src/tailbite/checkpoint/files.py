@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -37,10 +38,16 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 def first_line(error: BaseException) -> str:
     """Another library's message, cut to fit into one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def user_path(place: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(place))  # noqa: PTH111, since pathlib's raises on a name such as ~draft.txt
 
 
 def as_bytes(tensor: torch.Tensor) -> memoryview:

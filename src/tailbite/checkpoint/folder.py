@@ -18,6 +18,7 @@ from tailbite.checkpoint.files import (
     first_line,
     indexed_files,
     read_json,
+    user_path,
     weight_files,
 )
 from tailbite.checkpoint.rope_settings import settle_rope
@@ -26,7 +27,6 @@ from tailbite.errors import InputError, TailbiteError
 if TYPE_CHECKING:
     from transformers import GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
-__all__ = ["INDEX", "WEIGHTS", "Checkpoint", "TensorFiles", "find_model", "first_line"]
 
 _MISTRALS, _TEKKEN_TOKENS = ("mistral", "mistral3", "ministral"), 131072
 
@@ -35,13 +35,13 @@ def is_hub_id(model: str | os.PathLike[str]) -> bool:
     """`owner/name` or `owner/name@revision`, unless that is a path on this machine."""
     if not isinstance(model, str) or model.startswith(".") or model.partition("@")[0].count("/") != 1:
         return False
-    path = _expanded(model)
+    path = user_path(model)
     return not (path.is_absolute() or path.exists())
 
 
-def find_model(model: str | os.PathLike[str], *, headers_only: bool = False) -> Path:
+def _find_model(model: str | os.PathLike[str], headers_only: bool) -> Path:
     """The folder of a local model, or of a hub id, which is downloaded if need be."""
-    name, path = os.fspath(model), _expanded(model)
+    name, path = os.fspath(model), user_path(model)
     if is_hub_id(model):
         return _download(name, headers_only)
     if name and path.is_dir():
@@ -49,10 +49,6 @@ def find_model(model: str | os.PathLike[str], *, headers_only: bool = False) -> 
     if path.is_file():
         raise foreign.file_for_folder(path)
     raise InputError(f"no model at '{name}': give an existing folder or a hub id such as owner/name")
-
-
-def _expanded(model: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(model))  # noqa: PTH111  pathlib raises on an unknown user
 
 
 def _download(name: str, headers_only: bool) -> Path:
@@ -101,7 +97,7 @@ class Checkpoint:
     """
 
     def __init__(self, model: str | os.PathLike[str], *, headers_only: bool = False) -> None:
-        self.folder = find_model(model, headers_only=headers_only)
+        self.folder = _find_model(model, headers_only)
         file = self.folder / "config.json"
         if not file.is_file():
             raise foreign.without_config(self.folder)

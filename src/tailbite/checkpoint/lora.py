@@ -9,7 +9,8 @@ import torch
 from transformers import AutoModel, PreTrainedConfig
 
 from tailbite.checkpoint import hub
-from tailbite.checkpoint.files import TensorFiles
+from tailbite.checkpoint.files import TensorFiles, user_path
+from tailbite.checkpoint.folder import is_hub_id
 from tailbite.checkpoint.lora_fit import Fit
 from tailbite.checkpoint.lora_settings import LoraSettings
 from tailbite.checkpoint.skeleton import empty_model
@@ -24,14 +25,13 @@ def find_adapter(adapter: str | os.PathLike[str]) -> Path:
     """The folder of a local adapter, or of a hub id (`owner/name` or `owner/name@revision`), downloaded if need be."""
     if not isinstance(adapter, str | os.PathLike):
         raise InputError(f"lora must be one folder or hub id, not {adapter!r:.80}")
-    name, folder = os.fspath(adapter), Path(os.path.expanduser(adapter))  # noqa: PTH111  as in find_model
+    name, folder = os.fspath(adapter), user_path(adapter)
     if folder.is_file():
         raise InputError(f"{folder} is a file; give the folder that holds the adapter's {CONFIG}")
-    if not (name and folder.is_dir()):
-        is_path = not isinstance(adapter, str) or folder.is_absolute() or name.startswith(".")
-        if is_path or name.partition("@")[0].count("/") != 1:
-            raise InputError(f"no adapter at '{name}': give an existing folder or a hub id such as owner/name")
+    if is_hub_id(adapter):
         folder = hub.fetch(name, [CONFIG, WEIGHTS, "README.md"], ["*/*"])
+    elif not (name and folder.is_dir()):
+        raise InputError(f"no adapter at '{name}': give an existing folder or a hub id such as owner/name")
     if not (folder / CONFIG).is_file():
         inside = sorted(folder.glob(f"[!.]*/{CONFIG}"))
         mend = f", but {inside[-1].parent} has; give that folder" if inside else "; give a folder that peft has saved"

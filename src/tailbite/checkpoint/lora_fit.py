@@ -5,18 +5,16 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from tailbite.checkpoint.files import TensorFiles
+from tailbite.checkpoint.files import FLOATS, TensorFiles
 from tailbite.checkpoint.lora_settings import MERGE, LoraSettings
 from tailbite.checkpoint.naming import block_paths, is_linear, linear_parts, stored_names
 from tailbite.errors import InputError, UnsupportedError
 
 MAX_RANK = 4096
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HALF = re.compile(r"(.+)\.lora_(?:([AB])\.weight|embedding_([AB]))")
 _BODY = re.compile(r"(model\.language_model|language_model\.model|language_model|model)\.")
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -61,7 +59,7 @@ class Fit:
         halves: dict[str, dict[str, str]] = defaultdict(dict)
         others: dict[str, str] = {}
         for stored, name in names.items():
-            if (dtype := self.tensors.meta[stored].dtype) not in _FLOATS:
+            if (dtype := self.tensors.meta[stored].dtype) not in FLOATS:
                 raise InputError(f"tensor {stored} in {self.folder} has type {dtype}; save the adapter as floats")
             half = _HALF.fullmatch(name)
             known, key = (halves[half[1]], half[2] or half[3]) if half else (others, name.replace(".base_layer.", "."))

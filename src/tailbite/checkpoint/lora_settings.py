@@ -1,6 +1,5 @@
 """What the adapter_config.json of a LoRA adapter says: whether it can be served, and how much each update weighs."""
 
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -73,7 +72,7 @@ class LoraSettings:
             raise InputError(f"use_rslora in {self.file} must be true or false, not {root!r:.40}; correct it")
 
     def _number(self, name: str, value: Any) -> float:
-        if type(value) not in (int, float) or not abs(value) < 2**31 or math.isnan(value):
+        if type(value) not in (int, float) or not abs(value) < 2**31:
             raise InputError(f"{name} in {self.file} must be a number below 2^31, not {value!r:.40}; correct it")
         return float(value)
 

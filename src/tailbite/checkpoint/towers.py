@@ -14,6 +14,8 @@ from tailbite.checkpoint.placement import Placement, check_fits
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.errors import InputError
 
+_PREFIX = "model.visual."  # of the tower's tensors in Qwen3.5
+
 
 def image_processor(checkpoint: Checkpoint) -> Any:
     """The one on Pillow, so that an image gives the same pixels with and without torchvision."""
@@ -34,9 +36,9 @@ def image_processor(checkpoint: Checkpoint) -> Any:
 class StoredTower:
     """Checked when it is made, and read when it is first needed: those who never show an image do not pay for it."""
 
-    def __init__(self, checkpoint: Checkpoint, path: str, dtype: torch.dtype) -> None:
-        self._checkpoint, self._prefix, self._dtype = checkpoint, f"{path}.", dtype
-        self.nbytes = weight_bytes(checkpoint, dtype, self._prefix)
+    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
+        self._checkpoint, self._dtype = checkpoint, dtype
+        self.nbytes = weight_bytes(checkpoint, dtype, _PREFIX)
         if not self.nbytes or not hasattr(checkpoint.config, "vision_config"):
             raise InputError(f"{checkpoint.folder} has no tower for images; give it text alone")
         self._matched()
@@ -50,5 +52,5 @@ class StoredTower:
     def _matched(self) -> tuple[PreTrainedModel, Matching]:
         tower = empty_model(self._checkpoint.config.vision_config, self._dtype, AutoModel)
         tensors = self._checkpoint.tensors
-        names = {name.removeprefix(self._prefix): name for name in tensors if name.startswith(self._prefix)}
+        names = {name.removeprefix(_PREFIX): name for name in tensors if name.startswith(_PREFIX)}
         return tower, Matching(tower, tensors, names)

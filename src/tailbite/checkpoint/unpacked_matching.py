@@ -1,15 +1,13 @@
 """Matching an unpacked checkpoint to a model by its headers, before transformers' loader takes memory."""
 
-import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from tailbite.checkpoint.files import TensorFiles
+from tailbite.checkpoint.files import FLOATS, TensorFiles
 from tailbite.checkpoint.unused import MEND, dropped, no_place
 from tailbite.errors import InputError
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _LEFT_TO_THE_LOADER = 2**24  # missing weights that it may make up, and then reports by name
 
 
@@ -23,7 +21,7 @@ def check_unpacked(model: PreTrainedModel, files: TensorFiles) -> list[str]:
     converters = [step for step in steps if isinstance(step, WeightConverter)]
     unread, matched = {}, set()
     for name, stored in files.meta.items():
-        if name.endswith(".weight") and stored.dtype not in _FLOATS:
+        if name.endswith(".weight") and stored.dtype not in FLOATS:
             raise InputError(f"tensor {name} has type {stored.dtype}, not a float of 16 bits or more; {MEND}")
         own, is_converted = rename_source_key(name, renamings, converters, model.base_model_prefix, wanted)
         if own not in wanted and name in wanted:

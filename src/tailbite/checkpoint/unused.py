@@ -14,10 +14,11 @@ _BLOCK = re.compile(r".*?\.\d+\.")  # the start of a name, up to its block's num
 _BESIDE = re.compile(r"vision|visual|image|video|audio|speech|projector|mtp|nextn|draft")
 _JOINS_DRAFT = re.compile(r"(enorm|hnorm|eh_proj)\.")  # in a draft layer that is numbered as one more block
 _ADAPTER = re.compile(r"\.lora_(A|B|embedding_[AB]|magnitude_vector)\b")
-# Tables and causal masks that older code stored, and scales for activations and caches in FP8.
+ACTIVATION_SCALES = r"\.(input|activation|k|v|kv|q|prob|output)_scale(_ub)?"  # also of caches; for kernels in FP8
+# Those, and tables and causal masks that older code stored.
 _DERIVED = re.compile(
     r"(inv_freq|(cos|sin)_cached|position_ids|masked_bias|causal_mask|_extra_state|\.(attn|attention)\.bias"
-    r"|\.(input|activation|k|v|kv|q|prob|output)_scale(_ub)?)$"
+    rf"|{ACTIVATION_SCALES})$"
 )
 
 

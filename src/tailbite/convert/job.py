@@ -13,9 +13,10 @@ from typing import Any
 
 import torch
 
+from tailbite.checkpoint.files import user_path
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert import estimate
-from tailbite.convert.calibration.datasets import DEFAULT_DATASET, user_path
+from tailbite.convert.calibration.datasets import DEFAULT_DATASET
 from tailbite.convert.calibration.sampling import pieces_at_once, write_rows
 from tailbite.convert.calibration.text import Passages, Rows, rows_from_passages
 from tailbite.convert.divergence import Divergence

@@ -27,19 +27,7 @@ from tailbite.families.parts import NotFused, Parts
 from tailbite.families.traced.tracer import traced
 from tailbite.layers.decoder import Decoder
 
-_MODULES = (
-    deepseek_v4,
-    deepseek_v3,
-    gemma,
-    gemma4,
-    glm4_moe,
-    gpt_oss,
-    laguna,
-    llama,
-    minimax_m2,
-    nemotron_h,
-    qwen3_5,
-)
+_MODULES = deepseek_v3, deepseek_v4, gemma, gemma4, glm4_moe, gpt_oss, laguna, llama, minimax_m2, nemotron_h, qwen3_5
 FAMILIES: dict[str, Callable[[Parts], Decoder]] = {name: each.build for each in _MODULES for name in each.MODEL_TYPES}
 _KNOWN_CODE = ("transformers.", "torch.", "tailbite.")
 

@@ -4,10 +4,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from tailbite.deepseek_v4.attention import Attention, compressing_modules, dtype_of, input_modules
 from tailbite.errors import UnsupportedError
+from tailbite.families.mixtures import in_fp32
 from tailbite.families.mlps import deepseek_v4_mixture
 from tailbite.families.parts import NotFused, Parts
 from tailbite.families.probes import stand_in
@@ -43,13 +44,9 @@ def _block(parts: Parts, layer: Any) -> StreamBlock:
 
 def _gates(parts: Parts, module: Any, norm: Any, prefix: str = "") -> Gates:
     config, names = parts.config, [prefix + name for name in ("fn", "base", "scale")]
-    weight, base, scale = (_wide(getattr(parts.use(module, name), name)) for name in names)
-    after = RmsNorm(_wide(parts.use(norm, "weight").weight), norm.variance_epsilon)
+    weight, base, scale = (in_fp32(getattr(parts.use(module, name), name)) for name in names)
+    after = RmsNorm(in_fp32(parts.use(norm, "weight").weight), norm.variance_epsilon)
     return Gates(weight, base, scale, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters, after)
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.detach().float().contiguous()
 
 
 def _attention(parts: Parts, module: Any) -> CompressedAttention:

@@ -34,9 +34,6 @@ def with_draft_layer(model: PreTrainedModel, decoder: Decoder) -> Decoder:
     (block,), norms = own.blocks, (parts.norm(draft.embedding_norm), parts.norm(draft.state_norm))
     mixer: Any = block.mixer
     block = replace(block, mixer=replace(mixer, rope=decoder.ropes[0]))
-    joint, norm, shortlist = (
-        parts.linear(draft.joint),
-        parts.norm(draft.model.norm),
-        Shortlist(decoder.head, decoder.device),
-    )
+    joint, norm = parts.linear(draft.joint), parts.norm(draft.model.norm)
+    shortlist = Shortlist(decoder.head, decoder.device)
     return replace(decoder, draft=DraftLayer(*norms, joint, block, norm, shortlist))

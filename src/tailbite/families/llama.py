@@ -23,10 +23,7 @@ def build(parts: Parts) -> Decoder:
 def _block(parts: Parts, layer: Any, number: int) -> Block:
     rope = parts.rope() if getattr(layer.self_attn, "use_rope", True) else None
     attention = parts.attention(layer.self_attn, rope, _variant(parts.config), window=_window(parts.config, number))
-    if hasattr(layer.mlp, "experts"):
-        mlp = parts.softmax_mixture(layer.mlp, normalize=getattr(layer.mlp.gate, "norm_topk_prob", True))
-    else:
-        mlp = parts.mlp(layer.mlp)
+    mlp = parts.softmax_mixture(layer.mlp) if hasattr(layer.mlp, "experts") else parts.mlp(layer.mlp)
     return parts.block(layer, attention, mlp)
 
 

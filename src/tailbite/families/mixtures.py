@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tailbite.trellis.experts.cuda import MAX_GROUPS, MAX_TOP_K
 from tailbite.trellis.experts.module import TrellisExperts
@@ -26,8 +26,9 @@ def shared_expert(module: nn.Module) -> nn.Module | None:
     return module._modules.get("shared_expert", module._modules.get("shared_experts"))
 
 
-def softmax_router(module: Any, normalize: bool) -> Router:
-    return Router(module.gate.weight, module.gate.top_k, normalize, Rule(), _shared_gate(module))
+def softmax_router(module: Any) -> Router:
+    gate = module.gate
+    return Router(gate.weight, gate.top_k, getattr(gate, "norm_topk_prob", True), Rule(), _shared_gate(module))
 
 
 def sigmoid_router(module: Any) -> Router | None:
@@ -46,10 +47,15 @@ def sigmoid_router(module: Any) -> Router | None:
     size, left_over = divmod(len(gate.weight), groups)
     if left_over or size < 2 or top_groups * size < gate.top_k:
         return None
-    bias = setting("e_score_correction_bias").detach().float().contiguous()
+    bias = in_fp32(setting("e_score_correction_bias"))
     scale, cap = setting("routed_scaling_factor", 1.0), setting("router_logit_softcapping", 0.0)
     rule = Rule("sigmoid", bias, float(scale), groups, top_groups, float(cap))
     return Router(gate.weight, gate.top_k, bool(setting("norm_topk_prob", True)), rule, _shared_gate(module))
+
+
+def in_fp32(tensor: Tensor) -> Tensor:
+    """A small parameter as the kernels read it."""
+    return tensor.detach().float().contiguous()
 
 
 def _shared_gate(module: Any) -> Any:

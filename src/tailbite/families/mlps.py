@@ -36,7 +36,7 @@ def deepseek_v4_mixture(parts: Parts, module: Any) -> Mlp:
     if not (shared and kind and mixtures.is_usual(module)):
         return OpaqueMlp(parts.called(module), lambda x, step: module(x[None], step.ids[None])[0])
     bias = gate.weight.new_zeros(len(gate.weight)) if module.is_hash else gate.e_score_correction_bias
-    rule = Rule(kind, _numbers(bias), float(gate.routed_scaling_factor), table=table)
+    rule = Rule(kind, mixtures.in_fp32(bias), float(gate.routed_scaling_factor), table=table)
     return Mixture(Router(parts.use(gate, "weight").weight, gate.top_k, True, rule), module.experts, shared)
 
 
@@ -45,7 +45,9 @@ def gpt_oss_mixture(parts: Parts, module: Any) -> Mlp:
     if not _is_packed(module.experts, router.top_k):
         return OpaqueMlp(parts.called(module), lambda x, step: module(x[None])[0][0])
     parts.use(router, "weight", "bias")
-    return Mixture(Router(router.weight, router.top_k, True, Rule("biased", _numbers(router.bias))), module.experts)
+    return Mixture(
+        Router(router.weight, router.top_k, True, Rule("biased", mixtures.in_fp32(router.bias))), module.experts
+    )
 
 
 def nemotron_mlp(parts: Parts, module: Any) -> Mlp:
@@ -81,7 +83,7 @@ def gemma4_mixture(parts: Parts, layer: Any) -> Mlp:
             parts.use(layer.experts), Branches([(before, dense, after), (before_experts, experts, after_experts)])
         )
     parts.use(router, "scale", "per_expert_scale")
-    rule = Rule("scaled", _numbers(router.per_expert_scale), router.scalar_root_size)
+    rule = Rule("scaled", mixtures.in_fp32(router.per_expert_scale), router.scalar_root_size)
     norm = RmsNorm(router.scale.to(parts.model.dtype, copy=True), router.eps)
     mixture = Mixture(Router(parts.use(router.proj, "weight").weight, top_k, True, rule), layer.experts, None, norm)
     return Branches([(before, dense, after), (before_experts, mixture, after_experts)])
@@ -94,10 +96,6 @@ def _own_experts(layer: Any, x: Tensor, step: Step, *, norm: Norm | None = None,
 
 def _is_packed(experts: nn.Module, top_k: int) -> bool:
     return isinstance(experts, TrellisExperts) and top_k <= MAX_TOP_K
-
-
-def _numbers(vector: Tensor) -> Tensor:
-    return vector.detach().float().contiguous()
 
 
 def _checked_table(table: Tensor, experts: int) -> Tensor:

@@ -130,9 +130,9 @@ class Parts:
             return GatedMlp(first, self.linear(module.down_proj, gate=activation))
         return OpaqueMlp(self.called(module))
 
-    def softmax_mixture(self, module: Any, *, normalize: bool) -> Mlp:
+    def softmax_mixture(self, module: Any) -> Mlp:
         """Of a module that has `experts` behind a router `gate`, and perhaps a shared expert."""
-        return self._mixture(module, mixtures.softmax_router(module, normalize) if mixtures.is_usual(module) else None)
+        return self._mixture(module, mixtures.softmax_router(module) if mixtures.is_usual(module) else None)
 
     def sigmoid_mixture(self, module: Any) -> Mlp:
         """The same, for a router like DeepSeek-V3's."""

@@ -46,6 +46,13 @@ def stand_in(module: nn.Module, replacements: Mapping[str, nn.Module]) -> Any:
     return twin
 
 
+def rotary_twin(module: nn.Module) -> Any:
+    """A copy on the CPU. Some kinds of rotary module change their rates as they run."""
+    twin = stand_in(module, {})
+    twin._buffers = {name: buffer.to("cpu", copy=True) for name, buffer in module.named_buffers(recurse=False)}
+    return twin
+
+
 def settings_of(module: nn.Module) -> tuple[Any, ...]:
     """What a module's result depends on, its tensors and children aside."""
     return type(module).forward, *(value for value in vars(module).values() if type(value) in _SETTINGS)

@@ -24,11 +24,8 @@ def _block(parts: Parts, layer: Any) -> Block:
         mixer: Any = parts.attention(layer.self_attn, parts.rope(), GatedAttention)
     else:
         mixer = parts.replacing(module, _delta_rule(parts, module))
-    if hasattr(layer.mlp, "experts"):
-        mlp = parts.softmax_mixture(layer.mlp, normalize=getattr(layer.mlp.gate, "norm_topk_prob", True))
-    else:
-        mlp = parts.mlp(layer.mlp)
-    return Block(mixer, mlp, parts.norm(layer.input_layernorm), parts.norm(layer.post_attention_layernorm))
+    mlp = parts.softmax_mixture(layer.mlp) if hasattr(layer.mlp, "experts") else parts.mlp(layer.mlp)
+    return parts.block(layer, mixer, mlp)
 
 
 def _delta_rule(parts: Parts, module: Any) -> DeltaRule:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tailbite.families.probes import stand_in
+from tailbite.families.probes import rotary_twin
 from tailbite.layers.rope import Rope, StretchingRope, SwitchingRope
 
 
@@ -18,9 +18,7 @@ def rope_of(module: Any, layer_type: str | None, device: torch.device) -> Rope:
     axes = sections and torch.tensor([i % 3 * (i < 3 * sections[i % 3]) for i in range(len(rates))] * 2, device=device)
 
     def rates_for(length: int) -> Tensor:
-        """These kinds of module change their rates as they run, so a copy is run."""
-        twin = stand_in(module, {})
-        twin._buffers = {name: buffer.to("cpu", copy=True) for name, buffer in module.named_buffers(recurse=False)}
+        twin = rotary_twin(module)
         twin(torch.empty(0, device="cpu"), torch.tensor([[length - 1]], device="cpu"), *filter(None, [layer_type]))
         return getattr(twin, f"{prefix}inv_freq").to(device, torch.float32)
 

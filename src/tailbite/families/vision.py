@@ -63,7 +63,7 @@ def _lacks_tower(model: PreTrainedModel) -> bool:
 
 
 def _stored_tower(model: PreTrainedModel) -> StoredTower:
-    return StoredTower(source_of(model), "model.visual", model.dtype)
+    return StoredTower(source_of(model), model.dtype)
 
 
 class _Qwen(Vision):
@@ -148,10 +148,10 @@ _VISIONS: dict[str, type[Vision]] = {
 
 def unread_bytes(model: PreTrainedModel) -> int:
     """Of a tower that the first image would bring in."""
+    if _VISIONS.get(model.config.model_type) is not _Qwen or not _lacks_tower(model):
+        return 0
     try:
-        return (
-            _stored_tower(model).nbytes if _VISIONS.get(model.config.model_type) is _Qwen and _lacks_tower(model) else 0
-        )
+        return _stored_tower(model).nbytes
     except InputError:
         return 0
 

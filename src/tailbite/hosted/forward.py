@@ -22,9 +22,8 @@ class Forward:
     def logits(self, tokens: Tensor, mask: Tensor | None = None, *, last: int = 0) -> Tensor:
         """tokens [batch, new], mask [batch, cached + new] -> [batch, the `last` columns or all, vocabulary]"""
         trimming = {"logits_to_keep": last} if self._trims else {}
-        return self.model(input_ids=tokens, **self._positions(tokens, mask), **self._fixed, **trimming).logits[
-            :, -last:
-        ]
+        output = self.model(input_ids=tokens, **self._positions(tokens, mask), **self._fixed, **trimming)
+        return output.logits[:, -last:]
 
     def _positions(self, tokens: Tensor, mask: Tensor | None) -> dict[str, Tensor]:
         """Left to themselves, some models (Bamba) start every pass at position 0."""

@@ -47,11 +47,9 @@ class OwnCode:
 
     def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
         """A rectangle cannot be cut by sequence, so `forward` cuts it by column."""
-        return (
-            (1 << 40, 1 << 40)
-            if self._whole or singles + prompts > 1
-            else (256 if scoring else CHUNK_ROWS[self.device.type], 1)
-        )
+        if self._whole or singles + prompts > 1:
+            return 1 << 40, 1 << 40
+        return 256 if scoring else CHUNK_ROWS[self.device.type], 1
 
     def forward(self, chunks: Items[Chunk], choice: object) -> Tensor:
         model, cache, wanted = self._forward.model, self._forward.cache, max(chunk.logits for chunk in chunks)

@@ -1,7 +1,7 @@
 """What the server refuses to go past. The engine has limits of its own on messages, tools, schemas and more."""
 
 LARGEST_BODY = 32 << 20  # bytes
-MOST_BODY_BYTES = 1 << 30  # of all requests that are being read and checked
+MOST_BODY_BYTES = 1 << 30  # of all requests in hand
 BODY_SECONDS = 120  # for a body to arrive
 DEEPEST_BODY = 100  # objects and lists within each other
 

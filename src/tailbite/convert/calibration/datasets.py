@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from tailbite.checkpoint.files import user_path
 from tailbite.checkpoint.hub import hub_refusal
 from tailbite.errors import InputError
 
@@ -13,10 +14,6 @@ DEFAULT_DATASET = "allenai/c4:en/c4-validation.00000-of-00008.json.gz"
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 _DATA = (".parquet", *JSON_LINES, *(f"{suffix}.gz" for suffix in JSON_LINES), ".txt")
 _NAME = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>[^:]+))?(?::(?P<path>.+))?")
-
-
-def user_path(place: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(place))  # noqa: PTH111, since pathlib's raises on a name such as ~draft.txt
 
 
 def find_file(calibration: str | os.PathLike[str]) -> Path:

@@ -13,24 +13,22 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key
 
-from tailbite.checkpoint.files import as_bytes
+from tailbite.checkpoint.files import FLOATS, as_bytes
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import stored_names
+from tailbite.checkpoint.unused import ACTIVATION_SCALES
 from tailbite.convert.source import narrow
 from tailbite.errors import InputError, UnsupportedError
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "compressed-tensors", "modelopt")
 _SCALES = ("_scale_inv", "_scale")  # after a weight's name. Despite the first, both are multiplied with it
 _BLOCKS = "_blocks"  # after the name of a stack in MXFP4
 _READ_AHEAD = 3
 STACKS = ".experts.gate_up_proj", ".experts.down_proj"
-# Of no use without the source's own kernels, or computed anew: FP8's scales for activations and caches, RoPE's table.
-_SPARE = re.compile(r"\.((input|activation|k|v|kv|q|prob|output)_scale(_ub)?|rotary_emb\.inv_freq)$")
-_STACKING = (
-    "MergeModulelist",
-    "Concatenate",
-)  # the steps of transformers' loader that change no value's place in a layer
+# Of no use without the source's own kernels, or computed anew.
+_SPARE = re.compile(rf"({ACTIVATION_SCALES}|\.rotary_emb\.inv_freq)$")
+# The steps of transformers' loader that change no value's place in a layer.
+_STACKING = "MergeModulelist", "Concatenate"
 
 
 class Rows(NamedTuple):
@@ -224,7 +222,7 @@ class StoredTensors:
         if meta.shape != wanted:
             raise InputError(f"{where} has shape {list(meta.shape)}, but config.json implies {list(wanted)}")
         if meta.dtype not in narrow.FP8:
-            if is_float and meta.dtype not in _FLOATS:
+            if is_float and meta.dtype not in FLOATS:
                 raise InputError(f"{where} has type {meta.dtype}; convert from FP8, fp16, bf16 or fp32")
             return StoredAt(name, None, part)
         scale = next((each for each in (*(name + suffix for suffix in _SCALES), beside) if each in self._files), None)
@@ -233,7 +231,7 @@ class StoredTensors:
         sizes, is_stack = self._files.meta[scale], part.expert is not None if part else name.endswith(STACKS)
         sizes = sizes[0] if is_stack and sizes.shape[:1] == wanted[:1] else sizes
         fits = len(wanted) == 2 + is_stack and narrow.repeats(sizes, wanted[-2:], self._block)
-        if sizes.dtype not in (*_FLOATS, narrow.E8M0) or not fits:
+        if sizes.dtype not in (*FLOATS, narrow.E8M0) or not fits:
             raise UnsupportedError(f"{where} has scales of a shape or type that is not read; convert from the original")
         return StoredAt(name, scale, part)
 

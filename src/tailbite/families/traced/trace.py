@@ -13,7 +13,7 @@ from transformers import DynamicCache
 
 from tailbite.families.attention_hook import NewTokens, PagedOffset
 from tailbite.families.parts import NotFused
-from tailbite.families.probes import noise, stand_in
+from tailbite.families.probes import noise, rotary_twin
 from tailbite.trellis.embedding import TrellisEmbedding
 from tailbite.trellis.linear.low_rank import AdaptedEmbedding
 
@@ -76,8 +76,7 @@ class Trace:
         return _Tap(answer)
 
     def rotary_tap(self, path: str, module: nn.Module, positions: Tensor) -> nn.Module:
-        twin = stand_in(module, {})
-        twin._buffers = {name: buffer.to("cpu", copy=True) for name, buffer in module.named_buffers(recurse=False)}
+        twin = rotary_twin(module)
 
         def answer(x: Tensor, position_ids: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
             if not torch.equal(position_ids, positions):
