@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tailbite.hosted.kv_cache import KVCache
     from tailbite.trellis.linear.module import TrellisLinear
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Answer",
     "CapacityError",
