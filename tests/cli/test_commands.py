@@ -7,13 +7,16 @@ import signal
 
 import pytest
 import torch
-from exl3_checkpoints import edit_config, edit_tensors
+from exl3_checkpoints import edit_config, edit_tensors, write_exl3
 from scripted_models import write_scripted
 from tiny_models import tiny_tokenizer
 
 import tailbite
+from tailbite.checkpoint.folder import Checkpoint
+from tailbite.checkpoint.loading import weight_bytes
 from tailbite.cli import session
 from tailbite.cli.output import printable
+from tailbite.evaluate import fit
 
 
 @pytest.fixture
@@ -105,6 +108,29 @@ def test_inspect(command, original):
     ]
 
 
+def test_inspect_says_when_nothing_fits(command, original):
+    assert "None of these fits 1.0 GB" in command("inspect", original, "--memory", "1GB")[1]
+    assert "The longest context that fits 2.0 GB" in command("inspect", original, "--memory", "2GB")[1]
+
+
+@pytest.mark.parametrize(("work", "runs"), [(10**9, False), (0, True)])
+def test_inspect_offers_the_host_only_with_room_for_a_context(command, tmp_path, monkeypatch, work, runs):
+    write_exl3(tmp_path, "qwen3_moe", num_hidden_layers=4)
+    memory = 10**6 + weight_bytes(Checkpoint(tmp_path), torch.bfloat16) - 1
+    monkeypatch.setattr(fit, "_LIBRARY_BYTES", 10**6)
+    monkeypatch.setattr(fit, "WORK_BYTES", work)
+    monkeypatch.setattr(fit.Hollow, "cache_bytes", lambda _, bits, tokens: tokens)  # in scale with so small a model
+    out = command("inspect", tmp_path, "--memory", f"{memory}B")[1]
+    assert ("These run" in out, "not even with their experts on the host" in out) == (runs, not runs)
+
+
+def test_eval_tells_a_log_how_far_it_is(command, original, tmp_path, monkeypatch):
+    monkeypatch.setattr("tailbite.cli.meter.monotonic", itertools.count(step=10).__next__)
+    (tmp_path / "text").write_text("Some text. " * 20)
+    err = command("eval", original, "--reference", original, "--text", tmp_path / "text", "--rows", 2, "--length", 8)[2]
+    assert err == "Evaluating: 50%, 0:10 left\nEvaluating: done in 0:20\n"
+
+
 def truncate(folder):
     file = folder / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-10])
@@ -162,4 +188,5 @@ def test_text_stays_text():
 
 def test_help_and_version(command):
     assert all(name in command()[1] for name in ("quantize", "generate", "chat", "eval", "inspect"))
+    assert "...\n" not in command()[1].partition("Commands:")[2]  # no summary is cut short
     assert command("--version")[:2] == (0, f"tailbite {tailbite.__version__}\n")

@@ -14,7 +14,7 @@ from tailbite.cli.evaluate import evaluate
 from tailbite.cli.generate import generate
 from tailbite.cli.inspect import inspect
 from tailbite.cli.options import ungrouped
-from tailbite.cli.output import note, say
+from tailbite.cli.output import note_error, say
 from tailbite.cli.quantize import quantize
 from tailbite.cli.serve import serve
 from tailbite.cli.start import INTERRUPTED, started
@@ -46,8 +46,8 @@ def _top(
         raise typer.Exit
 
 
-def _fail(message: str, status: int = 1) -> NoReturn:
-    note(f"tailbite: {' '.join(message.splitlines())}")
+def _fail(error: Exception | str, status: int = 1) -> NoReturn:
+    note_error(error)
     sys.exit(status)
 
 
@@ -62,15 +62,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             raise error.__cause__ from None
         status = INTERRUPTED
     except typer.TyperException as error:
-        _fail(f"{getattr(error, 'format_message', error.__str__)()} (see --help)", 2)
-    except TailbiteError as error:
-        _fail(str(error))
+        _fail(f"{error.format_message()} (see --help)", 2)
+    except (TailbiteError, OSError) as error:
+        _fail(error)
     except (MemoryError, RuntimeError) as error:
         if type(error).__name__ == "OutOfMemoryError":  # torch's, which may not be imported
             _fail(f"out of memory ({str(error).split('. ')[0]}); {_USE_LESS}")
         if isinstance(error, RuntimeError) and "DefaultCPUAllocator" not in str(error):  # torch has no class for this
             raise
         _fail(f"out of main memory; {_USE_LESS}")
-    except OSError as error:
-        _fail(str(error))
     sys.exit(status if isinstance(status, int) else 0)

@@ -16,7 +16,8 @@ Suites = Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...", help="
 Shapes = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="NAME", help="A model's shape for the suites generate, loading and offload, such as llama-3.1-8b."
+        metavar="NAME",
+        help="A model's shape for the suites generate, loading and offload, such as llama-3.1-8b. Repeatable.",
     ),
 ]
 
@@ -33,7 +34,10 @@ def _line(result: "Result", share: float | None) -> str:
 
 
 def bench(suites: Suites = None, shape: Shapes = None, as_json: AsJson = False, device: Device = None) -> None:
-    """Check and time the kernels, beside this device's ceiling, torch and the peers."""
+    """Check and time the kernels and whole jobs.
+
+    Each case is shown beside this device's ceiling, torch and the peers.
+    """
     import torch
 
     from tailbite.bench import SUITES

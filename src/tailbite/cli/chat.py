@@ -13,7 +13,7 @@ import typer
 from tailbite.cli.conversation import Conversation, Turn
 from tailbite.cli.inputs import checked_text, path_of, read_image_file
 from tailbite.cli.options import Loading, MaxNewTokens, Model, Samplers, System, Thinking, thinking_options
-from tailbite.cli.output import note, table
+from tailbite.cli.output import note, note_error, table
 from tailbite.cli.saved_chats import load_chat, save_chat
 from tailbite.cli.session import Message, Session, user_message
 from tailbite.errors import InputError, TailbiteError
@@ -89,7 +89,7 @@ class _Dialogue:
             except (TailbiteError, OSError) as error:
                 if isinstance(error, BrokenPipeError):
                     raise
-                note(f"tailbite: {' '.join(str(error).splitlines())}")
+                note_error(error)
             except KeyboardInterrupt:
                 note()
 

@@ -1,5 +1,6 @@
 """What `tailbite quantize` shows: the plan and the closing table."""
 
+import math
 from collections import Counter
 
 from tailbite.cli.meter import clock
@@ -33,7 +34,7 @@ def forecast(job: Job) -> list[tuple[str, str]]:
         ("Output", f"{size(plan.folder_size)} in {job.folder}"),
         ("Memory", f"about {memory}" + (f", for each of {ranks} ranks" if ranks > 1 else "")),
         ("Disk", f"{size(needs.disk)} while it runs"),
-        ("Time", f"about {clock(estimate.seconds(plan, job.text, ranks))}"),
+        ("Time", f"about {math.ceil(estimate.seconds(plan, job.text, ranks) / 60)} min"),
     ]
     return rows + [("Warning", remark) for remark in job.remarks]
 

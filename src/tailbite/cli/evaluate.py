@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from tailbite.cli.options import AsJson, CacheBits, Device
-from tailbite.cli.output import say, say_json, size, table
+from tailbite.cli.output import say, say_json, say_table, size
 
 
 def evaluate(
@@ -22,19 +22,23 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Measure how far models are from their original."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     from tailbite.cache.formats import parse_bits
+    from tailbite.cli.meter import Meter
     from tailbite.evaluate.job import Evaluation
     from tailbite.runtime.device import resolve_device
 
     bits = None if cache_bits is None else parse_bits(cache_bits)
     job = Evaluation(models, reference, text, rows=rows, length=length, last=last, device=resolve_device(device))
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("Evaluating", total=job.tokens)
-        results = job.run(bits, lambda tokens: progress.advance(task, tokens))
+    done = 0.0
+
+    def advance(tokens: float) -> None:
+        nonlocal done
+        done += tokens
+        meter.show("Evaluating", round(done), job.tokens)
+
+    with Meter() as meter:
+        advance(0)
+        results = job.run(bits, advance)
     sizes = [sum(meta.nbytes for meta in model.tensors.meta.values()) for model in job.models]
     measured = list(zip(models, sizes, results, strict=True))
     if as_json:
@@ -47,6 +51,6 @@ def evaluate(
     for name, count, each in measured:
         lines.append([name, size(count), f"{each.kl:.4g}", f"{each.top1_agreement:.2%}", f"{each.perplexity:.3f}"])
         lines[-1] += [] if bits is None else [size(each.cache_bytes or 0)]
-    say("\n".join(table(lines, numbers=True)))
+    say_table(lines, numbers=True)
     tokens = f"{rows} x {length} tokens" + (f", the last {last} of each" if last else "")
     say(f"\nKL is in nats. The reference's perplexity is {results[0].reference_perplexity:.3f}, on {tokens}.")

@@ -48,9 +48,9 @@ def generate(
 ) -> None:
     """Answer one prompt, or a file of them."""
     if (batch is None) == (prompt is None and not files):
-        raise typer.BadParameter("give either --prompt or --file for one prompt, or --batch for many")
+        raise typer.TyperException("give either --prompt or --file for one prompt, or --batch for many")
     if [prompt, *(files or ()), json_schema, batch].count(STANDARD_INPUT) > 1:
-        raise typer.BadParameter("only one option can read standard input; give the others a file in place of -")
+        raise typer.TyperException("only one option can read standard input; give the others a file in place of -")
     options = samplers.options() | {"max_new_tokens": max_new_tokens, "min_new_tokens": min_new_tokens, "stop": stop}
     options |= thinking_options(thinking)
     if json_schema is not None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tailbite.cli.options import AsJson, Model
-from tailbite.cli.output import say, say_json, say_table, size, table
+from tailbite.cli.output import say, say_json, say_table, size
 from tailbite.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,7 +28,10 @@ def inspect(
         str | None, typer.Option(metavar="NAME", help="cpu, to size it for a CPU. Default: a GPU, also without one.")
     ] = None,
 ) -> None:
-    """Show a model's sizes and bit rates, without loading or downloading its weights."""
+    """Show a model's sizes, and what fits a memory.
+
+    It reads only the headers of the model's files, so it downloads no weights.
+    """
     from tailbite.convert.plan import parse_size
     from tailbite.evaluate.survey import survey
     from tailbite.runtime.device import resolve_device
@@ -85,15 +88,20 @@ def _say_fits(found: "Survey", memory: int) -> None:
     rows = [["Weights", "Size", *dict.fromkeys(f"{fit.cache_bits}-bit cache" for fit in found.fits)]]
     for name, count in found.weights.items():
         rows.append([name, size(count), *(str(fit.context or "-") for fit in found.fits if fit.weights == name)])
-    say(f"\nThe longest context that fits {size(memory)}, with {size(SPARE_BYTES)} to spare.", end=" ")
-    say(f"The model's own limit is {found.context} tokens.\n")
-    say("\n".join(table(rows, numbers=True)))
-    if found.host_fits:
+    host_fits = [fit for fit in found.host_fits if any(fit.contexts.values())]
+    room = f"{size(memory)}, if {size(SPARE_BYTES)} go to the libraries and the work of a step"
+    if host_fits or any(fit.context for fit in found.fits):
+        say(f"\nThe longest context that fits {room}. The model's own limit is {found.context} tokens.\n")
+    else:
+        even = ", not even with their experts on the host" if found.host_fits else ""
+        say(f"\nNone of these fits {room}{even}. Choose a smaller model, or a device with more memory.\n")
+    say_table(rows, numbers=True)
+    if host_fits:
         rows = [["Weights", "On the host", "Also on the GPU", *rows[0][2:]]]
-        for fit in found.host_fits:
+        for fit in host_fits:
             contexts = (str(context or "-") for context in fit.contexts.values())
             rows.append([fit.weights, size(fit.host_bytes), f"{fit.slot_bytes / fit.host_bytes:.0%}", *contexts])
         say("\nThese run with their experts on the host. For a longer context, give --cache-tokens.\n")
-        say("\n".join(table(rows, numbers=True)))
+        say_table(rows, numbers=True)
     for line in found.notes:
         say(f"\n{line}.")

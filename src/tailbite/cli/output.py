@@ -24,6 +24,10 @@ def note(text: str = "", *, end: str = "\n") -> None:
     print(printable(text), end=end, file=sys.stderr, flush=True)
 
 
+def note_error(error: Exception | str) -> None:
+    note(f"tailbite: {' '.join(str(error).splitlines())}")
+
+
 def say_json(content: Any) -> None:
     print(json.dumps(content, indent=2))  # escapes everything outside printable ASCII
 
@@ -35,9 +39,8 @@ def table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> list[str]:
     return ["  ".join([row[0].ljust(widths[0]), *map(align, row[1:], widths[1:])]).rstrip() for row in rows]
 
 
-def say_table(rows: Sequence[Sequence[str]]) -> None:
-    for line in table(rows):
-        say(line)
+def say_table(rows: Sequence[Sequence[str]], *, numbers: bool = False) -> None:
+    say("\n".join(table(rows, numbers=numbers)))
 
 
 def size(count: float) -> str:

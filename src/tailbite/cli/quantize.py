@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tailbite.cli.options import Device
+from tailbite.cli.options import Device, Model
 from tailbite.cli.output import note, say, say_table
 
 
 def quantize(
-    model: Annotated[str, typer.Argument(help="A folder or a hub id such as owner/name.", metavar="MODEL")],
+    model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.", metavar="DIR")],
     bits: Annotated[
         float | None, typer.Option(help="Mean bits a weight, from 1 to 8, such as 3.25. Default: 4.")
