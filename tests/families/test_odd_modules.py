@@ -1,10 +1,14 @@
 """A module of another library is called as it is, and the rest of its model stays fused."""
 
 import pytest
+import torch
 from fused_models import assert_agrees
 from tiny_models import tiny_model
 from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
 
+import tailbite
+from tailbite.errors import UnsupportedError
 from tailbite.families.choice import fused
 from tailbite.families.parts import NotFused
 
@@ -44,3 +48,10 @@ def test_a_patched_class_is_not_taken_for_transformers(monkeypatch):
     monkeypatch.setattr(kind, "forward", lambda *given, **named: None)
     with pytest.raises(NotFused, match=r"layers\.1\.self_attn runs code of"):
         fused(model)
+
+
+def test_a_model_with_a_cache_of_its_own_kind_is_refused_in_one_line():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = AutoConfig.for_model("minimax", vocab_size=16, num_hidden_layers=2, **sizes)
+    with pytest.raises(UnsupportedError, match=r"cache of its own kind; use model\.generate"):
+        next(tailbite.generate(AutoModelForCausalLM.from_config(config).eval(), torch.tensor([[3, 4]])))

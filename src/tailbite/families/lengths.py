@@ -47,4 +47,6 @@ def cache_keyword(model: PreTrainedModel) -> str:
     keyword = next((name for name in ("cache", "past_key_values") if name in parameters), None)
     if keyword is None:
         raise UnsupportedError(f"{type(model).__name__} keeps no cache of keys and values; use model.generate")
+    if model.can_generate() and not model._supports_default_dynamic_cache():
+        raise UnsupportedError(f"{type(model).__name__} keeps a cache of its own kind; use model.generate")
     return keyword
