@@ -5,7 +5,8 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import write_tiny_model
+from tiny_models import VOCABULARY, tiny_tokenizer, write_tiny_model
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert import quantize
@@ -132,6 +133,15 @@ def test_missing_and_damaged_files(source, converted, tmp_path):
 def test_one_list_of_records_is_named(original, tmp_path, indent):
     (file := tmp_path / "texts.json").write_text(json.dumps([{"text": "a"}, {"text": "b"}], indent=indent))
     assert_refused_early(original, tmp_path / "out", "line 1 .* not one list of them", calibration=file)
+
+
+def test_a_later_block_that_cannot_be_driven_is_found_at_once(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4}
+    kinds = {"num_hidden_layers": 2, "attn_layer_period": 2, "attn_layer_offset": 0, "num_experts": 1}
+    config = AutoConfig.for_model("jamba", vocab_size=VOCABULARY, num_experts_per_tok=1, **sizes, **kinds)
+    for each in AutoModelForCausalLM.from_config(config), tiny_tokenizer():
+        each.save_pretrained(tmp_path / "source")
+    assert_refused_early(tmp_path / "source", tmp_path / "out", "does not call model.layers.1.mamba")
 
 
 def test_too_little_disk(original, tmp_path, monkeypatch):

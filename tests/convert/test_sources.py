@@ -138,3 +138,21 @@ def test_a_tower_in_fp8_is_copied_without_the_scales_that_it_has_been_multiplied
     rewrite(source, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     written = Checkpoint(quantize(source, tmp_path / "out", device="cpu").folder).tensors
     assert torch.equal(written[name], meant.bfloat16()) and f"{name}_scale_inv" not in written
+
+
+@pytest.mark.parametrize(
+    ("architecture", "experts"),
+    [
+        ("granitemoe", {"num_local_experts": 2}),  # whose stacks are stored as layers of other names
+        ("hunyuan_v1_moe", {"num_experts": 2, "head_dim": 32}),  # whose router holds a layer, and reads its weight
+    ],
+)
+def test_a_mixture_of_no_family_converts_into_what_loads_and_runs(tmp_path, architecture, experts):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = AutoConfig.for_model(architecture, vocab_size=VOCABULARY, num_hidden_layers=1, **sizes, **experts)
+    original = AutoModelForCausalLM.from_config(config).eval()
+    for each in original, tiny_tokenizer():
+        each.save_pretrained(tmp_path / "source")
+    report = quantize(tmp_path / "source", tmp_path / "out", bits=6, device="cpu")
+    assert typical_error(original, report.folder) < 0.06
+    assert all(layer.kind.endswith(("_proj", "lm_head")) for layer in report.layers)

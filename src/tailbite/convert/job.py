@@ -219,8 +219,7 @@ class Job:
         """
         plan, source, facts = self.plan, self.plan.source, self._facts()
         driver = Driver(source)
-        with source.loaded_block(0):
-            driver.groups(0)  # refuses what it cannot drive
+        driver.check_blocks()
         weights, drafts = source.check_values(plan.halved(), advance)
         facts["weights"] = f"crc {weights}"
         if different := differences(self.ranks.share_json(facts), facts):

@@ -166,6 +166,15 @@ class Driver:
             for module in modules:
                 module.borrowed_share = 0
 
+    def check_blocks(self) -> None:
+        """Refuse what cannot be driven, by the first block of each kind."""
+        source, firsts = self.source, dict[tuple[str, ...], int]()
+        for index, (path, layers) in enumerate(zip(source.block_paths, source.blocks, strict=True)):
+            firsts.setdefault(tuple(layer.path.removeprefix(path) for layer in layers), index)
+        for index in firsts.values():
+            with source.loaded_block(index):
+                self.groups(index)
+
     def check_length(self, length: int) -> None:
         """Blocks that share an indexer's choices can be run apart only while it chooses all keys."""
         if self._keys_are_chosen and length > (self.source.longest_row or 0):

@@ -156,7 +156,9 @@ class Source:
         if name in self.drafts.names:
             return self.drafts.names[name]
         if place.part:
-            return f"{place.name.rpartition('.')[0]}.{'.'.join(name.split('.')[-3:])}"
+            holder, _, leaf = place.name.rpartition(".")
+            is_layer = place.part.expert is not None and "_proj" not in leaf  # as Granite stores a stack of experts
+            return name if is_layer else ".".join([holder, *name.split(".")[-3:]])
         if name in self._stored.names:
             is_bare = all(own.endswith(f".{self._stored.places[own].name}") for own in (name, self.embedding))
             return name if is_bare and not self._is_multimodal else place.name
@@ -284,9 +286,12 @@ class Source:
     def _linears(self, root: str) -> list[str]:
         """The paths of a block's layers that are to be quantized: not the routers, which lie beside the experts."""
         mixtures = {path.rpartition(".")[0] for path in self._experts}
+        routers = tuple(f"{path}.{name}." for path in mixtures for name in ("gate", "router"))
         modules = self.model.get_submodule(root).named_modules(prefix=root)
         linears = [path for path, m in modules if isinstance(m, nn.Linear) and path.rpartition(".")[0] not in mixtures]
-        return [path for path in linears if not stays_unpacked(path, self.config.model_type)]
+        return [
+            path for path in linears if not (path.startswith(routers) or stays_unpacked(path, self.config.model_type))
+        ]
 
     def _layers(self, path: str) -> list[SourceLayer]:
         module: Any = self.model.get_submodule(path)
