@@ -239,6 +239,8 @@ def nested(depth):
     "message, options, field, cause",
     [
         ({"content": "a"}, {}, "messages", "with a role"),
+        ({"role": "user", "text": "a"}, {}, "messages", 'message 2 has no "content"'),
+        (says("User", "a"), {}, "messages", "must be spelt 'user'"),
         (says("user", 3), {}, "messages", "content of message 2"),
         (says("user", [{"type": "text"}]), {}, "messages", "each part"),
         (says("user", "\ud800"), {}, "messages", "not valid text"),

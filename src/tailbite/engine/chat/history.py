@@ -15,6 +15,7 @@ Turn: TypeAlias = dict[str, Any]
 MOST_MESSAGES = 8192
 MOST_ENTRIES = 1 << 16  # parts and calls, in all messages together
 REASONING = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def tidied(messages: Sequence[Any]) -> list[Turn]:
@@ -36,8 +37,13 @@ def tidied(messages: Sequence[Any]) -> list[Turn]:
 
 
 def _turn(place: str, message: Mapping[str, Any], ids: Iterator[str]) -> Turn:
+    role = message["role"]
+    if role not in _ROLES and role.strip().lower() in _ROLES:  # many templates would show it as it is spelt
+        raise InputError(f"the role of {place} must be spelt {role.strip().lower()!r}, not {role!r:.80}")
+    if "content" not in message and role != "assistant":
+        raise InputError(f'{place} has no "content"; put its text under that key')
     turn = {key: value for key, value in message.items() if value is not None and key not in REASONING}
-    turn["role"] = "system" if turn["role"] == "developer" else turn["role"]
+    turn["role"] = "system" if role == "developer" else role
     turn["content"] = _content(place, turn.get("content", ""))
     if reasoning := next(filter(None, map(message.get, REASONING)), None):
         if not isinstance(reasoning, str):
