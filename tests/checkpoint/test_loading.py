@@ -245,6 +245,17 @@ def test_a_wrong_dtype_or_what_does_not_fit_is_refused(folder, monkeypatch):
         tailbite.load(folder)
 
 
+def test_an_object_in_place_of_a_path_is_refused(folder, tmp_path):
+    model, out = tailbite.load(folder), tmp_path / "out"
+    for call in (
+        lambda: tailbite.load(model),
+        lambda: tailbite.quantize(model, out),
+        lambda: tailbite.quantize(folder, out, calibration=["Some text."]),
+    ):
+        with pytest.raises(tailbite.InputError, match="a path or a hub id is needed"):
+            call()
+
+
 def test_other_quantization_methods_are_named(tmp_path):
     edit_config(write_tiny_model(tmp_path), quantization_config={"quant_method": "gptq"})
     with pytest.raises(tailbite.UnsupportedError, match="gptq"):

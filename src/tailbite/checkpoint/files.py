@@ -47,6 +47,8 @@ def first_line(error: BaseException) -> str:
 
 
 def user_path(place: str | os.PathLike[str]) -> Path:
+    if not isinstance(place, str | os.PathLike):
+        raise InputError(f"a path or a hub id is needed, not {type(place).__name__}; save it, and give its path")
     return Path(os.path.expanduser(place))  # noqa: PTH111, since pathlib's raises on a name such as ~draft.txt
 
 

@@ -41,7 +41,7 @@ def is_hub_id(model: str | os.PathLike[str]) -> bool:
 
 def _find_model(model: str | os.PathLike[str], headers_only: bool) -> Path:
     """The folder of a local model, or of a hub id, which is downloaded if need be."""
-    name, path = os.fspath(model), user_path(model)
+    path, name = user_path(model), os.fspath(model)
     if is_hub_id(model):
         return _download(name, headers_only)
     if name and path.is_dir():

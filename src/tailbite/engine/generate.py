@@ -68,7 +68,9 @@ def _default_cache(model: PreTrainedModel, decoder: Decoder | None) -> Cache:
 
 def _check_prompt(model: PreTrainedModel, input_ids: Tensor) -> None:
     if not isinstance(input_ids, Tensor) or input_ids.dtype not in (torch.int64, torch.int32):
-        raise InputError("input_ids must be a tensor of integers, as a tokenizer gives with return_tensors='pt'")
+        raise InputError(
+            "input_ids must be a tensor of integers, such as tokenizer(text, return_tensors='pt').input_ids"
+        )
     if input_ids.dim() != 2 or not input_ids.numel():
         raise InputError(f"input_ids must be [batch, length] and not empty; its shape is {tuple(input_ids.shape)}")
     vocabulary = model.config.get_text_config().vocab_size
