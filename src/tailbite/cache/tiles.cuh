@@ -13,7 +13,7 @@ constexpr int TILE = 16;
 constexpr float ROTATION_SCALE = 0.17677669529663687f;  // 32^-0.5
 
 // One instruction, where a product of 64 bits takes three.
-__device__ inline unsigned long long times(u32 index, u32 stride) { return (unsigned long long)index * stride; }
+__device__ inline u64 times(u32 index, u32 stride) { return u64(index) * stride; }
 
 // [pages, rows, heads, ...] with strides in bytes, below 2^32.
 struct View {

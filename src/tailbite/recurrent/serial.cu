@@ -67,7 +67,6 @@ struct alignas(16) Shared {
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
 __device__ inline int team_thread() { return threadIdx.x % THREADS; }
-__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + __expf(-x)); }
 __device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 __device__ inline int own_channel(int i) { return min(i * THREADS + team_thread(), CHANNELS - 1); }
 __device__ inline bool has_channel(int i) { return i * THREADS + team_thread() < CHANNELS; }
@@ -144,9 +143,7 @@ struct Matrix {
 __device__ inline void multiply_gates(const Arguments& p, int row, int count, int head, Shared& memory) {
   const u16 *b = p.b.row(head / GROUP, head % GROUP), *a = p.a.row(head / GROUP, head % GROUP);
   const float offset = p.x_weight ? float(p.x_offset) : 1.f;
-  auto number = [](const uint4& v, int i) {
-    return to_float<GATE_TYPE == BF16>(i < 4 ? uint2{v.x, v.y} : uint2{v.z, v.w}, i % 4);
-  };
+  auto number = [](const uint4& eight, int i) { return to_float<GATE_TYPE == BF16>(eight, i); };
   float sums[TOKENS][3] = {};
 #pragma unroll 3
   for (int start = 0; start < HIDDEN; start += THREADS * 8) {

@@ -3,8 +3,6 @@
 #pragma once
 #include "runtime/ptx.cuh"
 
-using u64 = unsigned long long;
-
 // The block's dynamic shared memory, aligned for swizzled tiles.
 template <typename T> __device__ T& tile_memory() {
   extern __shared__ __align__(1024) u8 tile_bytes[];
@@ -68,25 +66,17 @@ __device__ inline void copy_bulk(void* to, const void* from, int bytes, Mbarrier
                ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&barrier)) : "memory");
 }
 
-// Four 8 x 8 matrices of 16-bit numbers. Lane l points at row l % 8 of matrix l / 8.
-__device__ inline void load_matrices(u32 (&a)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3},[%4];"
-               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(shared_address(row)) : "memory");
-}
+// The reverse of load_matrices.
 __device__ inline void store_matrices(void* row, const u32 (&a)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0],{%1,%2,%3,%4};"
                ::"r"(shared_address(row)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
 }
 
-// One instruction each, good to about 2^-22; subnormal numbers count as 0.
-__device__ inline float quick_log2(float x) { asm("lg2.approx.ftz.f32 %0,%0;" : "+f"(x)); return x; }
-__device__ inline float quick_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0,%0;" : "+f"(x)); return x; }
-
 // Products of a warpgroup, which run in the background: d [64, N] (+)= a [64, 32 bytes] . b [32 bytes, N].
 //
 // `d` has N / 2 numbers a thread. With row = 16 * (warp % 4) + lane / 4 and t = lane % 4, d[4j + i] is
 // D[row + 8 * (i / 2)][8j + 2t + i % 2]. `a` is a descriptor, or four registers laid out as ptx.cuh's mma has them.
-// `b` is a descriptor. In a tile that is not transposed, a row holds one m or n; only 16-bit tiles may be transposed.
+// `b` is a descriptor. In a tile that is not transposed, a row holds one m or n; only a 16-bit `b` may be transposed.
 // The order of calls: begin_products, any number of warpgroup_mma, commit_products, await_products, then `pin` on d.
 
 enum Operand { FP16, BF16, E4M3 };
@@ -117,36 +107,53 @@ template <typename T, int COUNT> __device__ void pin(T (&x)[COUNT]) {
 #define FIRST_30 TEN() "," TEN(1) "," TEN(2)
 #define FIRST_60 FIRST_30 "," TEN(3) "," TEN(4) "," TEN(5)
 #define FIRST_90 FIRST_60 "," TEN(6) "," TEN(7) "," TEN(8)
+#define FIRST_32 FIRST_30 ",%30,%31"
+#define FIRST_64 FIRST_60 ",%60,%61,%62,%63"
+#define FIRST_96 FIRST_90 ",%90,%91,%92,%93,%94,%95"
+#define FIRST_128 FIRST_90 "," TEN(9) "," TEN(10) "," TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-// The operands after the sums are numbered add, b, flip_a, flip_b, a0 to a3.
-#define PRODUCT(N, types, sums, add, b, a, flips)                                                                     \
-  "{.reg .pred p; setp.ne.b32 p,%" #add ",0; wgmma.mma_async.sync.aligned.m64n" #N types " {" sums "}," a ",%" #b ",p,1,1" flips ";}"
-#define PRODUCTS(N, sums, add, b, a, flips, ...)                                                                      \
-  if constexpr (TYPE == FP16) asm volatile(PRODUCT(N, "k16.f32.f16.f16", sums, add, b, a, flips) : __VA_ARGS__);      \
-  else if constexpr (TYPE == BF16) asm volatile(PRODUCT(N, "k16.f32.bf16.bf16", sums, add, b, a, flips) : __VA_ARGS__); \
-  else asm volatile(PRODUCT(N, "k32.f32.e4m3.e4m3", sums, add, b, a, "") : __VA_ARGS__)
-#define WARPGROUP_MMA(N, sums, n_add, n_b, flip_a, flip_b, a0, a1, a2, a3, ...)                                       \
-  template <Operand TYPE, bool TRANSPOSED_B = false, bool TRANSPOSED_A = false>                                       \
-  __device__ void warpgroup_mma(float (&d)[N / 2], u64 a, u64 b, bool add = true) {                                   \
-    PRODUCTS(N, sums, n_add, n_b, "%" #a0, ",%" #flip_a ",%" #flip_b,                                                 \
-             __VA_ARGS__ : "r"(int(add)), "l"(b), "n"(int(TRANSPOSED_A)), "n"(int(TRANSPOSED_B)), "l"(a));            \
-  }                                                                                                                   \
-  template <Operand TYPE, bool TRANSPOSED_B = false>                                                                  \
-  __device__ void warpgroup_mma(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool add = true) {                       \
-    PRODUCTS(N, sums, n_add, n_b, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}", ",%" #flip_b,                              \
-             __VA_ARGS__ : "r"(int(add)), "l"(b), "n"(0), "n"(int(TRANSPOSED_B)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])); \
+// The operands after the sums are numbered add, b, flip (for a transposed b), a0 to a3.
+#define PRODUCT(N, types, sums, add, b, a, rest) \
+  "{.reg .pred p; setp.ne.b32 p,%" #add ",0; wgmma.mma_async.sync.aligned.m64n" #N types " {" sums "}," a ",%" #b ",p" rest ";}"
+#define PRODUCTS(N, sums, add, b, a, flips, ...)                                                                               \
+  if constexpr (TYPE == FP16) asm volatile(PRODUCT(N, "k16.f32.f16.f16", sums, add, b, a, ",1,1" flips) : __VA_ARGS__);        \
+  else if constexpr (TYPE == BF16) asm volatile(PRODUCT(N, "k16.f32.bf16.bf16", sums, add, b, a, ",1,1" flips) : __VA_ARGS__); \
+  else asm volatile(PRODUCT(N, "k32.f32.e4m3.e4m3", sums, add, b, a, ",1,1") : __VA_ARGS__)
+#define WARPGROUP_MMA(N, sums, n_add, n_b, flip, a0, a1, a2, a3, ...)                                                          \
+  template <Operand TYPE, bool TRANSPOSED = false>                                                                             \
+  __device__ void warpgroup_mma(float (&d)[N / 2], u64 a, u64 b, bool add = true) {                                            \
+    PRODUCTS(N, sums, n_add, n_b, "%" #a0, ",0,%" #flip, __VA_ARGS__ : "r"(int(add)), "l"(b), "n"(int(TRANSPOSED)), "l"(a));   \
+  }                                                                                                                            \
+  template <Operand TYPE, bool TRANSPOSED = false>                                                                             \
+  __device__ void warpgroup_mma(float (&d)[N / 2], const u32 (&a)[4], u64 b, bool add = true) {                                \
+    PRODUCTS(N, sums, n_add, n_b, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}", ",%" #flip,                                         \
+             __VA_ARGS__ : "r"(int(add)), "l"(b), "n"(int(TRANSPOSED)), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));           \
   }
 
-WARPGROUP_MMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, 15, SUMS_8(0))
-WARPGROUP_MMA(32, TEN() ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, 23, SUMS_16(0))
-WARPGROUP_MMA(64, FIRST_30 ",%30,%31", 32, 33, 34, 35, 36, 37, 38, 39, SUMS_32(0))
-WARPGROUP_MMA(80, FIRST_30 "," TEN(3), 40, 41, 42, 43, 44, 45, 46, 47, SUMS_32(0), SUMS_8(32))
-WARPGROUP_MMA(96, FIRST_30 "," TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54, 55, SUMS_32(0), SUMS_16(32))
-WARPGROUP_MMA(128, FIRST_60 ",%60,%61,%62,%63", 64, 65, 66, 67, 68, 69, 70, 71, SUMS_64(0))
-WARPGROUP_MMA(160, FIRST_60 "," TEN(6) "," TEN(7), 80, 81, 82, 83, 84, 85, 86, 87, SUMS_64(0), SUMS_16(64))
-WARPGROUP_MMA(192, FIRST_90 ",%90,%91,%92,%93,%94,%95", 96, 97, 98, 99, 100, 101, 102, 103, SUMS_64(0), SUMS_32(64))
-WARPGROUP_MMA(256, FIRST_90 "," TEN(9) "," TEN(10) "," TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127",
-              128, 129, 130, 131, 132, 133, 134, 135, SUMS_64(0), SUMS_64(64))
+WARPGROUP_MMA(16, "%0,%1,%2,%3,%4,%5,%6,%7", 8, 9, 10, 11, 12, 13, 14, SUMS_8(0))
+WARPGROUP_MMA(32, TEN() ",%10,%11,%12,%13,%14,%15", 16, 17, 18, 19, 20, 21, 22, SUMS_16(0))
+WARPGROUP_MMA(64, FIRST_32, 32, 33, 34, 35, 36, 37, 38, SUMS_32(0))
+WARPGROUP_MMA(80, FIRST_30 "," TEN(3), 40, 41, 42, 43, 44, 45, 46, SUMS_32(0), SUMS_8(32))
+WARPGROUP_MMA(96, FIRST_30 "," TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47", 48, 49, 50, 51, 52, 53, 54, SUMS_32(0), SUMS_16(32))
+WARPGROUP_MMA(128, FIRST_64, 64, 65, 66, 67, 68, 69, 70, SUMS_64(0))
+WARPGROUP_MMA(160, FIRST_60 "," TEN(6) "," TEN(7), 80, 81, 82, 83, 84, 85, 86, SUMS_64(0), SUMS_16(64))
+WARPGROUP_MMA(192, FIRST_96, 96, 97, 98, 99, 100, 101, 102, SUMS_64(0), SUMS_32(64))
+WARPGROUP_MMA(256, FIRST_128, 128, 129, 130, 131, 132, 133, 134, SUMS_64(0), SUMS_64(64))
+
+// The same for signed bytes, with `a` in registers. The sums are the bits of ints.
+
+#define BITS_8(i) "+r"(d[i]), "+r"(d[i + 1]), "+r"(d[i + 2]), "+r"(d[i + 3]), "+r"(d[i + 4]), "+r"(d[i + 5]), "+r"(d[i + 6]), "+r"(d[i + 7])
+#define BITS_32(i) BITS_8(i), BITS_8(i + 8), BITS_8(i + 16), BITS_8(i + 24)
+#define WARPGROUP_SIGNED(N, sums, n_add, n_b, a0, a1, a2, a3, ...)                                           \
+  __device__ inline void warpgroup_signed(u32 (&d)[N / 2], const u32 (&a)[4], u64 b, bool add) {             \
+    asm volatile(PRODUCT(N, "k32.s32.s8.s8", sums, n_add, n_b, "{%" #a0 ",%" #a1 ",%" #a2 ",%" #a3 "}", "")  \
+                 : __VA_ARGS__ : "r"(int(add)), "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));         \
+  }
+
+WARPGROUP_SIGNED(64, FIRST_32, 32, 33, 34, 35, 36, 37, BITS_32(0))
+WARPGROUP_SIGNED(128, FIRST_64, 64, 65, 66, 67, 68, 69, BITS_32(0), BITS_32(32))
+WARPGROUP_SIGNED(192, FIRST_96, 96, 97, 98, 99, 100, 101, BITS_32(0), BITS_32(32), BITS_32(64))
+WARPGROUP_SIGNED(256, FIRST_128, 128, 129, 130, 131, 132, 133, BITS_32(0), BITS_32(32), BITS_32(64), BITS_32(96))
 
 // True in one lane of a whole warp. Unlike a test of the lane's number, it lets the compiler use uniform registers.
 __device__ inline bool elected() {

@@ -4,8 +4,8 @@
 // no scratch that a kernel has left holds any, and the mailboxes can be memory that was never cleared. Other data would
 // have to match at least 64 bits of stamp, a signalling NaN that no arithmetic makes, to be taken for a letter.
 //
-// A block may wait only for blocks of lower index: they started before it, so they do not need its place to run.
-// CUDA does not promise that order, so every wait is bounded by a Patience.
+// Unless its launch is cooperative, a block may wait only for blocks of lower index: they started before it, so they do
+// not need its place to run. CUDA does not promise that order, so every wait is bounded by a Patience.
 #pragma once
 #include "runtime/warp.cuh"
 
@@ -43,24 +43,29 @@ struct Mailbox {
   }
 };
 
+// Waits for the letter in box(i), for each i that is `due`. If TOGETHER, the lanes of a warp leave as one.
+template <bool TOGETHER = false, int COUNT, typename Due, typename Box>
+__device__ void await_letters(Mailbox::Letter (&letters)[COUNT], Due due, Box box) {
+  Patience patience;
+  bool waiting;
+  do {
+    waiting = false;
+    UNROLL for (int i = 0; i < COUNT; i++)
+      if (due(i)) letters[i] = box(i)->look();
+    UNROLL for (int i = 0; i < COUNT; i++) waiting |= due(i) & !letters[i].arrived();
+  } while ((TOGETHER ? __any_sync(ALL_LANES, waiting) : waiting) && patience.lasts());
+}
+
 // Waits for the letters in `count` boxes that lie `apart`, and adds them to v in that order.
 __device__ inline void collect(float (&v)[4], Mailbox* boxes, int apart, int count) {
   constexpr int AT_ONCE = 4;
 #pragma unroll 1
   for (; count > 0; count -= AT_ONCE, boxes += AT_ONCE * apart) {
     Mailbox::Letter letters[AT_ONCE] = {};
-    Patience patience;
-    bool waiting;
-    do {
-      waiting = false;
-      UNROLL for (int i = 0; i < AT_ONCE; i++)
-        if (i < count) letters[i] = boxes[i * apart].look();
-      UNROLL for (int i = 0; i < AT_ONCE; i++) waiting |= (i < count) & !letters[i].arrived();
-    } while (waiting && patience.lasts());
+    await_letters(letters, [&](int i) { return i < count; }, [&](int i) { return boxes + i * apart; });
     UNROLL for (int i = 0; i < AT_ONCE; i++) {
       if (i >= count) break;
-      const float4 term = boxes[i * apart].take(letters[i]);
-      v[0] += term.x, v[1] += term.y, v[2] += term.z, v[3] += term.w;
+      add(v, boxes[i * apart].take(letters[i]));
     }
   }
 }

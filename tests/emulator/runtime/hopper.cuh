@@ -7,8 +7,6 @@
 
 #include "runtime/ptx.cuh"
 
-using u64 = unsigned long long;
-
 inline void require(bool holds, const char* rule) {
   if (!holds) std::fprintf(stderr, "thread %u of block %u broke a rule: %s\n", threadIdx.x, blockIdx.x, rule), std::abort();
 }
@@ -87,18 +85,10 @@ inline void copy_bulk(void* to, const void* from, int bytes, Mbarrier& barrier) 
   for (int i = 0; i < bytes / 16; i++) send(static_cast<uint4*>(to) + i, static_cast<const uint4*>(from)[i], flights[&barrier]);
 }
 
-inline void load_matrices(u32 (&a)[4], const void* row) {
-  const uint4* rows = exchange(*static_cast<const uint4*>(row));
-  for (int i = 0; i < 4; i++) a[i] = (&rows[8 * i + threadIdx.x % 32 / 4].x)[threadIdx.x % 4];
-}
-
 inline void store_matrices(void* row, const u32 (&a)[4]) {
   uint4* const* rows = exchange(static_cast<uint4*>(row));
   for (int i = 0; i < 4; i++) (&rows[8 * i + threadIdx.x % 32 / 4]->x)[threadIdx.x % 4] = a[i];
 }
-
-inline float quick_log2(float x) { return std::log2(x); }
-inline float quick_reciprocal(float x) { return 1 / x; }
 
 enum Operand { FP16, BF16, E4M3 };
 
@@ -132,7 +122,7 @@ inline void commit_products() { products[threadIdx.x].groups.push_back(std::exch
 template <typename T> void pin(T&) {}
 
 inline void start_product(OpenProduct product) {
-  require(product.type != E4M3 || !(product.a.transposed || product.b.transposed), "only 16-bit matrices are transposed");
+  require(product.type != E4M3 || !product.b.transposed, "only 16-bit matrices are transposed");
   if (threadIdx.x % 32 == 0) {  // it computes for its warp
     if (product.a.count) product.a.pieces = product.a.read();
     product.b.pieces = product.b.read();
@@ -140,14 +130,14 @@ inline void start_product(OpenProduct product) {
   products[threadIdx.x].open.push_back(std::move(product));
 }
 
-template <Operand TYPE, bool TRANSPOSED_B = false, bool TRANSPOSED_A = false, int SUMS>
+template <Operand TYPE, bool TRANSPOSED = false, int SUMS>
 void warpgroup_mma(float (&d)[SUMS], u64 a, u64 b, bool add = true) {
-  start_product({d, 2 * SUMS, TYPE, add, {}, {a, int(threadIdx.x / 32 % 4 * 16), 16, TRANSPOSED_A}, {b, 0, 2 * SUMS, TRANSPOSED_B}});
+  start_product({d, 2 * SUMS, TYPE, add, {}, {a, int(threadIdx.x / 32 % 4 * 16), 16, false}, {b, 0, 2 * SUMS, TRANSPOSED}});
 }
 
-template <Operand TYPE, bool TRANSPOSED_B = false, int SUMS>
+template <Operand TYPE, bool TRANSPOSED = false, int SUMS>
 void warpgroup_mma(float (&d)[SUMS], const u32 (&a)[4], u64 b, bool add = true) {
-  start_product({d, 2 * SUMS, TYPE, add, {a[0], a[1], a[2], a[3]}, {}, {b, 0, 2 * SUMS, TRANSPOSED_B}});
+  start_product({d, 2 * SUMS, TYPE, add, {a[0], a[1], a[2], a[3]}, {}, {b, 0, 2 * SUMS, TRANSPOSED}});
 }
 
 inline float element(const void* numbers, int i, Operand type) {
@@ -196,6 +186,18 @@ template <int PENDING> void await_products() {
       for (int lane = 0; lane < 32; lane++) lanes[lane].groups.pop_front();
     }
   __syncwarp();
+}
+
+// It ends as it begins, so a missing wait does not show.
+template <int SUMS> void warpgroup_signed(u32 (&d)[SUMS], const u32 (&a)[4], u64 b, bool add) {
+  const uint4* all = exchange(uint4{a[0], a[1], a[2], a[3]});
+  const std::vector<uint4> pieces = SharedMatrix{b, 0, 2 * SUMS, false}.read();
+  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  for (int i = 0; i < SUMS; i++) {
+    const u32* row = &pieces[2 * (i / 4 * 8 + 2 * t + i % 2)].x;
+    if (!add) d[i] = 0;
+    for (int k = 0; k < 8; k++) d[i] += signed_dot((&all[g * 4 + k % 4].x)[i / 2 % 2 + k / 4 * 2], row[k]);
+  }
 }
 
 inline bool elected() { return threadIdx.x % 32 == 0; }

@@ -2,6 +2,7 @@
 #pragma once
 #include "../machine.h"
 
+using u64 = unsigned long long;
 using pair = u32;
 using half = _Float16;
 
@@ -99,6 +100,28 @@ inline void mma(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   });
 }
 
+inline int signed_dot(u32 x, u32 y) {
+  int sum = 0;
+  for (int i = 0; i < 32; i += 8) sum += (signed char)(x >> i) * (signed char)(y >> i);
+  return sum;
+}
+
+inline void mma_signed(int (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { multiply(c, a, b0, b1, signed_dot); }
+
+inline void mma_tf32(float (&c)[4], const float (&a)[4], float b0, float b1) {
+  u32 rounded[4];
+  for (int i = 0; i < 4; i++) {
+    const u32 bits = __float_as_uint(a[i]);
+    rounded[i] = a[i] != a[i] ? bits : (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu, c[i] = 0;
+  }
+  multiply(c, rounded, __float_as_uint(b0), __float_as_uint(b1), [](u32 x, u32 y) { return __uint_as_float(x) * __uint_as_float(y); });
+}
+
+inline void load_matrices(u32 (&a)[4], const void* row) {
+  const uint4* rows = exchange(*static_cast<const uint4*>(row));
+  for (int i = 0; i < 4; i++) a[i] = (&rows[8 * i + threadIdx.x % 32 / 4].x)[threadIdx.x % 4];
+}
+
 inline void load_transposed(pair (&a)[4], const void* row) {
   struct alignas(16) Row { u16 entries[8]; };
   const Row* rows = exchange(*static_cast<const Row*>(row));
@@ -133,6 +156,12 @@ inline uint4 load_coherent(const uint4* from) {
   return *from;
 }
 inline void store_coherent(uint4* to, uint4 v) { *to = v, posts++, progress++; }
+inline uint4 load_whole(const uint4* from) { return *from; }
+inline void store_whole(uint4* to, uint4 v) { *to = v, posts++, progress++; }
+inline void let_others_run() {
+  while (thread->posts_seen == posts) block.looking = true, yield();  // or a warp that votes on its looks would never rest
+  thread->posts_seen = posts;
+}
 inline void trap() { halt(TRAPPED); }
 inline void prefetch(const void*) {}
 
@@ -155,6 +184,8 @@ template <typename T> T atomicAdd(T* to, T v) { return std::exchange(*to, *to + 
 #define __cosf cosf
 inline bool __any_sync(u32 lanes, bool v) { return __reduce_max_sync(lanes, int(v)); }
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }
+inline float quick_log2(float x) { return std::log2(x); }
+inline float quick_reciprocal(float x) { return 1 / x; }
 inline u32 widen_signed_bytes(u32 bytes, bool high) { return u16((signed char)(bytes >> 16 * high)) | u32((signed char)(bytes >> (16 * high + 8))) << 16; }
 inline pair mul_bfloat_pair(pair a, pair b) { return to_pair<true>(to_float<true>(a) * to_float<true>(b), to_float<true>(a, true) * to_float<true>(b, true)); }
 inline u32 __ballot_sync(u32 lanes, bool v) { return __reduce_add_sync(lanes, u32(v) << threadIdx.x % 32); }

@@ -6,8 +6,6 @@
 constexpr int THREADS = 32 * WARPS, GROUPS = VALUE_GROUPS;
 constexpr int SIZE = 32 * GROUPS, KEY_SIZE = 32 * KEY_GROUPS;  // of a value and of a key, which is shorter only if LATENT
 constexpr int MOST_QUERIES = SEVERAL ? 16 : 1, CHUNKS = SEVERAL ? 1 : MEMBERS / CHUNK;  // of a request; along blockIdx.x
-constexpr float LOG2_E = 1.4426950408889634f;
-constexpr float FLOOR = -3e38f;  // the largest score before any key: finite, since -inf - -inf is NaN
 
 // [tokens, heads, size] with strides in bytes, below 2^32.
 struct Rows {

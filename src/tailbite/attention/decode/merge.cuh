@@ -106,17 +106,12 @@ struct Boxes {
   // Waits for up to AT_ONCE pieces, whose ranks lie `step` apart and below `end`, and joins them to `state`.
   __device__ void collect(State& state, int first, int step, int end) const {
     Mailbox::Letter letters[AT_ONCE] = {};
-    Patience patience;
-    bool waiting;
-    do {
-      waiting = false;
-      UNROLL for (int i = 0; i < AT_ONCE; i++)
-        if (first + i * step < end) letters[i] = (*this)[first + i * step].look();
-      UNROLL for (int i = 0; i < AT_ONCE; i++) waiting |= (first + i * step < end) & !letters[i].arrived();
-    } while (__any_sync(ALL_LANES, waiting) && patience.lasts());
+    const auto due = [&](int i) { return first + i * step < end; };
+    const auto box = [&](int i) { return &(*this)[first + i * step]; };
+    await_letters<true>(letters, due, box);
     State others[AT_ONCE];
     UNROLL for (int i = 0; i < AT_ONCE; i++)
-      if (first + i * step < end) others[i] = State::of((*this)[first + i * step].take(letters[i]));
+      if (due(i)) others[i] = State::of(box(i)->take(letters[i]));
     state.join(others);
   }
 };

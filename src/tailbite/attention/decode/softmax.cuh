@@ -33,7 +33,7 @@ template <typename Stage> struct Softmax {
     UNROLL for (int i = 0; i < 4; i++) {
       const float score = scores[i] * factors[i % 2] + shifts[i % 2], cap = float(a.soft_cap) * LOG2_E;
       scores[i] = CAPPED ? cap * tanhf(__fdividef(score, cap)) : score;
-      if (!sees(lane_id() / 4 + i / 2 * 8, i % 2)) scores[i] = __uint_as_float(0xff800000);  // -inf
+      if (!sees(lane_id() / 4 + i / 2 * 8, i % 2)) scores[i] = negative_infinity();
     }
     UNROLL for (int i = 0; i < 2; i++) best[i] = fmaxf(tops[i], fmaxf(scores[i], scores[i + 2]));
     if (__any_sync(ALL_LANES, best[0] > tops[0] || best[1] > tops[1])) {

@@ -103,7 +103,7 @@ struct Consumer {
     }
     if (QUERIES_IN_REGISTERS) pin(queries);
     else fence_async_proxy(), sync_named(1 + CONSUMERS + index, 128);
-    softmax.start_centred(factor, {row_sum(offset[0]), row_sum(offset[1])});
+    softmax.start_centred(factor, {quad_sum(offset[0]), quad_sum(offset[1])});
   }
 
   __device__ void close_tile(const Softmax& ended) {

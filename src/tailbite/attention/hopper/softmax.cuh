@@ -3,11 +3,6 @@
 #pragma once
 #include "attention/hopper/work.cuh"
 
-constexpr float LOG2_E = 1.4426950408889634f;
-constexpr float FLOOR = -3e38f;  // the top of a row before it sees a key: finite, since -inf - -inf is NaN
-
-__device__ inline float minus_infinity() { return __uint_as_float(0xff800000); }
-
 using Scores = float[KEYS / 2];
 using Sums = float[VALUES / 2];
 
@@ -18,13 +13,6 @@ __device__ inline int own_row() { return (threadIdx.x - 128) / 32 * 16 + lane_id
 __device__ inline const float2* channels(const float* statistic, const Arguments& a, const Work& w) {
   return reinterpret_cast<const float2*>(statistic + (w.seat * a.heads + w.head) * SIZE) + lane_id() % 4;
 }
-
-template <typename Join> __device__ float across_row(float x, Join join) {
-  UNROLL for (int m = 1; m < 4; m *= 2) x = join(x, __shfl_xor_sync(ALL_LANES, x, m));
-  return x;
-}
-__device__ inline float row_sum(float x) { return across_row(x, [](float a, float b) { return a + b; }); }
-__device__ inline float row_max(float x) { return across_row(x, [](float a, float b) { return fmaxf(a, b); }); }
 
 __device__ inline float factor_at(const float* factor) { return factor ? __ldcg(factor) : 1.f; }
 
@@ -68,7 +56,7 @@ struct Softmax {
     UNROLL for (int r = 0; r < 2; r++) {
       float even = s[2 * r], odd = s[2 * r + 1];
       UNROLL for (int i = 4 + 2 * r; i < KEYS / 2; i += 4) even = fmaxf(even, s[i]), odd = fmaxf(odd, s[i + 1]);
-      const float best = fmaxf(row_max(fmaxf(even, odd)) * units.outer, top[r]);
+      const float best = fmaxf(quad_max(fmaxf(even, odd)) * units.outer, top[r]);
       shrink[r] = fast_exp2(top[r] - best), top[r] = best, total[r] *= shrink[r];
       if (EXACT) uncentred[r] *= shrink[r];
     }
@@ -105,13 +93,13 @@ struct Softmax {
         seen = between(start - slot, min(stop, int(a.first)) - slot) | between(max(max(start, recent), w.recent) - key, stop - key);
       }
       UNROLL for (int i = 0; i < KEYS / 4; i++)
-        if (!(seen & 1u << i)) s[i / 2 * 4 + 2 * r + i % 2] = minus_infinity();
+        if (!(seen & 1u << i)) s[i / 2 * 4 + 2 * r + i % 2] = negative_infinity();
     }
   }
 
   __device__ void write(const Arguments& a, const Work& w, Sums& sums) const {
     if (EXACT && a.value_mean) {
-      const float paged[2] = {row_sum(total[0] - uncentred[0]), row_sum(total[1] - uncentred[1])};
+      const float paged[2] = {quad_sum(total[0] - uncentred[0]), quad_sum(total[1] - uncentred[1])};
       UNROLL for (int i = 0; i < VALUES / 2; i += 2) {
         const float2 mean = __ldg(channels(a.value_mean, a, w) + i / 4 * 4);
         sums[i] += paged[i / 2 % 2] * mean.x, sums[i + 1] += paged[i / 2 % 2] * mean.y;
@@ -119,7 +107,7 @@ struct Softmax {
     }
     float sum[2], best[2], gain[2];
     UNROLL for (int r = 0; r < 2; r++)
-      sum[r] = row_sum(total[r]), best[r] = EXACT && !CAPPED ? top[r] + shift[r] : top[r], gain[r] = float(a.v_scale) * factor_at(a.value_factor);
+      sum[r] = quad_sum(total[r]), best[r] = EXACT && !CAPPED ? top[r] + shift[r] : top[r], gain[r] = float(a.v_scale) * factor_at(a.value_factor);
     if (a.sinks)
       UNROLL for (int r = 0; r < 2; r++) {
         const float sink = read_sink(a, w.head * GROUP + u32(w.first_row + own_row() + 8 * r) % GROUP) * LOG2_E;

@@ -24,21 +24,6 @@ struct Compression {
 // A request's part of the call: its positions from `begin` to `end` lie in the rows from `row` on.
 struct Span { i64 row; int begin, end; };
 
-struct Softmax {
-  float peak[CHANNELS], total[CHANNELS], sum[CHANNELS];
-
-  __device__ void clear() {
-    // A finite start lets a gate of -inf weigh nothing. No float32 is lower.
-    UNROLL for (int c = 0; c < CHANNELS; c++) peak[c] = -3.4028235e38f, total[c] = sum[c] = 0;
-  }
-
-  __device__ void add(int c, float gate, float value) {
-    const float smaller = fast_exp2(fabsf(gate - peak[c]) * -1.442695f);
-    if (gate > peak[c]) total[c] = fmaf(total[c], smaller, 1), sum[c] = fmaf(sum[c], smaller, value), peak[c] = gate;
-    else total[c] += smaller, sum[c] = fmaf(smaller, value, sum[c]);
-  }
-};
-
 __device__ inline void load_four(float (&to)[4], const float* from) {
   const float4 v = *reinterpret_cast<const float4*>(from);
   to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
@@ -47,6 +32,24 @@ __device__ inline void load_four(float (&to)[4], const float* from) {
 __device__ inline void store_four(float* to, const float (&v)[4]) {
   *reinterpret_cast<float4*>(to) = float4{v[0], v[1], v[2], v[3]};
 }
+
+struct Softmax {
+  float peak[CHANNELS], total[CHANNELS], sum[CHANNELS];
+
+  __device__ void clear() {
+    // A finite start lets a gate of -inf weigh nothing. No float32 is lower.
+    UNROLL for (int c = 0; c < CHANNELS; c++) peak[c] = -3.4028235e38f, total[c] = sum[c] = 0;
+  }
+
+  __device__ void load(const float* from) { load_four(peak, from), load_four(total, from + SIZE), load_four(sum, from + 2 * SIZE); }
+  __device__ void store(float* to) const { store_four(to, peak), store_four(to + SIZE, total), store_four(to + 2 * SIZE, sum); }
+
+  __device__ void add(int c, float gate, float value) {
+    const float smaller = fast_exp2(fabsf(gate - peak[c]) * -1.442695f);
+    if (gate > peak[c]) total[c] = fmaf(total[c], smaller, 1), sum[c] = fmaf(sum[c], smaller, value), peak[c] = gate;
+    else total[c] += smaller, sum[c] = fmaf(smaller, value, sum[c]);
+  }
+};
 
 // Takes in COUNT members of an entry from `first` on, which lie in the rows from `row` on. All loads start at once.
 template <int COUNT> __device__ void take(const Compression& a, Softmax& s, u32 first, i64 row) {
@@ -70,7 +73,7 @@ __device__ inline Softmax pool(const Compression& a, Span span, int entry, const
   const i64 row = span.row + origin - span.begin;
   Softmax s;
   if (max(origin, 0) >= span.begin) s.clear();
-  else load_four(s.peak, saved), load_four(s.total, saved + SIZE), load_four(s.sum, saved + 2 * SIZE);
+  else s.load(saved);
   _Pragma("unroll 1") for (int member = max(span.begin - origin, 0); member < stop;) {
     if (member % MOST || member + MOST > stop) take<1>(a, s, member, row + member), member++;
     else take<MOST>(a, s, u32(member) % MEMBERS / MOST * MOST, row + member), member += MOST;
@@ -120,8 +123,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) compress(const _
     finish(a, pool(a, span, entry, saved), entry, place);
   }
   // Only a request's first SERIES entries read the state. The thread that read a place is the one that writes it anew.
-  if (worker < SERIES) {
-    const Softmax s = pool(a, span, first_open + (entry + first_open) % SERIES, saved);
-    store_four(saved, s.peak), store_four(saved + SIZE, s.total), store_four(saved + 2 * SIZE, s.sum);
-  }
+  if (worker < SERIES) pool(a, span, first_open + (entry + first_open) % SERIES, saved).store(saved);
 }

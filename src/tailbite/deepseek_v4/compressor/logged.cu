@@ -41,7 +41,7 @@ struct Request {
     Softmax s;
     const float* from = saved(entry);
     if (max(origin, 0) >= settled) s.clear();
-    else load_four(s.peak, from), load_four(s.total, from + SIZE), load_four(s.sum, from + 2 * SIZE);
+    else s.load(from);
     for (int position = max(origin, settled); position < min(stop, origin + SERIES * RATIO); position++) {
       const int member = position - origin, column = member / RATIO * SIZE;
       if (position >= span.begin) {
@@ -77,11 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) settle(const __grid_consta
   if (request.is_idle()) return;
   const Span span = request.span;
   const int settled = max(request.settled, span.end - int(a.undo));
-  for (int entry = settled / RATIO; entry < settled / RATIO + SERIES; entry++) {
-    const Softmax s = request.pooled(entry, settled);
-    float* to = request.saved(entry);
-    store_four(to, s.peak), store_four(to + SIZE, s.total), store_four(to + 2 * SIZE, s.sum);
-  }
+  for (int entry = settled / RATIO; entry < settled / RATIO + SERIES; entry++) request.pooled(entry, settled).store(request.saved(entry));
   for (int position = max(settled, span.begin); position < span.end; position++)
     UNROLL for (int part = 0; part < 2 * SERIES; part++) {
       const i64 row = span.row + position - span.begin;

@@ -34,15 +34,6 @@ __device__ inline u32 key_of(float score) {
 
 __device__ inline float score_of(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
-// The sum over this lane and those before it.
-__device__ inline u32 running_sum(u32 v) {
-  UNROLL for (int m = 1; m < 32; m *= 2) {
-    const u32 earlier = __shfl_sync(ALL_LANES, v, (lane_id() - m) & 31);
-    if (lane_id() >= m) v += earlier;
-  }
-  return v;
-}
-
 struct Cut {
   u32 key;   // of the k-th best; with fewer than four digits, a lower bound
   u32 ties;  // how many with that key are among the best k
@@ -64,7 +55,7 @@ template <int DIGITS, typename Each> __device__ Cut find_cut(Shared& shared, Eac
     const int lowest = 248 - 8 * lane_id();
     load_words<8>(bins, shared.histograms[digit] + lowest);
     UNROLL for (int i = 0; i < 8; i++) sum += bins[i];
-    u32 higher = running_sum(sum) - sum;
+    u32 higher = sum_up_to_lane(sum) - sum;
     UNROLL for (int i = 7; i >= 0; i--) {
       if (higher < k) found = higher << 8 | (255 - lowest - i);
       higher += bins[i];
@@ -129,7 +120,7 @@ template <typename Each> __device__ void write_in_order(Shared& shared, Each eac
     u32 above[4], tied[4], own_above = 0, own_tied = 0;
     load_words<4>(above, shared.above + threadIdx.x), load_words<4>(tied, shared.tied + threadIdx.x);
     UNROLL for (int i = 0; i < 4; i++) own_above += __popc(above[i]), own_tied += __popc(tied[i]);
-    const u32 running = running_sum(own_above | own_tied << 16);
+    const u32 running = sum_up_to_lane(own_above | own_tied << 16);
     if (lane_id() == 31) shared.warp_counts[threadIdx.x / 32] = {running & 0xffff, running >> 16};
     __syncthreads();
     const uint2 counts = lane_id() < WARPS ? shared.warp_counts[lane_id()] : uint2{};

@@ -129,7 +129,7 @@ __device__ inline void decode_tiles(Shared& shared, int warp) {
 }
 
 // The lane, hidden from the compiler, which would keep addresses made from it in registers throughout the tiles.
-__device__ inline int fresh_lane() { return __shfl_sync(ALL_LANES, lane_id(), lane_id()) & 31; }
+__device__ inline int fresh_lane() { return opaque(lane_id()) & 31; }
 
 __device__ inline void load_queries(const HopperArguments& h, Shared& shared, u32 index) {
   const Job job(h.common, index);

@@ -7,8 +7,6 @@
 
 constexpr int SIZE = 512, GROUP = 64, CODED_GROUPS = 7, CODED_BYTES = 448, VALUE_BYTES = 576;
 constexpr int BLOCK_HEADS = 64;
-constexpr float LOG2_E = 1.4426950408889634f;
-constexpr float FLOOR = -3e38f;  // a row's largest score before it sees a key: finite, since -inf - -inf is NaN
 
 // Divides numbers below 2^31 by a multiplication. Made by gpu.py.
 struct Divisor {
@@ -104,16 +102,6 @@ template <bool SMALL> __device__ uint4 decode(u32 first, u32 second, const u32 (
     return mul_bfloat_pair(SMALL ? moved : mul_bfloat_pair(moved, 0x7b807b80), scale);
   };
   return {two(first, false), two(first, true), two(second, false), two(second, true)};
-}
-
-__device__ inline float quad_max(float v) {
-  v = fmaxf(v, __shfl_xor_sync(ALL_LANES, v, 1));
-  return fmaxf(v, __shfl_xor_sync(ALL_LANES, v, 2));
-}
-
-__device__ inline float quad_sum(float v) {
-  v += __shfl_xor_sync(ALL_LANES, v, 1);
-  return v + __shfl_xor_sync(ALL_LANES, v, 2);
 }
 
 __device__ inline float sink_of(const Arguments& a, int head) {

@@ -5,11 +5,10 @@
 // those notes; the cuts go back to the scores, but only of the groups that can matter. Sums have a fixed order and
 // atomics are on integers, so every run gives the same bits.
 // Constants: LONGEST_MATCH, MOST_LOGPROBS; MULTIPLIER_0 to MULTIPLIER_3.
-#include "runtime/hopper.cuh"  // for quick_log2, which every card has
 #include "runtime/warp.cuh"
 
 constexpr int GROUP = 256, SLICE_THREADS = 256, SLICE = SLICE_THREADS / 32 * GROUP, ROW_THREADS = 1024;
-constexpr float LOG2_E = 1.44269504f, LN_2 = 0.693147181f, LARGEST_SCORE = 1e38f, LARGEST_DRY = 1e30f;
+constexpr float LN_2 = 0.693147181f, LARGEST_SCORE = 1e38f, LARGEST_DRY = 1e30f;
 constexpr u32 BREAKER = 1u << 31;
 enum Kind { KIND_FP16, KIND_BF16, KIND_FP32 };
 enum Fault { NO_FAULT, NOT_FINITE, NO_TOKEN };

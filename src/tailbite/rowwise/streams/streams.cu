@@ -122,8 +122,6 @@ extern "C" __global__ void __launch_bounds__(SLICE) project(const Reading p) {
   }
 }
 
-__device__ inline float sigmoid(float v) { return __fdividef(1.f, 1.f + __expf(-v)); }
-
 // Lane 2 * STREAMS + 4 i + j has the logit of stream i's share in stream j. Lanes 0 to 15 get those shares.
 __device__ inline float sinkhorn(float logit, int rounds, float epsilon) {
   const auto sum = [](float v, int step) {  // over a row with a step of 1, and over a column with 4

@@ -1,4 +1,4 @@
-// What the kernels that sort pairs by expert share. A pair is one row's choice of one expert, numbered row * top_k + choice.
+// The pairs that kernels sort by expert. A pair is one row's choice of one expert, numbered row * top_k + choice.
 #pragma once
 #include "runtime/warp.cuh"
 
@@ -27,11 +27,3 @@ struct Pairs {
     return found[0];
   }
 };
-
-__device__ inline int sum_up_to_lane(int v) {
-  UNROLL for (int step = 1; step < 32; step *= 2) {
-    const int before = __shfl_sync(ALL_LANES, v, (lane_id() - step) & 31);
-    v += lane_id() >= step ? before : 0;
-  }
-  return v;
-}

@@ -43,8 +43,6 @@ struct Choice {
   float weight;
 };
 
-__device__ inline float sigmoid(float v) { return __fdividef(1.f, 1.f + __expf(-v)); }
-
 __device__ inline float score(const Router& r, int expert, float logit) {
   const float cap = r.cap;
   if (SCALED && expert < r.count) return logit * float(r.scale);

@@ -9,12 +9,6 @@ constexpr int over(int a, int b) { return (a + b - 1) / b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 
-// Rows of tiles that lie 32 past a multiple of 128 bytes apart share no bank.
-constexpr int staged_bytes(int bytes) { return (bytes + 95) / 128 * 128 + 32; }
-
-// Keeps the compiler from working a lane's number out anew in each turn of a loop.
-__device__ inline u32 kept(u32 v) { return __shfl_sync(ALL_LANES, v, lane_id()); }
-
 struct Stack {
   const u8* trellis;
   const u16 *suh, *svh, *bias;

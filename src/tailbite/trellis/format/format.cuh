@@ -10,6 +10,9 @@ constexpr float MUL1_SLOPE = 887.f / 131072.f, MUL1_OFFSET = 1024.f * MUL1_SLOPE
 // Ring bits that `positions` positions add, starting from an even one.
 constexpr int ring_bits(int positions, int halves = HALF_BITS) { return positions * halves / 2; }
 
+// What a row of tiles takes in shared memory. Rows that lie 32 past a multiple of 128 bytes apart share no bank.
+constexpr int staged_bytes(int bytes) { return (bytes + 95) / 128 * 128 + 32; }
+
 // A weight as a sum in one register: of four bytes under mul1, of two fp16 numbers under the other codebooks.
 __device__ inline u32 summands(u32 state) {
   if (MUL1) return state * 0x83DCD12Du;

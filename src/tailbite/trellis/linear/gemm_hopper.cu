@@ -15,7 +15,7 @@ static_assert(STAGES <= 4, "each stage has a warp that fetches it");
 
 struct Memory {
   Tile<ROWS, 128> inputs[2 * STAGES];
-  u8 weights[STAGES][8][bank_stride(PANEL_BYTES)];
+  u8 weights[STAGES][8][staged_bytes(PANEL_BYTES)];
   Ring<STAGES> ring;
 };
 static_assert(sizeof(Memory) == SHARED_BYTES, "plan.py must agree");

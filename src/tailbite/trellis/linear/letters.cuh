@@ -5,7 +5,6 @@
 // Constants: SLICES, the letters that are added up.
 #pragma once
 #include "runtime/mail.cuh"
-#include "runtime/whole.cuh"
 
 struct Letters {
   static constexpr int PIECES = 34;  // of a letter: 32 of sums, one with the slice's sum of squares, and one to fill its sector
@@ -59,10 +58,7 @@ struct Letters {
         missing &= __reduce_or_sync(ALL_LANES, own);
         if (!__any_sync(ALL_LANES, missing || missing_stamps(last))) break;
       }
-      UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const float4 term = opened(sums[i]);
-        v[0] += term.x, v[1] += term.y, v[2] += term.z, v[3] += term.w;
-      }
+      UNROLL for (int i = 0; i < AT_ONCE; i++) add(v, opened(sums[i]));
       squares += __uint_as_float(last.x);
     }
     const bool upper = lane_id() & 2;

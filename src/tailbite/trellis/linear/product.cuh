@@ -135,17 +135,10 @@ struct Share {
   __device__ bool idle() const { return first == last || expert < 0; }
 };
 
-// The value, which the compiler must then keep and cannot work out again in each turn of a loop. Nor can it split off
-// a part that the whole warp shares: with such a target, ptxas 13.0 compiles copy_async_once to an illegal instruction.
-__device__ inline u32 opaque(u32 value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
-
-// Rows of tiles that lie 32 past a multiple of 128 bytes apart share no bank.
-constexpr int bank_stride(int bytes) { return (bytes + 95) / 128 * 128 + 32; }
-
 // A warp's weights, copied STAGES steps ahead into shared memory of its own, so that no barrier joins the warps.
 struct WeightStream {
-  static constexpr int BYTES = COLUMNS * TILE_BYTES, STAGE_BYTES = 4 * bank_stride(BYTES);
-  using Ring = u8[STAGES][4][bank_stride(BYTES)];
+  static constexpr int BYTES = COLUMNS * TILE_BYTES, STAGE_BYTES = 4 * staged_bytes(BYTES);
+  using Ring = u8[STAGES][4][staged_bytes(BYTES)];
 
   const int warp = warp_id(), layer = u32(warp) / ACROSS, first_column = u32(warp) % ACROSS * COLUMNS * 16;
   const u8* rings;
@@ -162,7 +155,7 @@ struct WeightStream {
     source += (panel * 8 + first_column / 16) * TILE_BYTES + lane_id() % 8 * 16;
     in_panel = share.first - panel * panel_steps + layer, unfetched = share.last - share.first - layer;
     target = first_target = opaque(shared_address(rings[warp][0][lane_id() / 8] + lane_id() % 8 * 16));
-    to_row = opaque(warp * sizeof(Ring) + lane_id() % 4 * bank_stride(BYTES) - target);
+    to_row = opaque(warp * sizeof(Ring) + lane_id() % 4 * staged_bytes(BYTES) - target);
     refill();
   }
 
@@ -187,7 +180,7 @@ struct WeightStream {
     if (unfetched > 0) {
 #pragma unroll 1
       while (in_panel >= panel_steps) in_panel -= panel_steps, source += 8 * TILE_BYTES;
-      const u8* from = source + u32(in_panel) * (unsigned long long)step_bytes;
+      const u8* from = source + u32(in_panel) * u64(step_bytes);
       UNROLL for (int at = 0; at < BYTES; at += 128)
         if (at + 128 <= BYTES || at + lane_id() % 8 * 16 < BYTES) copy_async_once(target + at, from + at);
     }
@@ -199,8 +192,6 @@ struct WeightStream {
 
 // Each layer's sums for one row of a panel. The 4 spare floats keep the rows in different banks.
 using Partials = float[132];
-
-__device__ inline void add(float (&v)[4], float4 term) { v[0] += term.x, v[1] += term.y, v[2] += term.z, v[3] += term.w; }
 
 // A lane's four columns of one row, from layers that lie `apart`.
 __device__ inline void add_layers(float (&v)[4], const Partials* layers, int apart) {

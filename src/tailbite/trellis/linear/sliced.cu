@@ -7,7 +7,6 @@
 // Grid (blocks of all matrices), crew after crew. A matrix's `units` counts the panels of each of its crews. Teams of
 // ACROSS warps take the panels in turn. x and the norm's weight are aligned to 16 bytes, and 8 divides in_features.
 // Constants: those of product.cuh, with ROWS 8 or 16 and STAGES of one unit; UNITS of a slice; SLICES, a crew's blocks.
-#include "runtime/tf32.cuh"
 #include "trellis/linear/letters.cuh"
 #include "trellis/linear/operands.cuh"
 #include "trellis/linear/product.cuh"
@@ -20,7 +19,7 @@ using StepInputs = uint4[ROW_TILES][2][32];  // the B operands of a step's four 
 
 struct Memory {
   StepInputs inputs[2 * UNITS];
-  u8 weights[WARPS][STAGES][8][bank_stride(WARP_BYTES)];
+  u8 weights[WARPS][STAGES][8][staged_bytes(WARP_BYTES)];
   u32 peaks[UNITS][ROWS];
   float totals[UNITS][ROWS], squares[UNITS][ROWS], scales[ROWS];
 };
@@ -46,7 +45,7 @@ struct Part {
 
 // A warp's tiles, unit after unit and panel after panel, copied STAGES units ahead into shared memory of its own.
 struct Stream {
-  static constexpr int STRIDE = bank_stride(WARP_BYTES);
+  static constexpr int STRIDE = staged_bytes(WARP_BYTES);
   const u32 row_bytes;
   const u8 *source, *ring;
   int panels;  // from the one being fetched to the block's last
@@ -56,9 +55,8 @@ struct Stream {
       : row_bytes(u32(part.matrix.n) / 16 * TILE_BYTES), ring(memory.weights[warp][0][0]), panels(part.panels - warp / ACROSS) {
     source = part.matrix.trellis + i64(part.first_unit * 8 + lane_id() / 8) * row_bytes;
     source += part.first_panel * 8 * TILE_BYTES + warp * WARP_BYTES + lane_id() % 8 * 16;
-    // With a target of which the whole warp shares a part, ptxas 13.0 compiles copy_async_once to an illegal instruction.
-    stage = __shfl_sync(ALL_LANES, threadIdx.y, lane_id());
-    target = __shfl_sync(ALL_LANES, shared_address(ring + lane_id() / 8 * STRIDE + lane_id() % 8 * 16), lane_id());
+    stage = opaque(threadIdx.y);  // 0
+    target = opaque(shared_address(ring + lane_id() / 8 * STRIDE + lane_id() % 8 * 16));
     refill(UNITS == 1);
   }
 

@@ -68,8 +68,8 @@ struct Stream {
 
   __device__ Stream(Memory& memory, int warp)
       : stages(memory.stages[0][0][0]), later(memory.schedule.sources), step(warp / 2), half(warp % 2),
-        across(kept(lane_id() % 8 * 16)), target(kept(shared_address(memory.stages[warp][0][lane_id() / 8]) + across)),
-        both_targets(2 * target + 4 * STRIDE), to_row(kept(warp * sizeof memory.stages[0] + lane_id() % 4 * STRIDE - target)) {}
+        across(opaque(lane_id() % 8 * 16)), target(opaque(shared_address(memory.stages[warp][0][lane_id() / 8]) + across)),
+        both_targets(2 * target + 4 * STRIDE), to_row(opaque(warp * sizeof memory.stages[0] + lane_id() % 4 * STRIDE - target)) {}
 
   __device__ const u32* next() const {
     await_copies<1>();
@@ -105,7 +105,7 @@ struct Multiplier {
 
   __device__ Multiplier(Memory& memory, int warp)
       : memory(memory), stream(memory, warp),
-        own_sums(kept((warp / 2 * ROWS + lane_id() % 4) * 136 + warp % 2 * 64 + lane_id() / 4)), step(warp / 2) {}
+        own_sums(opaque((warp / 2 * ROWS + lane_id() % 4) * 136 + warp % 2 * 64 + lane_id() / 4)), step(warp / 2) {}
 
   // The feeders would take longer over the block's first inputs, and there is nothing else to do yet. Only one step of
   // weights is fetched meanwhile, since other loads and shuffles would wait behind more.
@@ -144,7 +144,7 @@ struct Multiplier {
 #pragma unroll 1
     for (Job job; job = memory.schedule.jobs[done], job.left && (job.matrix == DOWN) == P::IS_DOWN; series++) {
       memory.fed.await(series);
-      const u32 activations = kept(series % BUFFERS * sizeof memory.inputs[0] + activations_place<ROWS>(sizeof(Row)));
+      const u32 activations = opaque(series % BUFFERS * sizeof memory.inputs[0] + activations_place<ROWS>(sizeof(Row)));
 #pragma unroll 1
       for (const u32 end = done + job.left; done < end;) run_job<P>(activations);
       memory.fed.release(series);

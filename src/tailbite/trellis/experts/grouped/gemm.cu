@@ -1,6 +1,5 @@
 // The grouped product on any card. A block takes one job, and each of its warps decodes two tiles across for all the rows.
 // Constants: those of product.cuh; BLOCKS that fit a processor.
-#include "runtime/hopper.cuh"  // only for load_matrices, which every card has
 #include "trellis/experts/grouped/product.cuh"
 
 static_assert(STRIPS == 2, "no job is narrower");

@@ -6,8 +6,7 @@
 
 constexpr int STRIP_BYTES = 4 * TILE_BYTES;  // in one row of tiles
 
-// A step's four rows of tiles. They lie 32 past a multiple of 128 bytes apart, and so share no bank.
-using Weights = u8[4][(STRIPS * STRIP_BYTES + 95) / 128 * 128 + 32];
+using Weights = u8[4][staged_bytes(STRIPS * STRIP_BYTES)];  // a step's four rows of tiles
 
 struct Product {
   const u8* trellis[2];  // [experts, 4 * steps, strips, STRIP_BYTES]

@@ -113,16 +113,16 @@ struct Strips {
 struct Worker {
   Strips& strips;
   const u32 warp, g, t;
-  const u32 target;     // a whole address: ptxas spoils `copy_async_once` if it can split a uniform part off that
+  const u32 target;
   const u8 *up, *down;  // the lane's place in the expert's matrices
 
   __device__ Worker(Strips& strips, u32 warp)
-      : strips(strips), warp(warp), g(kept(lane_id() / 4)), t(kept(lane_id() % 4)),
-        target(kept(shared_address(strips.rings) + lane_id() / 8 * STRIDE + lane_id() % 8 * 16)) {}
+      : strips(strips), warp(warp), g(opaque(lane_id() / 4)), t(opaque(lane_id() % 4)),
+        target(opaque(shared_address(strips.rings) + lane_id() / 8 * STRIDE + lane_id() % 8 * 16)) {}
 
   __device__ void aim(const u8* first_matrix, const u8* down_matrix) {
     const u32 row = lane_id() / 8, at = lane_id() % 8 * 16;
-    up = first_matrix + kept(row * Up::ROW_BYTES + at), down = down_matrix + kept(row * Down::ROW_BYTES + at);
+    up = first_matrix + opaque(row * Up::ROW_BYTES + at), down = down_matrix + opaque(row * Down::ROW_BYTES + at);
   }
 
   template <typename P> __device__ static bool rests(const Order& order) {
@@ -175,8 +175,8 @@ struct Worker {
   template <typename P, typename Before, typename After>
   __device__ void multiply(float (&sums)[P::ITEMS][TILE], Before before, After after) const {
     constexpr int AT_ONCE = P::ROUNDS <= 6 ? P::ROUNDS : 1;
-    const u8 *tiles = (u8*)strips.rings + kept(t * STRIDE), *inputs = (u8*)strips.inputs + kept(lane_id() * 16);
-    float* out = sums[0] + kept(warp * TILE + g + t % 2 * 8);
+    const u8 *tiles = (u8*)strips.rings + opaque(t * STRIDE), *inputs = (u8*)strips.inputs + opaque(lane_id() * 16);
+    float* out = sums[0] + opaque(warp * TILE + g + t % 2 * 8);
 #pragma unroll AT_ONCE
     for (u32 round = 0; round < P::ROUNDS; round++, out += WORKERS * TILE) {
       const Order order = strips.orders[(P::FIRST_ROUND + round) * WORKERS + warp];

@@ -243,10 +243,7 @@ __device__ void collect(const Mixture& m, Memory& memory, Mail& mail, int panel,
   if (writes) {
     const float gate = memory.choices[TOP_K].weight;
     float v[4] = {};
-    UNROLL for (int choice = 0; choice < CHOICES; choice++) {
-      const float4 four = memory.outputs[choice][lane];
-      v[0] += four.x, v[1] += four.y, v[2] += four.z, v[3] += four.w;
-    }
+    UNROLL for (int choice = 0; choice < CHOICES; choice++) add(v, memory.outputs[choice][lane]);
     UNROLL for (int i = 0; i < 4; i++) v[i] += gate * to_float<BF16>(shared, i) + to_float<BF16>(residual, i);
     *(uint2*)(m.y + at) = to_pairs<BF16>(v);
   }

@@ -47,10 +47,6 @@ constexpr float WEIGHT_UNIT = 4 * 887.f / 131072.f, WEIGHT_SHIFT = (1024 + 510.5
 // Sums are multiplied by this before they become fp16. Those of bytes then stay within 256.
 __device__ inline float narrowing(const Job& job) { return __fdividef(1.f / 8192, float(int(job.steps))); }
 
-template <bool BFLOAT = false> __device__ float to_float(const uint4& eight, int i) {
-  return to_float<BFLOAT>(i < 4 ? uint2{eight.x, eight.y} : uint2{eight.z, eight.w}, i % 4);
-}
-
 struct Patch {
   int matrix = 0, panel, group;
 

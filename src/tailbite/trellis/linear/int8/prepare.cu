@@ -5,7 +5,6 @@
 // whether a block takes one row after another.
 #include "rowwise/activation.cuh"
 #include "runtime/mail.cuh"
-#include "runtime/whole.cuh"
 #include "trellis/linear/int8/job.cuh"
 
 constexpr bool NORMED = INPUT == 1, ACTIVATED = INPUT == 2;

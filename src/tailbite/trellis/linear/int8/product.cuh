@@ -1,7 +1,6 @@
 // What both int8 products do around their tensor cores: weights become bytes before, and sums become outputs after.
 // Constants: those of job.cuh and format.cuh; BIASED, if any matrix is; RESIDUAL.
 #pragma once
-#include "runtime/few_bytes.cuh"
 #include "trellis/format/format.cuh"
 #include "trellis/linear/int8/job.cuh"
 #include "trellis/linear/operands.cuh"
@@ -11,8 +10,8 @@ static_assert(MUL1, "only mul1 has weights that are whole numbers");
 
 constexpr int WARPS = 8, PANEL_BYTES = 8 * TILE_BYTES;
 
-// A step's even rows of tiles, and then its odd ones. They lie 32 past a multiple of 128 bytes apart, and so share no bank.
-using Weights = u8[8][(PANEL_BYTES + 95) / 128 * 128 + 32];
+// A step's even rows of tiles, and then its odd ones.
+using Weights = u8[8][staged_bytes(PANEL_BYTES)];
 
 // Where a patch's weights are.
 struct Panel {
