@@ -13,7 +13,7 @@ from tailbite.cache.transfer import Transfer
 from tailbite.runtime.device import Card
 from tailbite.runtime.triton_launch import INTERPRETED, Launch, Strided, strided
 
-STEP_VALUES, MOST_STEPS, WARPS, STAGES = 2048, 4, 2, 1
+STEP_VALUES, MOST_STEPS, WARPS = 2048, 4, 2
 
 
 class Arguments(NamedTuple):
@@ -106,7 +106,7 @@ def plan(writing: bool, transfer: Transfer, card: Card) -> Launch:
     overlap = card.overlaps and not INTERPRETED
     settings = _settings(writing, step_rows, page_size, overlap, turned, adjacent, *key_format, *value_format)
     grid = (-(-blocks // steps) * heads, 2 + group, 1)
-    return Launch(kernel.copy_rows, grid, arguments, settings, WARPS, STAGES, overlap)
+    return Launch(kernel.copy_rows, grid, arguments, settings, WARPS, overlap=overlap)
 
 
 def _side(store: Store, rows: Tensor) -> tuple[Strided | None, Strided | None, Strided | None, tuple[int, ...]]:

@@ -8,13 +8,12 @@ from array import array
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 from torch import Tensor
 
 from tailbite.recurrent.log import Log
 from tailbite.recurrent.rule import UNIT_EPSILON, Batch, Gates, GateWeights, Rule, States, Tokens
-from tailbite.runtime.cpu import ARGUMENTS, Kernel, integer, pieces, pointer, subroutine
+from tailbite.runtime.cpu import ARGUMENTS, Kernel, integer, pieces, pointer, subroutine, vectorised
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.cpu_tiles import gate_block
 
@@ -26,11 +25,6 @@ KEY_HEADS, GROUP, KEY, VALUE, TAPS, CONVOLUTION, RATES, BIASES, NORM_WEIGHT, MAT
 LENGTHS, SEATS, STARTS, PROMPT_SEATS, PROMPT_LENGTHS, SINGLES, PROMPTS, OUT = range(RECENT + 1, RECENT + 9)
 X, X_STRIDE, HIDDEN, X_WEIGHT, CONSTANTS, RECORDS, SETTLED, UNDO = range(OUT + 1, OUT + 9)
 EPSILON, X_EPSILON, X_OFFSET = range(3)
-
-# Sums may be taken in any order, which lets them fill vectors.
-_summing = numba.njit(
-    error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, fastmath={"reassoc", "contract"}
-)
 
 
 @subroutine
@@ -50,7 +44,7 @@ def _view(job: Any, which: int, outer: int, inner: int, column: int) -> Any:
     return _floats(job[which], outer * job[which + 1] + inner * job[which + 2] + column)
 
 
-@_summing
+@vectorised
 def _dot(first: Any, second: Any, size: int) -> float:
     total = np.float32(0)
     for i in range(size):
@@ -58,7 +52,7 @@ def _dot(first: Any, second: Any, size: int) -> float:
     return float(total)
 
 
-@_summing
+@vectorised
 def _normed_dot(x: Any, weight: Any, offset: Any, other: Any, size: int) -> float:
     total = np.float32(0)
     for i in range(size):

@@ -10,15 +10,13 @@ from tailbite.recurrent.rule import Batch, Gates, Rule, Sizes, States, Tokens
 from tailbite.runtime.device import Card, card
 from tailbite.runtime.triton_launch import Launch, Strided, strided
 
+_WARPS, _TILE = 4, 32  # the tile is the tokens of a block of `convolve` and of `finish`
+
 
 class Tiling(NamedTuple):
     chunk: int
-    columns: int  # this and the next two are those of `scan`
-    warps: int
+    columns: int  # this and the next are those of `scan`
     stages: int
-    solve_warps: int = 4
-    tile: int = 32  # this and the next are those of `convolve` and `finish`
-    tile_warps: int = 4
 
 
 def _block(size: int) -> int:
@@ -27,10 +25,10 @@ def _block(size: int) -> int:
 
 def tiling(sizes: Sizes, dtype: torch.dtype, card: Card) -> Tiling:
     if dtype == torch.float32 or sizes.key > 128:
-        return Tiling(chunk=16, columns=16, warps=4, stages=1)
+        return Tiling(chunk=16, columns=16, stages=1)
     if card.is_hopper:
-        return Tiling(chunk=64, columns=64, warps=4, stages=3)
-    return Tiling(chunk=64, columns=32, warps=4, stages=2)
+        return Tiling(chunk=64, columns=64, stages=3)
+    return Tiling(chunk=64, columns=32, stages=2)
 
 
 def plan(
@@ -38,7 +36,7 @@ def plan(
 ) -> list[Launch]:
     sizes, rows, prompts, chunk = rule.sizes, len(out), len(batch.prompt_seats), tiling.chunk
     key_block, value_block, tap_block = _block(sizes.key), _block(sizes.value), 1 << (sizes.taps - 1).bit_length()
-    tile, columns = max(tiling.tile, tap_block), min(tiling.columns, value_block)
+    tile, columns = max(_TILE, tap_block), min(tiling.columns, value_block)
     settings = chunks.Settings(
         *sizes, key_block, value_block, tap_block, tile, chunk, chunk.bit_length() - 1, columns, tiling.stages, undo
     )
@@ -54,10 +52,10 @@ def plan(
     arguments = chunks.Arguments._make(fields)
     parts, runs = 2 * sizes.key_heads + sizes.heads, value_block // columns
     return [
-        Launch(chunks.convolve, (parts, rows // tile + prompts, 1), arguments, settings, tiling.tile_warps),
-        Launch(chunks.solve, (sizes.heads, count, 1), arguments, settings, tiling.solve_warps),
-        Launch(chunks.scan, (runs, sizes.heads, prompts), arguments, settings, tiling.warps, tiling.stages),
-        Launch(chunks.finish, (sizes.heads, -(-rows // tile), 1), arguments, settings, tiling.tile_warps),
+        Launch(chunks.convolve, (parts, rows // tile + prompts, 1), arguments, settings, _WARPS),
+        Launch(chunks.solve, (sizes.heads, count, 1), arguments, settings, _WARPS),
+        Launch(chunks.scan, (runs, sizes.heads, prompts), arguments, settings, _WARPS, tiling.stages),
+        Launch(chunks.finish, (sizes.heads, -(-rows // tile), 1), arguments, settings, _WARPS),
     ]
 
 

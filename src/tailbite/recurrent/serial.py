@@ -13,9 +13,8 @@ from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
 
 THREADS = 256
-EARLY_ROWS = (
-    8  # whose logs and weights are fetched while the kernel before ends; later blocks start too late to gain by it
-)
+# The rows whose logs and weights are fetched while the kernel before ends. Later blocks start too late to gain by it.
+EARLY_ROWS = 8
 _TOKENS, _RECORDS = 5, 5  # in one pass: as many as a step with drafts brings, and goes through again
 _TYPES = (torch.float32, torch.float16, torch.bfloat16)
 

@@ -5,16 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tailbite.attention.decode.arguments import Rows
+
 
 class Indices(NamedTuple):
     data: Tensor | None = None
     wide: int = 0
-
-
-class Rows(NamedTuple):
-    data: Tensor | None = None
-    row_stride: int = 0
-    head_stride: int = 0
 
 
 class Source(NamedTuple):
@@ -58,15 +54,8 @@ class Arguments(NamedTuple):
     tickets: Tensor
 
 
-_NO_INDICES, _NO_ROWS = Indices(), Rows()
+_NO_INDICES = Indices()
 
 
 def indices_of(tensor: Tensor | None) -> Indices:
     return _NO_INDICES if tensor is None else Indices(tensor, int(tensor.dtype == torch.int64))
-
-
-def rows_of(tensor: Tensor | None) -> Rows:
-    if tensor is None:
-        return _NO_ROWS
-    strides, size = tensor.stride(), tensor.itemsize
-    return Rows(tensor, strides[0] * size, strides[1] * size)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tailbite.attention.checks import MAX_LENGTH
-from tailbite.attention.hopper.arguments import Arguments, Rows, Source, indices_of, rows_of
+from tailbite.attention.decode.arguments import Rows, rows_of
+from tailbite.attention.hopper.arguments import Arguments, Source, indices_of
 from tailbite.attention.problem import Problem
 from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Kernel

@@ -4,14 +4,13 @@ import math
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from tailbite.rowwise.choice.records import BREAKER, ROW_WORDS, Packed
 from tailbite.rowwise.choice.rules import LARGEST_DRY, LARGEST_SCORE, LONGEST_MATCH, MULTIPLIERS
-from tailbite.runtime.cpu import ARGUMENTS, WORKERS, Kernel, claim, integer, pieces, pointer, subroutine
+from tailbite.runtime.cpu import ARGUMENTS, WORKERS, Kernel, claim, integer, pieces, pointer, subroutine, vectorised
 
 f32: Any = np.float32
 i32: Any = np.int32
@@ -25,8 +24,6 @@ _NOT_FINITE, _NO_TOKEN = 1, 2
 _IN_RANGE, _MATCH, _WRITTEN = 1, 2, 128  # a token's mark: a flag, the longest match, and its count in the answer
 _RUN = 128  # tokens that a search passes over at once
 _SCRATCH_ROWS = 3  # the scores, and room for a rank of 8 bytes for each
-
-_summing = numba.njit(error_model="numpy", fastmath={"reassoc", "contract"}, no_cpython_wrapper=True)
 
 
 def run(logits: Tensor, kind: int, rows: Tensor, count: int, packed: Packed, results: Tensor) -> None:
@@ -291,7 +288,7 @@ def _weight(score: Any, peak: Any, scale: Any) -> Any:
     return (f32(1) + x * (f32(1) + x * (f32(0.5) + x * series))) * i32(whole + 127 << 23).view(f32)
 
 
-@_summing
+@vectorised
 def _add(total: Any, weight: Any) -> Any:
     return total + weight
 

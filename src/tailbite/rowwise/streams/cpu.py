@@ -4,13 +4,12 @@ import math
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from tailbite.rowwise.streams.reference import MIX, STREAMS, Gates, Update
-from tailbite.runtime.cpu import ARGUMENTS, Kernel, pieces, pointer, subroutine
+from tailbite.runtime.cpu import ARGUMENTS, Kernel, pieces, pointer, subroutine, vectorised
 
 VALUES, ROWS, HIDDEN, RESULT, OLD_MIX, WEIGHT, BASE, SCALE, GATES, ROUNDS, NORM, EPSILONS, X, NEW_MIX = range(
     ARGUMENTS, ARGUMENTS + 14
@@ -22,7 +21,7 @@ def _floats(address: int, start: int) -> Any:
     return pointer(address + 4 * start, np.float32)
 
 
-@numba.njit(error_model="numpy", fastmath={"reassoc", "contract"}, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+@vectorised
 def _dot(first: Any, second: Any, count: int) -> Any:
     total = np.float32(0)
     for i in range(count):
