@@ -150,6 +150,24 @@ def test_no_scratch_memory_is_left_with_a_stamp(place, monkeypatch):
     assert [bool(each.any()) for each in scratch if each.dtype == torch.uint8] == [False, False]
 
 
+@pytest.mark.parametrize("place", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_call_interrupted_before_its_merge_leaves_no_stamp(place, monkeypatch):
+    monkeypatch.setattr(decode, "_merges_apart", lambda *_: True)
+    start, left = launch.Kernel.launch, []
+
+    def interrupted(kernel, device, grid, arguments):
+        if kernel.name == "attend_pieces":
+            return start(kernel, device, grid, arguments)
+        left.append(arguments.boxes)
+        assert arguments.boxes.any()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(launch.Kernel, "launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        check_step(*batch(place, **CASES["default"], lengths=[300]))
+    assert not left[0].any()
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_step_stores_its_token_and_attends(place, case):
     check_step(*batch(place, **CASES[case]))

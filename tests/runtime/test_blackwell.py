@@ -21,7 +21,7 @@ from tailbite.rowwise.streams import cuda as streams_cuda
 from tailbite.runtime.device import Card
 from tailbite.runtime.nvrtc import PACKAGE, compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
-from tailbite.trellis.experts.grouped import route as grouped_route
+from tailbite.trellis.experts import routing
 from tailbite.trellis.experts.grouped.plan import Coding, Form, plan
 from tailbite.trellis.experts.offload import bank as offload_bank
 from tailbite.trellis.linear.int8 import plan as int8_plan
@@ -55,10 +55,9 @@ def test_every_portable_kernel_compiles_and_fits(card, dtype):
         *int8_plan.kernels(256, 32, 1, form, int8_plan.Ending(True, True), card),
         search_cuda.kernels(4, "mul1")[0],
         experts_cuda.kernels(dtype, card).combine,
-        experts_cuda.route_kernel(dtype, False, 128, "softmax", False, card),
-        experts_cuda.route_kernel(dtype, True, 256, "root", True, card),
+        *routing.kernels(dtype, False, 128, "softmax", False, card)[:2],
+        routing.kernels(dtype, True, 256, "root", True, card).route,
         *(launch.kernel for launch in (grouped.sort, grouped.spread, grouped.down, grouped.collect)),
-        grouped_route.kernels(dtype, False, 128, "softmax", False, card)[0],
         decode.kernels(describe(q, kv), card)[0],
         decode.kernels(describe(wide_q, wide_kv), card)[0],
         cache_cuda.copy_kernel("insert", 512, 16, card),

@@ -195,3 +195,20 @@ def test_threads_replay_at_once():
             step(thread)
     torch.cuda.synchronize()
     assert all(torch.equal(y, expected[number]) for number in range(4) for y in results[number])
+
+
+def test_an_interrupted_replay_wipes_its_scratch(device, replays, monkeypatch):
+    layer, x = random_layer(256, 128, 4, "mul1", device), torch.randn(1, 256, device=device).half()
+    layer(x), layer(x)
+    allocate, made = replay._Card.allocate, []
+
+    def interrupted(_):
+        for tensor in made:
+            tensor.fill_(1)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(replay._Card, "allocate", lambda *arguments: made.extend(allocate(*arguments)) or made)
+    monkeypatch.setattr(replay._Card, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        layer(x)
+    assert made and not any(tensor.any() for tensor in made)

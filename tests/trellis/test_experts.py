@@ -16,6 +16,7 @@ from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import ops as experts_ops
+from tailbite.trellis.experts import routing
 from tailbite.trellis.experts.module import TrellisExperts
 from tailbite.trellis.experts.plain import RULES, Experts, Router, Shared, Stack
 from tailbite.trellis.format.reference import decode_weight
@@ -93,14 +94,14 @@ def test_the_router_takes_the_likeliest(where, rows, hidden, count, top_k, norma
     )
     norm = random_norm(x) if with_norm else None
     best, expected = (normed(x, norm) @ router.double().T).softmax(1).topk(top_k)
-    ids, weights, _ = experts_cuda.route(x, Router(router, top_k, normalize), norm)
+    ids, weights, _ = routing.route(x, Router(router, top_k, normalize), norm)
     assert torch.equal(ids.long(), expected)
     assert weights.double().allclose(best / best.sum(1, keepdim=True) if normalize else best, rtol=1e-4)
 
 
 def test_ties_and_nan_still_give_different_experts(where):
     x = torch.tensor([0.0, float("nan"), -float("nan")], device=where).half()[:, None].expand(3, 64)
-    ids, weights, _ = experts_cuda.route(x, Router(torch.ones(20, 64, device=where).half(), 4, True), None)
+    ids, weights, _ = routing.route(x, Router(torch.ones(20, 64, device=where).half(), 4, True), None)
     assert ids.tolist() == [[0, 1, 2, 3]] * 3
     assert weights[0].tolist() == [0.25] * 4
     assert weights[1:].isnan().all()
@@ -262,7 +263,7 @@ def test_a_schedule_has_groups_for_any_choice(data, rows, count, k_units, card):
 def test_kernels_compile(dtype, card, tmp_path, monkeypatch):
     pytest.importorskip("cuda.bindings")
     monkeypatch.setenv("TAILBITE_CACHE", str(tmp_path))
-    routers = (experts_cuda.route_kernel(dtype, rule == "sigmoid", 256, rule, rule == "root", card) for rule in RULES)
+    routers = (routing.kernels(dtype, rule == "sigmoid", 256, rule, rule == "root", card).route for rule in RULES)
     form = Format(4, "mul1", dtype == torch.bfloat16, "norm", True, 256)
     products = (fused_plan(rows, 9, 2048, (512, 512), form, card).product for rows in (1, 8, 32))
     other = replace(form, input=FORMS["GPT-OSS" if card.is_hopper else "Nemotron-H"]["activation"])

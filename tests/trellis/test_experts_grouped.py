@@ -16,6 +16,7 @@ from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import compile_program
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts import routing
 from tailbite.trellis.experts.grouped import launch, plan
 from tailbite.trellis.experts.plain import Shared
 
@@ -148,7 +149,7 @@ def test_the_router_follows_the_reference(where, launches, case, router_dtype):
     if router.rule.kind == "root":
         table = torch.randint(60, (50, 6), device=where)
         router = router._replace(rule=router.rule._replace(table=table), lists_shared=True)
-    ids, *rest = experts_cuda.route(x, router, norm, tokens)
+    ids, *rest = routing.route(x, router, norm, tokens)
     expected, *others = experts_plain.route(x.double(), router, norm, tokens)
     assert torch.equal(ids, expected) and launches == ["make_scores", "choose_rows"]
     torch.testing.assert_close(rest, others, rtol=1e-4, atol=0)
@@ -160,7 +161,7 @@ def test_the_router_follows_the_reference(where, launches, case, router_dtype):
 def test_every_router_leaves_the_reference_only_at_near_ties(case, dtype):
     x, router = torch.randn(3000, 2880).to("cuda", dtype), random_router(case, 2880, "cuda", dtype)
     x[0, 0], norm = float("nan"), random_norm(x)
-    ids, weights, gates = experts_cuda.route(x, router, norm)
+    ids, weights, gates = routing.route(x, router, norm)
     expected, their_weights, their_gates = experts_plain.route(x[1:].double(), router, norm)
     same = (ids[1:] == expected).all(1)
     assert same.float().mean() > 0.99 and len(ids[0].unique()) == router.top_k

@@ -7,9 +7,9 @@ import torch
 from cuda_emulator import H100, emulate
 
 from tailbite.rowwise.reference import Norm
-from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import ops as experts_ops
 from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts import routing
 from tailbite.trellis.experts.plain import Router, Rule
 
 # experts, top_k, normalize, whether a shared expert has a gate, and a Rule's kind, scale, groups and cap
@@ -65,7 +65,7 @@ def test_the_kernel_follows_the_reference(where, case, dtype, router_dtype):
     x, router = (3 * torch.randn(rows, 132)).to(where, dtype), random_router(case, 132, where, router_dtype)
     norm = Norm((torch.randn(132) / 4).to(x), 0.5, 1.0)
     for each in (router, router._replace(lists_shared=True)):
-        assert_same_choice(experts_cuda.route(x, each, norm), experts_plain.route(x.double(), each, norm))
+        assert_same_choice(routing.route(x, each, norm), experts_plain.route(x.double(), each, norm))
 
 
 def test_a_table_chooses_by_the_token(where):
@@ -73,7 +73,7 @@ def test_a_table_chooses_by_the_token(where):
     router = random_router("DeepSeek-V4", 132, where)
     router = router._replace(rule=router.rule._replace(table=table), lists_shared=True)
     x = (torch.randn(3, 132) * torch.tensor([[1], [10], [25]])).to(where).half()  # both tails of the softplus
-    choice = experts_cuda.route(x, router, None, tokens)
+    choice = routing.route(x, router, None, tokens)
     assert torch.equal(choice[0][:, :6].long(), table[tokens])
     assert_same_choice(choice, experts_plain.route(x.double(), router, None, tokens))
 
@@ -81,7 +81,7 @@ def test_a_table_chooses_by_the_token(where):
 def test_ties_nan_and_scores_that_underflow_still_give_different_experts(where):
     x = torch.tensor([0.0, -10.0, float("nan")], device=where).half()[:, None].expand(3, 64)
     sigmoid = Rule("sigmoid", torch.zeros(64, device=where), 2.0, 32, 2)
-    ids, weights, _ = experts_cuda.route(x, Router(torch.ones(64, 64, device=where).half(), 4, True, sigmoid), None)
+    ids, weights, _ = routing.route(x, Router(torch.ones(64, 64, device=where).half(), 4, True, sigmoid), None)
     assert ids.tolist() == [[0, 1, 2, 3]] * 3
     assert weights[:2].tolist() == [[0.5] * 4, [0.0] * 4]
     assert weights[2].isnan().all()

@@ -9,7 +9,7 @@ from cuda_emulator import H100, emulate, library
 from trellis_cases import operands, random_layer
 
 from tailbite.runtime import launch
-from tailbite.trellis.experts import cuda as experts_cuda
+from tailbite.trellis.experts import routing
 from tailbite.trellis.experts.plain import Router
 from tailbite.trellis.linear import cuda as linear_cuda
 
@@ -21,7 +21,7 @@ def product():
 
 
 def route():
-    experts_cuda.route(torch.randn(1, 64).half(), Router(torch.randn(64, 64).half(), 2, True), None)
+    routing.route(torch.randn(1, 64).half(), Router(torch.randn(64, 64).half(), 2, True), None)
 
 
 @pytest.mark.parametrize("call", [product, route])

@@ -75,6 +75,19 @@ class Kernel:
         return _pack(arguments), range(1)
 
 
+@contextlib.contextmanager
+def wiped_if_interrupted(scratch: torch.Tensor) -> Iterator[None]:
+    """Around launches of which one leaves stamps in `scratch`, and a later one wipes them.
+
+    After a Ctrl-C between the two, the next kernel that is given this memory would take the stamps for its own.
+    """
+    try:
+        yield
+    except BaseException:
+        scratch.zero_()
+        raise
+
+
 def _pack(arguments: Sequence[Argument]) -> bytes:
     words: list[int] = []
     if _flatten(arguments, words):

@@ -233,7 +233,12 @@ class _Replay:
             words[at] = addresses[base] + offset
         for memory, moved, base, offset in self._maps:
             memory[:] = moved(addresses[base] + offset)
-        self._card.start()
+        try:
+            self._card.start()
+        except BaseException:  # as `launch.wiped_if_interrupted` does, but this costs the host nothing
+            for tensor in new:
+                tensor.zero_()
+            raise
         tensors = (*inputs, *new)
         return tuple(tensors[number] for number in self._results) if self._is_tuple else tensors[self._results[0]]
 

@@ -18,7 +18,7 @@ from tailbite.cache.codes import GROUP
 from tailbite.cache.formats import Store
 from tailbite.cache.transfer import Transfer
 from tailbite.runtime.device import Card
-from tailbite.runtime.launch import Kernel
+from tailbite.runtime.launch import Kernel, wiped_if_interrupted
 from tailbite.runtime.nvrtc import Program
 
 SIZES = (64, 128, 256, 512)
@@ -148,9 +148,10 @@ def run(problem: Problem, out: Tensor, lse: Tensor | None, card: Card, transfer:
         seats=problem.seats, last_seat=(count_seats(exact, centring) or 1) - 1, value_norm=value_norm,
         value_q=rows_of(problem.value_queries), query_starts=problem.query_starts, queries=queries, tokens=len(q),
     )  # fmt: skip
-    attend_pieces.launch(q.device, (chunks, pieces, depth), arguments)
-    if apart:
-        merge_pieces.launch(q.device, (chunks * letters, requests, depth), arguments)
+    with wiped_if_interrupted(boxes):
+        attend_pieces.launch(q.device, (chunks, pieces, depth), arguments)
+        if apart:
+            merge_pieces.launch(q.device, (chunks * letters, requests, depth), arguments)
 
 
 def kernels(problem: Problem, card: Card, transfer: Transfer | None = None) -> tuple[Kernel, Kernel]:

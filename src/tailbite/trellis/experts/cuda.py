@@ -8,14 +8,12 @@ import torch
 
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import Card, card
-from tailbite.runtime.launch import Argument, Kernel
+from tailbite.runtime.launch import Kernel, wiped_if_interrupted
 from tailbite.runtime.nvrtc import Program
-from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts.arguments import dense, pairs_arguments
 from tailbite.trellis.experts.dealt import launch as dealt
 from tailbite.trellis.experts.grouped import launch as grouped
-from tailbite.trellis.experts.grouped import route as grouped_route
-from tailbite.trellis.experts.pairs import pairs_arguments
-from tailbite.trellis.experts.plain import RULES, Choice, Experts, Router, Shared, Stack
+from tailbite.trellis.experts.plain import Experts, Shared, Stack
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.cuda import Matrix, Routes, fused
@@ -24,8 +22,6 @@ from tailbite.trellis.linear.plan import GEMV_ROWS, GROUP_ROWS, Format, Input, P
 MAX_EXPERTS = 1024  # one thread each when pairs are sorted
 MAX_TOP_K = 32  # one lane each when they are chosen
 MAX_GROUPS = 32  # of a sigmoid router; one lane each when they are ranked
-_ROUTED_ROWS = 128  # the kernel reads the router once a row, so beyond this a matmul is quicker
-_BLOCK_EXPERTS = 4  # whose logits one block makes
 _SCRATCH_BYTES = 512 << 20  # besides the groups' empty rows; more rows than fit are taken in turns
 _LARGE_UNITS = 1024  # of 128 x 128 weights; a smaller matrix is too short a job for groups that have a processor each
 _MOST_PAIRS = 1 << 15  # keeps the groups within a grid's second axis
@@ -44,55 +40,6 @@ def kernels(dtype: torch.dtype, card: Card) -> Kernels:
         Kernel(program, "group", MAX_EXPERTS, 4 * (MAX_EXPERTS + MAX_EXPERTS // 32), overlap),
         Kernel(program, "combine", 128, 0, overlap),
     )
-
-
-@functools.cache
-def route_kernel(dtype: torch.dtype, wide: bool, count: int, rule: str, hashed: bool, card: Card) -> Kernel:
-    """For inputs of `dtype`, and a router of that type too unless it is `wide`, in fp32."""
-    each = -(-count // 32)
-    size = 4 * (64 * each + _BLOCK_EXPERTS) + 16 * (_BLOCK_EXPERTS + 1)
-    constants = {"BF16": dtype == torch.bfloat16, "WIDE": wide, "RULE": RULES.index(rule), "HASHED": hashed}
-    program = Program.of("trellis/experts/route.cu", **constants, EACH=each, SHARED_BYTES=size)
-    return Kernel(program, "route", 128, size, card.overlaps)
-
-
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """Contiguous, and aligned for loads of four values."""
-    usable = tensor.is_contiguous() and tensor.data_ptr() % (4 * tensor.itemsize) == 0
-    return tensor if usable else tensor.clone(memory_format=torch.contiguous_format)
-
-
-def router_arguments(router: Router, norm: Norm | None, tokens: torch.Tensor | None) -> tuple[Argument, ...]:
-    """The struct of router.cuh."""
-    weight, top_k, normalize, rule, gate, lists_shared = router
-    return (
-        *(dense(weight), None if gate is None else dense(gate), *(norm or (None, 0.0, 0.0))),
-        *(weight.shape[1], weight.shape[0], top_k, int(normalize), int(lists_shared)),
-        *(rule.numbers, rule.groups, rule.top_groups, float(rule.scale), float(rule.cap), rule.table, tokens),
-    )
-
-
-def route(x: torch.Tensor, router: Router, norm: Norm | None, tokens: torch.Tensor | None = None) -> Choice:
-    """As `experts_plain.route`. `tokens` are int32 and contiguous."""
-    rows, (weight, top_k, _, rule, gate, lists_shared) = len(x), router
-    readable = weight.dtype in (x.dtype, torch.float32) and (gate is None or gate.dtype == weight.dtype)
-    if readable and rows > _ROUTED_ROWS and grouped_route.serves(x, router, norm):
-        return grouped_route.route(x, router, router_arguments(router, norm, tokens))
-    if not (readable and 0 < rows <= _ROUTED_ROWS):
-        return experts_plain.route(x, router, norm, tokens)
-    count = weight.shape[0]
-    blocks = -(-(count + (gate is not None)) // _BLOCK_EXPERTS)
-    ids, weights = (x.new_empty(rows, top_k + lists_shared, dtype=dtype) for dtype in (torch.int32, torch.float32))
-    gates = None if gate is None or lists_shared else x.new_empty(rows, dtype=torch.float32)
-    mail = x.new_empty(rows * blocks * _BLOCK_EXPERTS, dtype=torch.int64)
-    route_kernel(
-        x.dtype, weight.dtype == torch.float32, count, rule.kind, rule.table is not None, card(x.device)
-    ).launch(
-        x.device,
-        (blocks, rows),
-        *(router_arguments(router, norm, tokens), dense(x), ids, weights, gates, mail),
-    )
-    return ids, weights, gates
 
 
 class Product(NamedTuple):
@@ -192,12 +139,9 @@ def mix(
     if grouped.serves(ids, experts):
         return grouped.mix(x, ids.contiguous(), weights, experts, norm, addends, y)
     if kernel := dealt.plan(x, ids.numel(), experts, norm, card(x.device)):
-        outputs, chosen, letters = dealt.run(kernel, x, ids.contiguous(), experts, norm)
-        try:
+        with wiped_if_interrupted(letters := dealt.letters(x, ids, experts)):
+            outputs, chosen = dealt.run(kernel, x, ids.contiguous(), experts, norm, letters)
             _combine(outputs, chosen, weights, addends, y, letters)
-        except BaseException:  # such as Ctrl-C while it compiles; later launches would take these letters for theirs
-            letters.zero_()
-            raise
         return y
     alike = len({(stack.codebook, stack.trellis.shape) for stack in stacks[:-1]}) == 1
     firsts, last = [slice(0, len(stacks) - 1)] if alike else [slice(0, 1), slice(1, 2)], slice(len(stacks) - 1, None)

@@ -7,6 +7,7 @@ import torch
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.trellis.experts import cuda as experts_cuda
 from tailbite.trellis.experts import plain as experts_plain
+from tailbite.trellis.experts import routing
 from tailbite.trellis.experts.plain import Choice, Experts, Router, Rule, Shared, Stack
 
 _NORM = "Tensor? norm, float epsilon, float offset"
@@ -30,7 +31,7 @@ def _norm(weight: torch.Tensor | None, epsilon: float, offset: float) -> Norm | 
 def _route(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, *rest: Any) -> Choice:
     gate, lists_shared, norm, epsilon, offset, tokens, *rule = rest
     router = Router(weight, top_k, normalize, Rule(*rule), gate, lists_shared)
-    return (experts_cuda.route if x.is_cuda else experts_plain.route)(x, router, _norm(norm, epsilon, offset), tokens)
+    return (routing.route if x.is_cuda else experts_plain.route)(x, router, _norm(norm, epsilon, offset), tokens)
 
 
 def _route_fake(x: torch.Tensor, weight: torch.Tensor, top_k: int, normalize: bool, *rest: Any) -> Choice:

@@ -10,7 +10,7 @@ from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import Card, card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
-from tailbite.trellis.experts.pairs import pairs_arguments
+from tailbite.trellis.experts.arguments import pairs_arguments, stacks_arguments
 from tailbite.trellis.experts.plain import Experts
 from tailbite.trellis.format.codebooks import CODEBOOKS
 from tailbite.trellis.format.packing import rate_of
@@ -91,14 +91,17 @@ def plan(x: torch.Tensor, pairs: int, experts: Experts, norm: Norm | None, card:
     return _kernel(form, activation, card)
 
 
+def letters(x: torch.Tensor, ids: torch.Tensor, experts: Experts) -> torch.Tensor:
+    """Room for what each row's up jobs post to its down jobs. The launch after `run` must wipe it."""
+    (rows, top_k), each = ids.shape, (len(experts.stacks) - 1) * padded(experts.inner) // 4
+    return x.new_empty(rows, top_k * each, 16, dtype=torch.uint8)
+
+
 def run(
-    kernel: Kernel, x: torch.Tensor, ids: torch.Tensor, experts: Experts, norm: Norm | None
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each pair's outputs and the number of its expert, and each row's letters, which the next launch must wipe."""
-    (rows, top_k), letters = ids.shape, (len(experts.stacks) - 1) * padded(experts.inner) // 4
-    outputs, chosen = x.new_empty(rows * top_k, x.shape[1]), x.new_empty(rows * top_k, dtype=torch.int32)
-    middles = x.new_empty(rows, top_k * letters, 16, dtype=torch.uint8)
-    stacks = [(stack.trellis, stack.suh, stack.svh, stack.bias) for stack in (*experts.stacks, *experts.extra)]
-    fields = stacks, pairs_arguments(ids, experts), chosen, x, norm or (None, 0.0, 0.0), middles, outputs
-    kernel.launch(x.device, (card(x.device).processors,), *fields)
-    return outputs, chosen, middles
+    kernel: Kernel, x: torch.Tensor, ids: torch.Tensor, experts: Experts, norm: Norm | None, letters: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each pair's outputs, and the number of its expert."""
+    outputs, chosen = x.new_empty(ids.numel(), x.shape[1]), x.new_empty(ids.numel(), dtype=torch.int32)
+    stacks, pairs, grid = stacks_arguments(experts), pairs_arguments(ids, experts), (card(x.device).processors,)
+    kernel.launch(x.device, grid, stacks, pairs, chosen, x, norm or (None, 0.0, 0.0), letters, outputs)
+    return outputs, chosen

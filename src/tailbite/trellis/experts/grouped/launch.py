@@ -7,8 +7,8 @@ import torch
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import card
 from tailbite.runtime.launch import Address, Argument
+from tailbite.trellis.experts.arguments import pairs_arguments
 from tailbite.trellis.experts.grouped.plan import MOST_WIDTH, Coding, Form, Launch, most_rows, plan
-from tailbite.trellis.experts.pairs import pairs_arguments
 from tailbite.trellis.experts.plain import Experts, Stack
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import padded

@@ -1,5 +1,5 @@
 // Chooses the experts of many rows, in two launches: `make_scores` is a matrix product, and `choose_rows` has a warp for a row.
-// Constants: those of router.cuh; WARPS, ROWS and EXPERTS of a block of the first, and the BLOCKS that fit a processor;
+// Constants: those of router.cuh; WARPS, ROWS and EXPERTS of a block of the first;
 // CHOOSERS, the warps of the second. 8 divides the hidden size, and all rows start at multiples of 16 bytes.
 #include "trellis/experts/router.cuh"
 
@@ -28,7 +28,7 @@ struct ScoreMemory {
 };
 
 // Grid (rows / ROWS, (count + 1) / EXPERTS). A warp takes every WARPS-th run of 32 inputs, and a lane eight of them.
-extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) make_scores(const __grid_constant__ Routing r) {
+extern "C" __global__ void __launch_bounds__(WARPS * 32, 1) make_scores(const __grid_constant__ Routing r) {
   ScoreMemory& memory = shared_memory<ScoreMemory>();
   const int warp = warp_id(), g = lane_id() / 4, t = lane_id() % 4, eights = r.hidden / 8, outputs = int(r.count) + (r.gate != nullptr);
   const Eight<Weights>* weight_rows[EXPERTS / 8];

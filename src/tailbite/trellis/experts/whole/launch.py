@@ -10,7 +10,7 @@ from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import Card
 from tailbite.runtime.launch import Kernel
 from tailbite.runtime.nvrtc import Program
-from tailbite.trellis.experts.cuda import dense, router_arguments
+from tailbite.trellis.experts.arguments import dense, router_arguments, stacks_arguments
 from tailbite.trellis.experts.plain import RULES, Experts, Router
 from tailbite.trellis.format.codebooks import CODEBOOKS
 from tailbite.trellis.format.packing import rate_of
@@ -117,7 +117,7 @@ def run(
 ) -> torch.Tensor:
     """`route` of router_norm(x), then `mix` of norm(x). `shared` are an unlisted shared expert's outputs."""
     y, mail = x.new_empty(x.shape), x.new_empty(len(x) * plan.mail_bytes, dtype=torch.uint8)
-    stacks = [(stack.trellis, stack.suh, stack.svh, stack.bias) for stack in (*experts.stacks, *experts.extra)]
+    stacks = stacks_arguments(experts)
     addends = [None if tensor is None else dense(tensor) for tensor in (shared, residual)]
     chooser, norm_fields = router_arguments(router, router_norm, tokens), norm or (None, 0.0, 0.0)
     plan.kernel.launch(x.device, plan.grid, chooser, stacks, dense(x), norm_fields, experts.inner, addends, y, mail)

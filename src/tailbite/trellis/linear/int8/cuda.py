@@ -11,6 +11,7 @@ from tailbite.errors import InputError
 from tailbite.rowwise.kernels import MULTIPLE
 from tailbite.rowwise.reference import Activation, Norm
 from tailbite.runtime.device import Card, card
+from tailbite.runtime.launch import wiped_if_interrupted
 from tailbite.trellis.format.packing import rate_of
 from tailbite.trellis.format.rotation import BLOCK
 from tailbite.trellis.linear.cuda import Matrix
@@ -122,11 +123,8 @@ def _launch(
         patches, whole, run, float(epsilon), float(offset),
     )  # fmt: skip
     preparing = plan.preparing_blocks(rows, prepare.threads, len(matrices), here.processors) if loops else rows
-    prepare.launch(device, (len(matrices) * (plan.SAMPLES + preparing),), job)
-    try:
+    with wiped_if_interrupted(votes):
+        prepare.launch(device, (len(matrices) * (plan.SAMPLES + preparing),), job)
         multiply.launch(device, (blocks,), job)
-    except BaseException:  # such as Ctrl-C while it compiles; a later launch would count the votes that it was to wipe
-        votes.zero_()
-        raise
     if run:
         finish.launch(device, (patches - whole, size // 16), job)
