@@ -111,6 +111,16 @@ def test_odd_widths_fractional_bits_another_codebook_and_shards(tmp_path, monkey
     assert storage["lm_head"]["mcg_multiplier"] == 0xCBAC1FED
 
 
+class Unmeasured(Measured):
+    """For plain LDLQ."""
+
+    def __init__(self, tensors):
+        super().__init__({})
+
+    def output_hessian(self, key, device):
+        return None
+
+
 def test_sensitivity_and_then_best_lower_the_kl_in_the_same_bytes(tmp_path, device, monkeypatch):
     source, errors, sizes = write_tiny_model(tmp_path / "source", initializer_range=0.05), [], set()
     tensors = load_file(source / "model.safetensors")
@@ -123,7 +133,7 @@ def test_sensitivity_and_then_best_lower_the_kl_in_the_same_bytes(tmp_path, devi
     (tmp_path / "text.txt").write_text("".join(map(chr, torch.randint(32, 2048, (900,)).tolist())), encoding="utf-8")
     monkeypatch.setitem(EFFORTS, "fast", EFFORTS["normal"])
     for effort in EFFORTS:
-        monkeypatch.setattr(job, "Measured", (lambda _: Measured({})) if effort == "fast" else Measured)  # plain LDLQ
+        monkeypatch.setattr(job, "Measured", Unmeasured if effort == "fast" else Measured)
         options = {"bits": 3, "effort": effort, "calibration": tmp_path / "text.txt", "device": device}
         report = quantize(source, tmp_path / effort, **options)
         found = load(report.folder, device="cpu")(rows).logits.log_softmax(-1)

@@ -15,6 +15,7 @@ from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert import blocks, effort, quantize
 from tailbite.convert.output import shards
 from tailbite.convert.output.folder import WORK
+from tailbite.convert.output.work import Work
 from tailbite.errors import CapacityError, InputError
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run")
@@ -92,6 +93,14 @@ def test_a_killed_run_never_loads_and_resumes_to_the_same_bytes(source, run, tmp
     assert report.resumed_blocks == kept
     assert "Writing calibration text" not in stages
     assert ("Measuring sensitivity" in stages) == (moment == "Measuring sensitivity")
+
+
+def test_sensitivity_that_was_saved_under_other_names_is_measured_again(source, run, tmp_path):
+    work = Work(shutil.copytree(run[1]["in block 2"], tmp_path / "out") / WORK)
+    piece = work.load("sensitivity-1")
+    work.save("sensitivity-1", tuple({f"old.{name}": value for name, value in each.items()} for each in piece))
+    assert quantize(source, tmp_path / "out", **JOB).resumed_blocks == 1
+    assert contents(tmp_path / "out") == run[0]
 
 
 def test_another_job_is_refused_by_name_and_loses_nothing(source, run, tmp_path):

@@ -255,9 +255,9 @@ class Job:
         """Save each block's sensitivity, unless all are saved. Returns the plan with its final rates."""
         plan, count = self.plan, self.text.probed_rows
         saved: list[Any] = []  # each block's costs
-        for index in range(len(plan.source.blocks) + 1):
+        for index, layers in enumerate([*plan.source.blocks, [plan.source.head]]):
             piece = work.load(f"sensitivity-{index}") if work else None
-            saved.append(piece and piece[1])
+            saved.append(piece[1] if piece and Measured(piece[0]).covers(layers) else None)
         if None in (saved := self.ranks.share_json(saved)):
             probed = rows[torch.arange(count) * len(rows) // count]
             for index, piece in measure(plan, driver, probed, self.ranks, scratch_folder(self.folder), advance):

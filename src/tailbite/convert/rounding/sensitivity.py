@@ -40,9 +40,11 @@ class Measured:
         names = (name.removesuffix(".emphasis") for name in self._tensors if name.endswith(".emphasis"))
         self.emphasis = {key: self._tensors[f"{key}.emphasis"] for key in names}
 
-    def output_hessian(self, key: str, device: torch.device) -> torch.Tensor | None:
-        if f"{key}.spread" not in self._tensors:
-            return None
+    def covers(self, layers: list[SourceLayer]) -> bool:
+        """What an earlier release saved may have other layers, or other names for them."""
+        return all(f"{layer.key}.spread" in self._tensors for layer in layers)
+
+    def output_hessian(self, key: str, device: torch.device) -> torch.Tensor:
         spread, correlation = (
             self._tensors[f"{key}.{name}"].to(device, non_blocking=True) for name in ("spread", "correlation")
         )
