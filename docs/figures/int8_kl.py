@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tailbite.convert.rounding.matrix import quantize_matrices
+from tailbite.convert.rounding.matrix import quantize_matrix
 from tailbite.evaluate.text import read_rows
 from tailbite.trellis.format.reference import decode_inner, decode_weight
 from tailbite.trellis.linear.int8.reference import rounded_product
@@ -30,7 +30,7 @@ class Rounded(torch.nn.Module):
         self.width, self.channels = layer.out_features, torch.randperm(layer.in_features)[: layer.in_features // 256]
         self.size, self.answer = outliers * inputs.square().mean(0).sqrt().median(), layer.weight.T[self.channels]
         x, _ = self.planted(inputs)
-        (self.codes,) = quantize_matrices([layer.weight.T], x.T @ x / len(x), bits, "mul1", prune=True)
+        self.codes = quantize_matrix(layer.weight.T, x.T @ x / len(x), bits, "mul1", prune=True)
 
     def planted(self, x):
         noise = torch.randn(len(x), len(self.channels), generator=torch.Generator().manual_seed(0))

@@ -41,7 +41,7 @@ def test_capture_convert_and_load_again(model, device):
     for linear in (q, k):
         linear.load(device=str(device))
         before = linear.forward(linear.prepare_for_device(x, params), params)[0, 1:]
-    assert params["capture"][k.qmap].hessian.tokens == 299
+    assert params["capture"][k.qmap].hessian.sums[-1] == 299  # tokens
     original = k.inner.get_weight_tensor().clone()
 
     error, weight = k.convert_exl3(params["capture"][k.qmap], {"K": 4, "mul1": True}, return_weight_q=True)

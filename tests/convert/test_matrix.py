@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tailbite.convert.rounding import factors
 from tailbite.convert.rounding.hessian import Hessian, OutputHessian
-from tailbite.convert.rounding.matrix import DAMPING, RoundingProblem, quantize_matrices, sensitivity, solve
+from tailbite.convert.rounding.matrix import DAMPING, RoundingProblem, quantize_matrix, sensitivity, solve
 from tailbite.convert.rounding.scales import GAINS
 from tailbite.trellis.format.codebooks import SPREAD
 from tailbite.trellis.format.packing import allowed_rates
@@ -24,7 +24,7 @@ def correlated(tokens, size, device="cpu"):
 
 
 def convert(weight, hessian, bits=4, codebook="mul1"):
-    (result,) = quantize_matrices([weight], hessian, bits, codebook, prune=True)
+    result = quantize_matrix(weight, hessian, bits, codebook, prune=True)
     return result, result.layer().weight_matrix()
 
 

@@ -13,7 +13,7 @@ from tailbite.checkpoint.naming import Part, linear_parts
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.compat.exllamav3.tiles import read_format
 from tailbite.convert.rounding.hessian import Hessian
-from tailbite.convert.rounding.matrix import DAMPING, quantize_matrices
+from tailbite.convert.rounding.matrix import DAMPING, quantize_matrix
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.runtime.device import resolve_device
 from tailbite.trellis.format.packing import check_rate
@@ -162,8 +162,8 @@ class Linear:
         if not inner.weight.isfinite().all():
             raise InputError(f"the weights of {self.key} are not finite in fp16; use tailbite.quantize")
         worker = resolve_device((quant_args.get("devices") or [self.device])[0])
-        (result,) = quantize_matrices(
-            [inner.weight.to(worker)],
+        result = quantize_matrix(
+            inner.weight.to(worker),
             H_data.hessian.mean().to(worker),
             bits,
             codebook,

@@ -30,10 +30,6 @@ class Hessian:
         parts = self.sums[:-1].split([rows * columns for rows, columns in shapes])
         self._panels = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-    @property
-    def tokens(self) -> int:
-        return int(self.sums[-1])
-
     def add(self, inputs: torch.Tensor) -> None:
         """inputs: [..., size], of any floating type."""
         x = inputs.reshape(-1, self.size)

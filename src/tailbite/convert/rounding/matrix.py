@@ -54,8 +54,8 @@ class Quantized:
         return TrellisLinear(self.trellis, self.suh, self.svh, codebook=self.codebook, bias=bias)
 
 
-def quantize_matrices(
-    weights: Sequence[torch.Tensor],
+def quantize_matrix(
+    weight: torch.Tensor,
     hessian: torch.Tensor,
     bits: float,
     codebook: str,
@@ -63,12 +63,10 @@ def quantize_matrices(
     seed: int = 0,
     prune: bool = False,
     damping: float = DAMPING,
-) -> list[Quantized]:
-    """Quantize matrices [inputs, outputs_i] that read the same input, by its Hessian alone."""
-    problems = [
-        RoundingProblem(weight, hessian, None, bits, seed + number, damping) for number, weight in enumerate(weights)
-    ]
-    return [result.to(hessian.device) for result in solve(problems, codebook, prune=prune)]
+) -> Quantized:
+    """Quantize one matrix [inputs, outputs] by the Hessian of its inputs alone, and leave it on that one's device."""
+    (result,) = solve([RoundingProblem(weight, hessian, None, bits, seed, damping)], codebook, prune=prune)
+    return result.to(hessian.device)
 
 
 @torch.no_grad()
