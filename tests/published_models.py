@@ -628,7 +628,7 @@ def draw(name, initial, text):
         if name.endswith("router.scale"):
             value *= shape[0] ** 0.5
         if name.endswith("self_attn.q_norm.weight"):
-            value *= 1.5 * (shape[0] ** -0.5 if kind == "gemma4_text" else 1)
+            value *= 1.5 * (shape[0] ** -0.5 if kind.startswith("gemma4") else 1)
         return value - offset
     elif (
         kind == "gpt_oss" and ".experts." in name
