@@ -1,20 +1,32 @@
 """Tiny checkpoints with all that is awkward: on two ranks, every cut falls inside a block of 128."""
 
 import os
+import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import published_models
 import torch
 from exl3_checkpoints import edit_config, edit_tensors, pack, remove_layer, write_exl3
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from trellis_cases import random_layer
+
+from tailbite.trellis.linear.tensors import layer_tensors
 
 GOLDEN = Path(os.environ.get("TAILBITE_SHARED", Path(__file__).parents[2] / "shared"), "golden")
 # Of those that ExLlamaV3 converted there, the ones that vLLM can serve.
 FAMILIES = ["llama", "mistral3", "gemma3", "gemma4", "gemma4_moe", "qwen3_moe", "qwen3_vl", "gpt_oss", "glm4_moe"]
 FAMILIES += ["minimax_m2", "laguna", "glm4_moe_lite", "qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h"]
 SIZES = {"hidden_size": 168, "intermediate_size": 328, "num_attention_heads": 6, "num_key_value_heads": 2}
+# vLLM's sparse attention takes only the published sizes of heads. A low limit shows where the gate is capped.
+_SPARSE = {"hidden_size": 4096, "num_attention_heads": 16, "q_lora_rank": 512, "index_topk": 128}
+_YARN = {"type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 256}
+_V4 = {"head_dim": 512, "index_n_heads": 64, "sliding_window": 128, "swiglu_limit": 0.5, "rope_scaling": _YARN}
+_GLM = {"num_key_value_heads": 16, "index_n_heads": 32, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "v_head_dim": 256}
+SPARSE = {"deepseek_v4": _SPARSE | _V4 | {"max_position_embeddings": 4096}, "glm_moe_dsa": _SPARSE | _GLM}
 
 
 def write(folder, architecture="llama", **overrides):
@@ -56,6 +68,27 @@ def trained(folder):
     folder.chmod(0o700)
     words = WordLevel({f"w{number}": number for number in range(1024)}, "w0")
     PreTrainedTokenizerFast(tokenizer_object=Tokenizer(words)).save_pretrained(folder)
+    return folder
+
+
+def sparse(folder, family):
+    """A model with sparse attention under its published names. It has random codes wherever EXL3 allows them."""
+
+    def quantize(tensors):
+        for key in [name.removesuffix(".weight") for name, tensor in tensors.items() if tensor.dim() == 2]:
+            if f"{key}.weight" not in tensors or re.search(r"embed|\.gate$|weights_proj", key):
+                continue
+            outputs, inputs = tensors.pop(f"{key}.weight").shape
+            parts = [f"{key}.slice.{group}" for group in range(fields["o_groups"])] if key.endswith("wo_a") else [key]
+            for part in parts:
+                layer = random_layer(inputs, outputs // len(parts), 4, "mul1")
+                if key.endswith(("o_proj", "down_proj", "wo_b", "w2")):
+                    layer.svh[: published_models.EXPERTS] *= 0.03  # the routers read these, and must keep their margin
+                tensors.update(layer_tensors(part, layer))
+
+    with mock.patch.dict(fields := published_models.FAMILIES[family]["config"], SPARSE[family]):
+        edit_tensors(published_models.write(family, folder, plain=True), quantize)
+    edit_config(folder, quantization_config={"quant_method": "exl3", "bits": 4.0})
     return folder
 
 

@@ -1,10 +1,18 @@
-"""What a model should give on a packed cache."""
+"""What vLLM should give, also on a packed cache."""
 
 import torch
 from transformers import AttentionInterface
 
 from tailbite.cache.pages import Pages
 from tailbite.vllm_plugin.step import LATEST
+
+
+@torch.inference_mode()
+def differences(model, prompt, tokens, log_probabilities):
+    """How far the log-probability that vLLM gave each new token is from the model's."""
+    ids = torch.tensor([*prompt, *tokens], device=model.device)
+    expected = model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
+    return (expected.gather(1, ids[len(prompt) :, None])[:, 0].cpu() - torch.tensor(log_probabilities)).abs()
 
 
 def round_keys_and_values(model, bits):

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
-import torch
+from oracle import differences
 
 NEW_TOKENS = 24
 
@@ -46,7 +46,6 @@ def _answers(client):
         return False
 
 
-@torch.inference_mode()
 def log_probabilities(client, model, prompts):
     """Asks for all at once. Gives the largest difference from the model's, and each prompt's cached tokens."""
 
@@ -60,8 +59,6 @@ def log_probabilities(client, model, prompts):
         replies, worst = list(pool.map(ask, prompts)), 0.0
     for prompt, reply in zip(prompts, replies, strict=True):
         given = reply.choices[0].logprobs
-        ids = torch.tensor(prompt + [int(token.removeprefix("token_id:")) for token in given.tokens])
-        logits = model(ids[None].to(model.device)).logits[0, len(prompt) - 1 : -1].float().cpu()
-        expected = logits.log_softmax(-1).gather(1, ids[-NEW_TOKENS:, None])[:, 0]
-        worst = max(worst, float((expected - torch.tensor(given.token_logprobs)).abs().max()))
+        tokens = [int(token.removeprefix("token_id:")) for token in given.tokens]
+        worst = max(worst, float(differences(model, prompt, tokens, given.token_logprobs).max()))
     return worst, [getattr(reply.usage.prompt_tokens_details, "cached_tokens", 0) for reply in replies]

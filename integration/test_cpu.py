@@ -8,7 +8,7 @@ import pytest
 import torch
 from engine import DEFAULTS, run_engine
 from exl3_checkpoints import edit_tensors
-from oracle import round_keys_and_values
+from oracle import differences, round_keys_and_values
 from safetensors.torch import load_file
 from server import log_probabilities, serving
 from tiny_models import VOCABULARY
@@ -94,9 +94,7 @@ def test_layers_that_share_keys_read_the_packed_pages_of_their_source(tmp_path):
     settings |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 32}
     folder = checkpoints.write(tmp_path, "gemma4_text", vocab_size_per_layer_input=VOCABULARY, **settings)
     (answer,) = run_engine(folder, PROMPTS[3:], kv_cache_dtype="tailbite_8bit")["answers"][0]
-    ids = torch.tensor(PROMPTS[3] + answer["tokens"])
-    expected = tailbite.load(folder)(ids[None]).logits[0, -13:-1].log_softmax(-1).gather(1, ids[-12:, None])[:, 0]
-    assert (expected - torch.tensor(answer["logprobs"])).abs().mean() < 0.05
+    assert differences(tailbite.load(folder), PROMPTS[3], answer["tokens"], answer["logprobs"]).mean() < 0.05
 
 
 def test_missing_norm_stops_the_start(tmp_path):

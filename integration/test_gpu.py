@@ -9,7 +9,7 @@ import traceback
 import checkpoints
 import pytest
 import torch
-from oracle import round_keys_and_values
+from oracle import differences, round_keys_and_values
 from server import log_probabilities, serving
 
 import tailbite
@@ -22,9 +22,9 @@ ENGINE = {
     "max_num_seqs": 8,
     "max_num_batched_tokens": 256,
     "kv_cache_memory_bytes": 1 << 27,
-    "gpu_memory_utilization": 0.01,
+    "gpu_memory_utilization": 0.001,  # it only asks for so much to be free
     "compilation_config": {"cudagraph_capture_sizes": [1, 8]},
-    "kernel_config": {"enable_jit_warmup": False},  # of samplers that no test uses
+    "kernel_config": {"enable_jit_warmup": False, "enable_cutedsl_warmup": False},  # of kernels that no test uses
     "additional_config": {"gdn_prefill_backend": "triton"},  # the other one needs FlashInfer
 }
 PACKED = {"attention_backend": "TAILBITE", "kv_cache_dtype": "tailbite_4bit"}
@@ -77,7 +77,6 @@ def forked(test):
     return parent
 
 
-@torch.inference_mode()
 def errors(llm, model, prompts):
     """How far each new token's log-probability is from the model's, and each prompt's cached tokens."""
     from vllm import SamplingParams
@@ -86,21 +85,17 @@ def errors(llm, model, prompts):
     found, cached = [], []
     for result in llm.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False):
         output, model.config.cached_tokens = result.outputs[0], result.num_cached_tokens
-        ours = torch.tensor(
-            [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-        )
-        ids = torch.tensor([*result.prompt_token_ids, *output.token_ids], device=model.device)
-        expected = model(ids[None], use_cache=False).logits[0, -NEW_TOKENS - 1 : -1].float().log_softmax(-1)
-        found.append((expected.gather(1, ids[-NEW_TOKENS:, None])[:, 0].cpu() - ours).abs())
+        given = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+        found.append(differences(model, result.prompt_token_ids, output.token_ids, given))
         cached.append(result.num_cached_tokens)
     found = torch.cat(found)
     print(f"log-probabilities differ by at most {found.max():.2g}, and {found.mean():.2g} on average; cached {cached}")
     return found, cached
 
 
-def two_rounds(llm, model):
+def two_rounds(llm, model, longest=600):
     """Eight requests at once, in chunks; then one alone, which hits a prefix."""
-    prompts = checkpoints.prompts(1, 2, 7, 16, 33, 40, 150, 600)
+    prompts = checkpoints.prompts(1, 2, 7, 16, 33, 40, 150, longest)
     first, _ = errors(llm, model, prompts)
     second, (cached,) = errors(llm, model, [prompts[-1]])
     return torch.cat([first, second]), cached
@@ -172,3 +167,12 @@ def test_family_gives_the_log_probabilities_of_load(start, family):
     llm = start(folder, enforce_eager=True, skip_mm_profiling=True, max_num_batched_tokens=1024, **options)
     found, _ = errors(llm, load(folder), checkpoints.prompts(3, 70))
     assert found.max() < 0.05
+
+
+@pytest.mark.parametrize(("family", "bound"), [("deepseek_v4", 0.04), ("glm_moe_dsa", 0.08)])
+@forked
+def test_sparse_attention_gives_the_log_probabilities_of_load(start, tmp_path, family, bound):
+    """Captured, with chunks and a prefix hit. Rounding to bf16 and to the fp8 of vLLM's caches makes half the bound."""
+    folder = checkpoints.sparse(tmp_path, family)
+    found, cached = two_rounds(start(folder, dtype="bfloat16"), load(folder), longest=950)
+    assert found.mean() < bound and cached

@@ -262,8 +262,11 @@ def test_other_rates_at_the_same_path_are_compiled_anew(tmp_path):
     assert factors[0] != factors[1]
 
 
-@pytest.mark.parametrize("flags", [["--enable-lora"], ["--cpu-offload-gb", "1"], ["--load-format", "dummy"]])
-def test_unsupported_option_is_named(tmp_path, flags):
+@pytest.mark.parametrize(
+    "option", ["--enable-lora", "--cpu-offload-gb 1", "--load-format dummy", "--moe-backend deep_gemm_mega_moe"]
+)
+def test_unsupported_option_is_named(tmp_path, option):
+    flags = option.split()
     with pytest.raises(UnsupportedError, match=flags[0]), loaded(checkpoints.write(tmp_path), *flags):
         pass
 

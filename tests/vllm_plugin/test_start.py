@@ -1,5 +1,6 @@
 import logging
 import re
+import shutil
 import sys
 import tomllib
 from importlib.metadata import EntryPoint
@@ -87,6 +88,21 @@ def test_a_tower_is_decoded_and_its_parts_joined(shared):
     assert relative_error(x @ given[f"{stem}.weight"].T + given[f"{stem}.bias"], layer(x)) < 2e-3
 
 
-def test_deepseek_v4_is_refused(shared):
-    with pytest.raises(UnsupportedError, match="not vLLM"):
-        survey(str(shared / "golden/families/deepseek_v4"))
+def test_what_vllm_reads_of_deepseek_v4_is_decoded_and_the_rest_stays_packed(shared):
+    folder, stem = shared / "golden/families/deepseek_v4", "layers.1.attn"
+    found = survey(str(folder))
+    given = dict(found.rewriting(load_file(folder / "model.safetensors").items()))
+    packed = {name[len(stem) + 1 : -len(".trellis")] for name in given if re.match(rf"{stem}.*trellis", name)}
+    assert packed == {"wq_a", "wq_b", "wkv", "wo_b", "indexer.wq_b"}
+    assert found.head.key == "head" and found.mixtures.activation.late
+    groups = tailbite.load(folder, device="cpu").model.layers[1].self_attn.o_a_proj
+    x = torch.randn(3, 2, groups.in_features)
+    weight = given[f"{stem}.wo_a.weight"].unflatten(0, (2, -1))
+    assert relative_error(torch.einsum("tgi,goi->tgo", x, weight), groups(x)) < 2e-3
+
+
+def test_deepseek_v4_may_have_its_draft_layer_beside_it(shared, tmp_path):
+    for file in (shared / "golden/families/deepseek_v4").iterdir():
+        shutil.copyfile(file, tmp_path / file.name)
+    edit_tensors(tmp_path, lambda tensors: tensors.update(pack("mtp.0.ffn.experts.0.w1", 128, 128)[0]))
+    assert survey(str(tmp_path)).mixtures.stems[False, 0] == "layers.0.ffn.experts"

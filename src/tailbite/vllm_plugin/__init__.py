@@ -1,4 +1,4 @@
-"""The vLLM plugin. vLLM calls `register` in each of its processes; What `bench` times needs no vLLM."""
+"""The vLLM plugin. vLLM calls `register` in each of its processes. What `bench` times needs no vLLM."""
 
 import functools
 import logging

@@ -25,7 +25,7 @@ class Exl3Config(QuantizationConfig):
 
     survey: "Survey"
     _drops_head = False
-    _has_head = False  # vLLM has asked how to run one. Its GPT-OSS does not, and takes only a plain head
+    _has_head = False  # vLLM has asked how to run one. Its GPT-OSS and DeepSeek-V4 take only a plain head
 
     def get_name(self) -> str:
         return METHOD
@@ -122,17 +122,20 @@ class Exl3Config(QuantizationConfig):
 
 def _refuse_options(tower_fault: str | None) -> None:
     from vllm.config import get_current_vllm_config_or_none
+    from vllm.config.kernel import MEGA_MOE_BACKENDS
 
     if (config := get_current_vllm_config_or_none()) is None:
         return
     multimodal = config.model_config.multimodal_config
     if tower_fault and multimodal is not None and not multimodal.language_model_only:
         raise UnsupportedError(f"this model can only serve text, so start it with --language-model-only: {tower_fault}")
+    load_format, moe_backend = config.load_config.load_format, config.kernel_config.moe_backend
     asked = {
         "--enable-lora": config.lora_config is not None,
         "--cpu-offload-gb": config.offload_config.uva.cpu_offload_gb,
         "--offload-group-size": config.offload_config.prefetch.offload_group_size,
-        f"--load-format {config.load_config.load_format}": config.load_config.load_format in ("dummy", "sharded_state"),
+        f"--load-format {load_format}": load_format in ("dummy", "sharded_state"),
+        f"--moe-backend {moe_backend}": moe_backend in MEGA_MOE_BACKENDS,  # vLLM would make experts, and load none
     }
     for option, given in asked.items():
         if given:

@@ -4,11 +4,14 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.activation import SiluAndMulWithClamp
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 
 from tailbite.checkpoint.files import TensorFiles
 from tailbite.errors import UnsupportedError
+from tailbite.rowwise.reference import Activation
 from tailbite.trellis.experts.module import TrellisExperts, check_sizes
 from tailbite.vllm_plugin.shards import read_expert, share
 from tailbite.vllm_plugin.survey import Mixtures, block_of
@@ -20,6 +23,7 @@ class Exl3ExpertsMethod(FusedMoEMethodBase):
     def __init__(self, moe: Any, mixtures: Mixtures) -> None:
         super().__init__(moe)
         self._mixtures = mixtures
+        self._runners = get_current_vllm_config().compilation_config.static_forward_context  # by the layers' names
 
     def create_weights(
         self,
@@ -31,6 +35,8 @@ class Exl3ExpertsMethod(FusedMoEMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         _refuse_variants(layer)
+        if block_of(layer.layer_name) not in self._mixtures.stems:  # only a draft layer has escaped the survey
+            raise UnsupportedError(f"no EXL3 experts are stored for {layer.layer_name}: drop --speculative-config")
         self._hidden, self._device = hidden_size, torch.get_default_device()
         self._inner = share(intermediate_size_per_partition, self.moe.moe_parallel_config.tp_rank)
         check_sizes(num_experts, hidden_size, len(self._inner))
@@ -50,6 +56,8 @@ class Exl3ExpertsMethod(FusedMoEMethodBase):
         layer.exl3 = TrellisExperts.of(experts, activation=mixtures.activation)
         if (bias := f"{stem}.e_score_correction_bias") in stored:  # Laguna's, which vLLM's loader passes over
             layer.e_score_correction_bias.data.copy_(stored[bias])
+        if mixtures.activation.late:
+            _clamp_late(self._runners[layer.layer_name].shared_experts, mixtures.activation)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -61,6 +69,21 @@ class Exl3ExpertsMethod(FusedMoEMethodBase):
         if layer.expert_map is not None:  # vLLM gives padding rows the id -1, which must stay idle
             topk_ids = torch.where(topk_ids < 0, -1, layer.expert_map[topk_ids])
         return layer.exl3.mix(x, topk_ids, topk_weights)
+
+
+class _Gate(nn.Module):
+    def __init__(self, activation: Activation) -> None:
+        super().__init__()
+        self.activation = activation
+
+    def forward(self, gate_up: Tensor) -> Tensor:
+        return self.activation(*gate_up.chunk(2, -1))
+
+
+def _clamp_late(shared_experts: nn.Module, activation: Activation) -> None:
+    """An EXL3 DeepSeek-V4 caps the gate after its silu, in the shared expert too. vLLM's own caps it before."""
+    (path,) = (path for path, module in shared_experts.named_modules() if isinstance(module, SiluAndMulWithClamp))
+    shared_experts.set_submodule(path, _Gate(activation))
 
 
 @functools.lru_cache(1)  # the headers of a large mixture take seconds

@@ -17,6 +17,7 @@ class Rewriting:
     """It is called on a stream of named tensors. Names are the checkpoint's.
 
     A tower for images is decoded to 16 bits: vLLM builds many from transformers' modules, or reads their weights.
+    So are the few layers of a language model whose weights vLLM reads.
     """
 
     files: list[Path]

@@ -15,6 +15,7 @@ from transformers import AutoModelForImageTextToText
 
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.matching import Matching
+from tailbite.checkpoint.naming import group_count
 from tailbite.checkpoint.skeleton import empty_model
 from tailbite.checkpoint.stored_layer import StoredLayer
 from tailbite.errors import InputError, TailbiteError, UnsupportedError
@@ -22,8 +23,8 @@ from tailbite.rowwise.reference import Activation
 from tailbite.vllm_plugin.rewriting import Rewriting
 
 EXPERT = re.compile(r"\.experts\.\d+\.")
-# vLLM's code for these joins layers of the sparse attention and reads their weights itself.
-_UNSERVED = ("deepseek_v4", "glm_moe_dsa")
+# Layers of latent and sparse attention that vLLM does not call: it joins their weights, or multiplies by them itself.
+_READ_BY_VLLM = re.compile(r"\.(kv_b_proj|indexer\.(wk|weights_proj)|compressor\.(wkv|wgate)|wo_a)$")
 Block = tuple[bool, int]  # whether it is among a draft head's own blocks, and its number
 
 
@@ -52,7 +53,7 @@ class Survey:
 
 
 def block_of(name: str) -> Block:
-    return "mtp" in name.split("."), int(re.findall(r"layers\.(\d+)\.", name)[-1])
+    return "mtp" in name.split("."), int(re.findall(r"(?:layers|mtp)\.(\d+)\.", name)[-1])
 
 
 def survey(model: str, revision: str | None = None) -> Survey:
@@ -60,26 +61,28 @@ def survey(model: str, revision: str | None = None) -> Survey:
     files = checkpoint.tensors
     if not any(name.endswith(".trellis") for name in files):
         raise InputError(f"{model} has no EXL3 tensors: convert it with `tailbite quantize`")
-    if (kind := checkpoint.config.model_type) in _UNSERVED:
-        raise UnsupportedError(f"only tailbite.load runs the architecture {kind!r} on EXL3 weights, not vLLM")
     skeleton, layout, tower_fault = _matched(checkpoint)
     if path := next(iter(layout.embeddings), None):
         raise UnsupportedError(f"{path} is a quantized embedding, which only tailbite.load reads, not vLLM")
     text = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
     rewriting, fused = _rewriting(layout), set()
     ours: dict[str, StoredLayer] = {}
+    head = None
     for path, layers in layout.linears.items():
-        if sliced := next((layer.key for layer in layers if ".slice." in layer.key), None):
-            raise UnsupportedError(f"{sliced} is a slice of a layer, which only tailbite.load reads, not vLLM")
-        parts, leaf = [_as_stored(layer, layout) for layer in layers], path.rpartition(".")[2]
+        module, leaf = skeleton.get_submodule(path), path.rpartition(".")[2]
+        parts = [_as_stored(layer, layout) for layer in layers]
         odd = {part.key: part for part in parts if not _is_plain(part, layout)}
-        if skeleton.get_submodule(path) in text:
+        whole, sliced, _ = parts[0].key.partition(".slice.")
+        if sliced and not group_count(module):
+            raise UnsupportedError(f"{parts[0].key} is a slice of a layer, which only tailbite.load reads, not vLLM")
+        if module in text and not _READ_BY_VLLM.search(whole):
             ours |= odd
             fused |= {leaf} if len(parts) > 1 else set()
-        elif len(parts) > 1:
-            rewriting.decoded[f"{parts[0].key.rpartition('.')[0]}.{leaf}"] = parts
-        elif odd:
-            rewriting.decoded[parts[0].key] = parts
+            head = odd.get(whole) if module is skeleton.get_output_embeddings() else head
+        elif len(parts) > 1 and not sliced:
+            rewriting.decoded[f"{whole.rpartition('.')[0]}.{leaf}"] = parts
+        elif odd or sliced:
+            rewriting.decoded[whole] = parts
     matrices = [name for name, tensor in files.meta.items() if name.endswith(".weight") and tensor.dim() == 2]
     weights = [name for name in matrices if name.removesuffix(".weight") not in ours]
     weights += [f"{key}.weight" for stem, parts in rewriting.decoded.items() for key in (stem, *(p.key for p in parts))]
@@ -89,7 +92,7 @@ def survey(model: str, revision: str | None = None) -> Survey:
         weights,
         {name.removesuffix(".weight") for name in weights},
         sorted(fused),
-        next((part for key, part in ours.items() if key.rpartition(".")[2] == "lm_head"), None),
+        head,
         hashlib.sha256(repr(shapes).encode()).hexdigest(),
         None if adopted == given else adopted,
         _mixtures(layout) if layout.forms else None,
