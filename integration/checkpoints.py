@@ -17,16 +17,33 @@ from trellis_cases import random_layer
 from tailbite.trellis.linear.tensors import layer_tensors
 
 GOLDEN = Path(os.environ.get("TAILBITE_SHARED", Path(__file__).parents[2] / "shared"), "golden")
-# Of those that ExLlamaV3 converted there, the ones that vLLM can serve.
+# Of those that ExLlamaV3 converted there, the ones whose heads vLLM can serve.
 FAMILIES = ["llama", "mistral3", "gemma3", "gemma4", "gemma4_moe", "qwen3_moe", "qwen3_vl", "gpt_oss", "glm4_moe"]
-FAMILIES += ["minimax_m2", "laguna", "glm4_moe_lite", "qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h"]
+FAMILIES += ["minimax_m2", "laguna", "qwen3_next", "qwen3_5", "qwen3_5_moe", "nemotron_h"]
+TEXT_TOKENS = range(3, 259)
 SIZES = {"hidden_size": 168, "intermediate_size": 328, "num_attention_heads": 6, "num_key_value_heads": 2}
-# vLLM's sparse attention takes only the published sizes of heads. A low limit shows where the gate is capped.
-_SPARSE = {"hidden_size": 4096, "num_attention_heads": 16, "q_lora_rank": 512, "index_topk": 128}
+# vLLM's latent attention takes only the published sizes of heads. A low limit shows where V4's gate is capped.
+_WIDE = {"hidden_size": 4096, "num_attention_heads": 16, "q_lora_rank": 512}
+_GLM = _WIDE | {"num_key_value_heads": 16, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "v_head_dim": 256}
 _YARN = {"type": "yarn", "factor": 16, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 256}
-_V4 = {"head_dim": 512, "index_n_heads": 64, "sliding_window": 128, "swiglu_limit": 0.5, "rope_scaling": _YARN}
-_GLM = {"num_key_value_heads": 16, "index_n_heads": 32, "kv_lora_rank": 512, "qk_nope_head_dim": 192, "v_head_dim": 256}
-SPARSE = {"deepseek_v4": _SPARSE | _V4 | {"max_position_embeddings": 4096}, "glm_moe_dsa": _SPARSE | _GLM}
+_V4 = _WIDE | {"head_dim": 512, "sliding_window": 128, "rope_scaling": _YARN, "max_position_embeddings": 4096}
+LATENT = {
+    "glm4_moe_lite": _GLM,
+    "glm_moe_dsa": _GLM | {"index_topk": 128, "index_n_heads": 32},
+    "deepseek_v4": _V4 | {"index_topk": 128, "index_n_heads": 64, "swiglu_limit": 0.5},
+}
+_GEMMA = published_models.FAMILIES["gemma4"]["config"]["text_config"]
+_E2B = {"num_hidden_layers": 4, "layer_types": _GEMMA["layer_types"] * 2, "num_kv_shared_layers": 2}
+_E2B |= {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": 384, "use_double_wide_mlp": True}
+_E2B |= {"attention_k_eq_v": False, "use_bidirectional_attention": None}
+_12B = {
+    "architectures": ["Gemma4UnifiedForConditionalGeneration"],
+    "model_type": "gemma4_unified",
+    "text_config": _GEMMA | {"model_type": "gemma4_unified_text"},
+    "vision_config": {"patch_size": 4, "mm_embed_dim": 128, "output_proj_dims": 128, "mm_posemb_size": 16},
+    "names": [(r"embed_vision\.(?!multi)", "vision_embedder."), (r"multimodal_embedder\.", "")],
+}
+GEMMA_4 = {"E2B": {"text_config": _GEMMA | _E2B}, "12B": _12B}  # the sizes that are built otherwise than 31B
 
 
 def write(folder, architecture="llama", **overrides):
@@ -71,27 +88,29 @@ def trained(folder):
     return folder
 
 
-def sparse(folder, family):
-    """A model with sparse attention under its published names. It has random codes wherever EXL3 allows them."""
+def published(folder, family, names=(), **changes):
+    """A family with random codes where EXL3 has codes. `changes` go into its config.json; `names` rename tensors."""
 
     def quantize(tensors):
         for key in [name.removesuffix(".weight") for name, tensor in tensors.items() if tensor.dim() == 2]:
-            if f"{key}.weight" not in tensors or re.search(r"embed|\.gate$|weights_proj", key):
+            if f"{key}.weight" not in tensors or re.search(r"embed(_tokens.*)?$|\.gate$|weights_proj", key):
                 continue
             outputs, inputs = tensors.pop(f"{key}.weight").shape
-            parts = [f"{key}.slice.{group}" for group in range(fields["o_groups"])] if key.endswith("wo_a") else [key]
+            groups = range(spec["config"]["o_groups"]) if key.endswith("wo_a") else ()
+            parts = [f"{key}.slice.{group}" for group in groups] or [key]
             for part in parts:
-                layer = random_layer(inputs, outputs // len(parts), 4, "mul1")
+                layer = random_layer(inputs, outputs // len(parts), 4, "mul1", bias=f"{key}.bias" in tensors)
                 if key.endswith(("o_proj", "down_proj", "wo_b", "w2")):
                     layer.svh[: published_models.EXPERTS] *= 0.03  # the routers read these, and must keep their margin
                 tensors.update(layer_tensors(part, layer))
 
-    with mock.patch.dict(fields := published_models.FAMILIES[family]["config"], SPARSE[family]):
+    spec = published_models.FAMILIES[family]
+    with mock.patch.dict(spec, config=spec["config"] | changes, names=[*spec.get("names", ()), *names]):
         edit_tensors(published_models.write(family, folder, plain=True), quantize)
     edit_config(folder, quantization_config={"quant_method": "exl3", "bits": 4.0})
     return folder
 
 
 def prompts(*lengths, seed=0):
-    generator = torch.Generator().manual_seed(seed)
-    return [torch.randint(3, 259, (length,), generator=generator).tolist() for length in lengths]
+    generator, first, end = torch.Generator().manual_seed(seed), TEXT_TOKENS.start, TEXT_TOKENS.stop
+    return [torch.randint(first, end, (length,), generator=generator).tolist() for length in lengths]

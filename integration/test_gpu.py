@@ -77,11 +77,12 @@ def forked(test):
     return parent
 
 
-def errors(llm, model, prompts):
+def errors(llm, model, prompts, allowed=None):
     """How far each new token's log-probability is from the model's, and each prompt's cached tokens."""
     from vllm import SamplingParams
 
-    settings = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, detokenize=False, logprobs=0)
+    greedy = {"temperature": 0, "ignore_eos": True, "allowed_token_ids": allowed}
+    settings = SamplingParams(max_tokens=NEW_TOKENS, detokenize=False, logprobs=0, **greedy)
     found, cached = [], []
     for result in llm.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False):
         output, model.config.cached_tokens = result.outputs[0], result.num_cached_tokens
@@ -148,7 +149,8 @@ def test_cache_type_gives_what_its_rounding_should(start, tmp_path, cache_type):
 @forked
 def test_packed_cache_under_preemption_and_drafts(start, tmp_path):
     checkpoints.write(tmp_path, head_dim=128, max_position_embeddings=1024)
-    options = PACKED | {"kv_cache_dtype": "tailbite_8bit", "max_model_len": 256, "num_gpu_blocks_override": 40}
+    options = PACKED | {"kv_cache_dtype": "tailbite_8bit", "max_model_len": 256}
+    options |= {"block_size": 16, "num_gpu_blocks_override": 40}  # too few for all eight
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
     graphs = {"mode": 0, "cudagraph_capture_sizes": [4, 32]}
     llm = start(tmp_path, speculative_config=drafts, compilation_config=graphs, disable_log_stats=False, **options)
@@ -158,21 +160,32 @@ def test_packed_cache_under_preemption_and_drafts(start, tmp_path):
     assert counts["vllm:num_preemptions"] and counts["vllm:spec_decode_num_draft_tokens"]
 
 
+def assert_serves_text(start, folder, options):
+    llm = start(folder, enforce_eager=True, skip_mm_profiling=True, max_num_batched_tokens=1024, **options)
+    # A random model may write the placeholder of an image, which transformers' Gemma 4 would read as padding.
+    found, _ = errors(llm, load(folder), checkpoints.prompts(3, 70), allowed=list(checkpoints.TEXT_TOKENS))
+    assert found.max() < 0.05
+
+
 @needs_golden
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 @forked
 def test_family_gives_the_log_probabilities_of_load(start, family):
-    folder = GOLDEN / "families" / family
-    options = FAMILY_OPTIONS.get(family, {})
-    llm = start(folder, enforce_eager=True, skip_mm_profiling=True, max_num_batched_tokens=1024, **options)
-    found, _ = errors(llm, load(folder), checkpoints.prompts(3, 70))
-    assert found.max() < 0.05
+    assert_serves_text(start, GOLDEN / "families" / family, FAMILY_OPTIONS.get(family, {}))
 
 
-@pytest.mark.parametrize(("family", "bound"), [("deepseek_v4", 0.04), ("glm_moe_dsa", 0.08)])
+@pytest.mark.parametrize("size", checkpoints.GEMMA_4)
 @forked
-def test_sparse_attention_gives_the_log_probabilities_of_load(start, tmp_path, family, bound):
-    """Captured, with chunks and a prefix hit. Rounding to bf16 and to the fp8 of vLLM's caches makes half the bound."""
-    folder = checkpoints.sparse(tmp_path, family)
+def test_other_sizes_of_gemma_4_give_the_log_probabilities_of_load(start, tmp_path, size):
+    folder = checkpoints.published(tmp_path, "gemma4", **checkpoints.GEMMA_4[size])
+    assert_serves_text(start, folder, TEXT_ONLY)
+
+
+@pytest.mark.parametrize("family", checkpoints.LATENT)
+@forked
+def test_latent_attention_gives_the_log_probabilities_of_load(start, tmp_path, family):
+    """Captured, with chunks and a prefix hit. Each bound is twice what rounding makes: bf16, and fp8 in the caches."""
+    folder = checkpoints.published(tmp_path, family, **checkpoints.LATENT[family])
     found, cached = two_rounds(start(folder, dtype="bfloat16"), load(folder), longest=950)
-    assert found.mean() < bound and cached
+    assert found.mean() < {"glm4_moe_lite": 0.02, "deepseek_v4": 0.04, "glm_moe_dsa": 0.08}[family]
+    assert cached

@@ -188,7 +188,7 @@ def test_models_give_the_logits_of_load(tmp_path, name):
 
 
 @pytest.mark.skipif(not checkpoints.GOLDEN.is_dir(), reason="ExLlamaV3's checkpoints are not here")
-@pytest.mark.parametrize("family", checkpoints.FAMILIES[:-5])  # the others need kernels of vLLM's own
+@pytest.mark.parametrize("family", checkpoints.FAMILIES[:-4])  # the others need kernels of vLLM's own
 def test_families_give_the_logits_of_load(tmp_path, family):
     (ids,), folder = checkpoints.prompts(70), checkpoints.GOLDEN / "families" / family
     expected = tailbite.load(folder)(torch.tensor([ids])).logits[0]
