@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tailbite.engine.buckets import MIXED_PROMPTS
 from tailbite.engine.images.placed import uncut, with_images
 from tailbite.engine.request import Request
 from tailbite.memory.sequence import Chunk
+from tailbite.memory.step import Limits
 
 _BORROWED_RINGS = 2  # each prompt borrows a ring as wide as the longest, and all may have so many times a step's rows
 _LEAST_START = 64  # tokens that are worth starting another prompt for
@@ -32,21 +32,19 @@ def work_for(request: Request, count: int) -> Work:
     return Work(request, with_images(chunk, request.images) if request.images else chunk)
 
 
-def share_out(
-    wishes: Sequence[tuple[Request, int]], rows: int, most: int, *, crowded: bool
-) -> list[tuple[Request, int]]:
-    """Divides `rows` among at most `most` prompts, given by age with the tokens that each could take.
+def share_out(wishes: Sequence[tuple[Request, int]], limits: Limits) -> list[tuple[Request, int]]:
+    """Divides a step's rows among prompts, given by age with the tokens that each could take.
 
     The oldest gets at least half. Others pass it only if their wish can be met, so a short prompt does not wait for a
-    long one, and long ones end one after another. In a step that is not `crowded`, the rings bound the prompts.
+    long one, and long ones end one after another.
     """
-    oldest, wish = wishes[0]
+    (oldest, wish), rows = wishes[0], limits.rows
     taken: dict[Request, int] = {}
     held = min(wish, max(rows // 2, 1))
 
     def has_place(longest: int) -> bool:
         count, longest = len(taken) + 2, max(longest, min(wish, rows), *taken.values(), 0)
-        return count <= most and (crowded or count * longest <= _BORROWED_RINGS * rows)
+        return count <= limits.prompts and (limits.has_all_rings or count * longest <= _BORROWED_RINGS * rows)
 
     left = rows
     for request, count in wishes[1:]:
@@ -59,10 +57,9 @@ def share_out(
     return [(oldest, first), *taken.items()]
 
 
-Limits = Callable[[int, int, int, bool], tuple[int, int]]
-
-
-def plan(running: Sequence[Request], limits: Limits, most_at_once: Callable[..., int | None]) -> list[Work]:
+def plan(
+    running: Sequence[Request], limits: Callable[[int, int, int, bool], Limits], most_at_once: Callable[..., int | None]
+) -> list[Work]:
     """A token for each request that is answering, and then chunks of prompts. Chunks of one token come first."""
     ready = [request for request in running if request.wants_more]
     ready = [next(request for request in ready if request.suspect)] if any(r.suspect for r in ready) else ready
@@ -77,9 +74,7 @@ def plan(running: Sequence[Request], limits: Limits, most_at_once: Callable[...,
             wishes.append((request, min(end - done, most_at_once(request.sequence) or end)))
             deepest = deepest or done
     if wishes:
-        rows, most = limits(len(works), len(wishes), deepest, any(request.is_scoring for request, _ in wishes))
-        works += [
-            work_for(*share) for share in share_out(wishes, rows, most, crowded=bool(works) and most <= MIXED_PROMPTS)
-        ]
+        allowed = limits(len(works), len(wishes), deepest, any(request.is_scoring for request, _ in wishes))
+        works += [work_for(*share) for share in share_out(wishes, allowed)]
         works.sort(key=lambda work: len(work.chunk.tokens) > 1)
     return works

@@ -22,7 +22,7 @@ from tailbite.memory.page_table import pages_for
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
 from tailbite.memory.shared import SharedMemory
-from tailbite.memory.step import CHUNK_ROWS, Shape, Step, staged
+from tailbite.memory.step import CHUNK_ROWS, Limits, Shape, Step, staged
 from tailbite.runtime import capture
 from tailbite.runtime.recording import record, whole
 from tailbite.runtime.transfer import fetch
@@ -65,21 +65,21 @@ class FusedRunner:
         self._version = memory.pools.version
         self._logits: Tensor | None = None  # all graphs write here, so that none holds memory of its own
 
-    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
+    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> Limits:
         """Prompts alone take the chunks that are quickest. Beside answers they take those that keep the pause short.
 
         Many prompts that wait take the quickest too: until they answer, each step is short of that many answers.
         """
         if scoring:
-            return _SCORED_ROWS, MIXED_PROMPTS
+            return Limits(_SCORED_ROWS, MIXED_PROMPTS, has_all_rings=singles > 0)
         if not singles:
-            return CHUNK_ROWS[self.device.type], prompts
+            return Limits(CHUNK_ROWS[self.device.type], prompts)
         if not self.runs_ahead:
-            return _CPU_MIXED_ROWS, MIXED_PROMPTS
+            return Limits(_CPU_MIXED_ROWS, MIXED_PROMPTS, has_all_rings=True)
         if deepest < _DEEP and prompts > MIXED_PROMPTS:
-            return CHUNK_ROWS["cuda"] - singles, prompts
+            return Limits(CHUNK_ROWS["cuda"] - singles, prompts)
         rows = MIXED_ROWS if deepest < _DEEP else MIXED_ROWS // 2
-        return max(rows - singles, rows // 2), MIXED_PROMPTS
+        return Limits(max(rows - singles, rows // 2), MIXED_PROMPTS, has_all_rings=True)
 
     @_without_autocast()
     def forward(self, chunks: Sequence[Chunk], choice: Choice | None, depth: int = 1) -> Tensor:

@@ -22,6 +22,7 @@ from tailbite.engine.request import Request
 from tailbite.engine.sampler import Choice, Chosen, Sampler
 from tailbite.errors import CapacityError, InputError
 from tailbite.memory.sequence import Chunk, Sequence
+from tailbite.memory.step import Limits
 
 
 class Steps(Protocol):
@@ -46,8 +47,8 @@ class Runner(Protocol):
     def is_warm(self) -> bool:
         """Whether queuing a step takes the host next to no time."""
 
-    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
-        """The most rows of prompts, and the most prompts, beside so many singles.
+    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> Limits:
+        """For the prompts beside so many singles.
 
         `deepest` is how far the oldest prompt has come, and `scoring` says that all rows may need logits.
         """

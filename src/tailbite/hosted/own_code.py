@@ -15,7 +15,7 @@ from tailbite.hosted.kv_cache import KVCache
 from tailbite.hosted.rewinding import empty, restarts, rewind
 from tailbite.memory.sequence import Chunk, Sequence
 from tailbite.memory.shared import Admission
-from tailbite.memory.step import CHUNK_ROWS
+from tailbite.memory.step import CHUNK_ROWS, Limits
 
 
 class OwnCode:
@@ -45,11 +45,11 @@ class OwnCode:
         held = (getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values"))
         return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))
 
-    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> tuple[int, int]:
+    def limits(self, singles: int, prompts: int, deepest: int, scoring: bool) -> Limits:
         """A rectangle cannot be cut by sequence, so `forward` cuts it by column."""
         if self._whole or singles + prompts > 1:
-            return 1 << 40, 1 << 40
-        return 256 if scoring else CHUNK_ROWS[self.device.type], 1
+            return Limits(1 << 40, 1 << 40)
+        return Limits(256 if scoring else CHUNK_ROWS[self.device.type], 1)
 
     def forward(self, chunks: Items[Chunk], choice: object) -> Tensor:
         model, cache, wanted = self._forward.model, self._forward.cache, max(chunk.logits for chunk in chunks)

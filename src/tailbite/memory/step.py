@@ -26,6 +26,14 @@ from tailbite.memory.sequence import Chunk
 CHUNK_ROWS = {"cuda": 4096, "cpu": 1024}
 
 
+class Limits(NamedTuple):
+    """The most rows of prompts in a step, and the most prompts."""
+
+    rows: int
+    prompts: int
+    has_all_rings: bool = False  # whether the step is so small that each prompt may borrow a ring as wide as its rows
+
+
 class Shape(NamedTuple):
     """All that the host knows of a step when it chooses kernels."""
 
