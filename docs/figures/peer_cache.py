@@ -25,6 +25,10 @@ class RoundingCache(DynamicCache):
     def update(self, keys: torch.Tensor, values: torch.Tensor, *args: object, **kwargs: object) -> object:
         return super().update(self._rounded(keys), self._rounded(values), *args, **kwargs)
 
+    def reset(self) -> None:
+        """transformers 5.17 would only fill it with zeros."""
+        self.layers.clear()
+
     def _rounded(self, x: torch.Tensor) -> torch.Tensor:
         groups = rotate(x).unflatten(-1, (-1, GROUP))
         peak = groups.abs().amax(-1, keepdim=True) + 1e-10
