@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import tailbite
 from tailbite.hosted.batch import Batch
-from tailbite.memory.centring import key_drift
+from tailbite.memory.centring import Drift, estimate
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.runtime.device import resolve_device
 
@@ -21,11 +21,11 @@ RATES = 1e6 ** -(torch.arange(SIZE // 2) / (SIZE // 2))
 CPU = torch.device("cpu")
 
 
-def make(device=CPU, windows=(None,), dtype=None, steady=None, **options):
+def make(device=CPU, windows=(None,), dtype=None, context=None, **options):
     device = resolve_device(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.float16)
-    steady = None if steady is None else steady.to(device)
-    return Batch([Needs(device, PageNeeds(HEADS, SIZE, SIZE, dtype, window, steady)) for window in windows], **options)
+    drift = context and Drift.of(RATES, SIZE, context, device)
+    return Batch([Needs(device, PageNeeds(HEADS, SIZE, SIZE, dtype, window, drift)) for window in windows], **options)
 
 
 def text(batch, length):
@@ -190,7 +190,7 @@ def test_a_window_keeps_its_memory_and_says_how_far_it_can_go_back():
 
 def turned(x, rates):
     angles = (torch.arange(x.shape[1])[:, None] * rates).repeat(1, 2)[:, None]
-    return x * angles.cos() + torch.cat([-x[..., SIZE // 2 :], x[..., : SIZE // 2]], -1) * angles.sin()
+    return x * angles.cos() + torch.cat([-x[..., len(rates) :], x[..., : len(rates)]], -1) * angles.sin()
 
 
 @pytest.mark.parametrize("rope", ["none", "expected but absent", "present"])
@@ -204,9 +204,21 @@ def test_a_large_offset_of_all_keys_costs_little(device, rope, prompt):
     errors = []
     for each in (x, shifted):
         each[1] = (turned(each[1], RATES) if rope == "present" else each[1]).half()
-        core = make(device, steady=None if rope == "none" else key_drift(RATES, SIZE, 32768))
+        core = make(device, context=None if rope == "none" else 32768)
         errors.append(relative_error(feed(core, each, range(prompt, 256, 9)), exact(each)))
     assert errors[1] < 1.25 * errors[0]
+
+
+@pytest.mark.parametrize("turning", [SIZE, SIZE // 2], ids=["whole head", "half a head"])
+def test_a_mean_that_turns_slowly_is_taken_off_ahead_and_its_channels_are_stretched(turning):
+    keys, rates, channel = torch.randn(1, 512, HEADS, SIZE), RATES[:: SIZE // turning], 14 * turning // SIZE
+    keys[..., channel] += 9  # as in SmolLM2, where it turns by about one radian over the context
+    keys[..., :turning] = turned(keys[..., :turning], rates)
+    sample, pair = keys[:, 4:36], [channel, channel + turning // 2]
+    mean, spread, _ = estimate(sample, sample, Drift.of(rates, SIZE, 512, CPU))
+    left, at_first = ((keys - each[:, None])[..., pair].square().mean() for each in (mean, sample.mean(1)))
+    assert left < 0.6 * at_first
+    assert (spread[..., pair] < 0.75 * spread.median()).all()
 
 
 def test_channels_of_unequal_strength_are_evened_out():

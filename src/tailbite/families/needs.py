@@ -14,7 +14,7 @@ from tailbite.families.choice import FAMILIES
 from tailbite.families.llama import WITHOUT_WINDOWS
 from tailbite.families.parts import NotFused
 from tailbite.families.replaced import Replaced
-from tailbite.memory.centring import key_drift
+from tailbite.memory.centring import Drift
 from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.runtime.device import resolve_device
@@ -47,7 +47,7 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool)
     window = None if config.model_type in WITHOUT_WINDOWS else getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     buffers, dtype = _rotary_buffers(decoder), model.dtype
-    drifts: dict[tuple[str, int, torch.device], Tensor | None] = {}
+    drifts: dict[tuple[str, int, torch.device], Drift | None] = {}
     layers = []
     for number, (kind, block) in enumerate(zip(kinds, _blocks(model, config.num_hidden_layers), strict=False)):
         (heads, size), device = _head_shape(config, number), resolve_device(device_of(block))
@@ -56,10 +56,10 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool)
             names = (f"{own}{name}" for own in (f"{kind}_", "") for name in ("original_inv_freq", "inv_freq"))
             rates = next((buffers[name] for name in names if name in buffers), None)
             fits = rates is not None and 2 * rates.numel() <= size
-            drifts[key] = key_drift(rates.flatten(), size, context).to(device) if rates is not None and fits else None
+            drifts[key] = Drift.of(rates.flatten(), size, context, device) if rates is not None and fits else None
         drift, found = drifts[key], Magnitudes()
         if packed or _working_dtype(dtype, device) != dtype:
-            found = _magnitudes(block, heads, size, None if drift is None else drift[1] * context)
+            found = _magnitudes(block, heads, size, None if drift is None else drift.angles * context)
         reach = window if kind == "sliding_attention" else None
         layers.append(Needs(device, PageNeeds(heads, size, size, _working_dtype(dtype, device), reach, drift, found)))
     return layers

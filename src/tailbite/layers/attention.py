@@ -50,7 +50,7 @@ class Attention:
         magnitudes = Magnitudes()
         if packed and norm:
             _, keys, values, _ = self._project(noise_like(like, like.shape[-1]), norm)
-            turning = drift[1] * self.rope.context if self.rope and drift is not None else None
+            turning = None if drift is None else drift.angles * drift.context
             magnitudes = measure(keys, values, turning, normed=bool(self.head_norms))
         pages = PageNeeds(
             self.key_heads, self.size, self.size, like.dtype, self.options.get("window"), drift, magnitudes

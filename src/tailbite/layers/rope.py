@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tailbite.memory.centring import key_drift
+from tailbite.memory.centring import Drift
 from tailbite.rowwise.inputs import turn
 
 
@@ -27,14 +27,14 @@ class Rope:
         by_channel = positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
         return turn(by_channel, self._rates_at(horizons), self.gain)
 
-    def drift(self, size: int, device: torch.device) -> Tensor:
-        """One tensor for all layers that turn alike, which then get their statistics together."""
+    def drift(self, size: int, device: torch.device) -> Drift:
+        """One object for all layers that turn alike, which then get their statistics together."""
         if (size, device) not in self._drifts:
-            self._drifts[size, device] = key_drift(self.rates, size, self.context).to(device)
+            self._drifts[size, device] = Drift.of(self.rates, size, self.context, device)
         return self._drifts[size, device]
 
     @cached_property
-    def _drifts(self) -> dict[tuple[int, torch.device], Tensor]:
+    def _drifts(self) -> dict[tuple[int, torch.device], Drift]:
         return {}
 
     @cached_property

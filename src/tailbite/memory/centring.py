@@ -1,50 +1,75 @@
 """The per-channel statistics of a sequence, estimated from a sample of its own early keys and values."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from tailbite.cache.formats import Width
 
-# A sample's mean of values is shrunk toward 0, by half when its square is 1 / _DOUBT of the variance around it.
-_DOUBT = 4.0
+# A sample's mean is shrunk toward 0, by half when its square is so many times the variance around it.
+_KEY_DOUBT, _VALUE_DOUBT = 0.3, 4.0
+# Trained queries are strong where the keys are, and have about this share of the square of the keys' mean.
+_SHARED = 0.6
+# A mean whose square is so many usual variances is a bias. It tells nothing of the queries, and looking ahead with it
+# would drown a short text.
+_BIAS = 1000.0
+_MEAN_POSITION = 1 / 4  # of a key, as a share of the model's context
 _ERROR: dict[Width, float] = {2: 0.122, 3: 0.0291, 4: 0.00715, 5: 0.00178}  # mean square, on unit Gaussian data
 _WIDEST = 8.0  # the most that one channel is stretched or squeezed
 
 
-def key_drift(rates: Tensor, size: int, context: int) -> Tensor:
-    """fp32 [2, size]: the share of each channel's mean that lasts, and RoPE's angle for each token.
+class Drift(NamedTuple):
+    """How RoPE moves the keys of a model with this `context`. It turns channel i together with channel i + `pairs`."""
 
-    RoPE turns the pair of channels (i, i + len(rates)) by `rates[i]` a token. Only a mean that hardly turns within the
-    context can be taken off all keys alike.
-    """
-    angles = torch.nn.functional.pad(rates.float().repeat(2), (0, size - 2 * len(rates)))
-    return torch.stack([1 / (1 + (angles * context / 4) ** 4), angles])
+    angles: Tensor  # fp32 [size]: a token adds so much of its partner to each channel
+    pairs: int
+    context: int
+
+    @classmethod
+    def of(cls, rates: Tensor, size: int, context: int, device: torch.device) -> "Drift":
+        angles = torch.cat([-rates, rates, rates.new_zeros(size - 2 * len(rates))])
+        return cls(angles.to(device, torch.float32), len(rates), context)
+
+    def partners(self, x: Tensor) -> Tensor:
+        first, second, rest = x.tensor_split((self.pairs, 2 * self.pairs), -1)
+        return torch.cat([second, first, rest], -1)
 
 
-def estimate(keys: Tensor, values: Tensor, drift: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def estimate(keys: Tensor, values: Tensor, drift: Drift | None) -> tuple[Tensor, Tensor, Tensor]:
     """(key mean, key spread, value mean) [sequences, heads, size] from samples [sequences, tokens, heads, size]."""
-    keys, values = _tamed(keys), _tamed(values)
-    variance, mean = torch.var_mean(keys, 1, correction=0)
-    if drift is not None:
-        lasting, angles = drift
-        # A head whose keys vary less than RoPE alone would make them is not turned: some layers have no RoPE.
-        swing = mean.square() * (angles * keys.shape[1]).square().div(12).clamp(max=1)
-        still = swing.sum(-1, keepdim=True) > 2 * variance.sum(-1, keepdim=True)
-        kept = mean * torch.where(still, 1.0, lasting)
-        variance, mean = variance + (mean - kept).square(), kept
-        if keys.shape[3] % 2 == 0:
-            variance = (variance + variance.roll(keys.shape[3] // 2, -1)) / 2
-    # The fourth root of the variance would be best if all channels of a query were equally strong, but the channels
-    # that are strong in keys tend to be so in queries.
-    spread = (variance + variance.median(-1, keepdim=True).values / 4 + 1e-12).log() / 8
-    spread = (spread - spread.mean(-1, keepdim=True)).exp().clamp(1 / _WIDEST, _WIDEST)
+    (mean, spread), values = _of_keys(_tamed(keys), drift), _tamed(values)
     variance, value_mean = torch.var_mean(values, 1, correction=0)
     power = value_mean.square()
     # A sample that repeats one token says nothing of the text to come. Nor does one with NaN, which fails this too.
     usable = variance.sum(-1, keepdim=True) > power.sum(-1, keepdim=True) / 100
     usable &= (mean + spread).isfinite().all(-1, keepdim=True)
-    value_mean = value_mean * (power / (power + _DOUBT * variance + 1e-30))
+    value_mean = value_mean * (power / (power + _VALUE_DOUBT * variance + 1e-30))
     return mean.where(usable, 0), spread.where(usable, 1), value_mean.where(usable, 0)
+
+
+def _of_keys(keys: Tensor, drift: Drift | None) -> tuple[Tensor, Tensor]:
+    """The mean is that of the text to come, and the spread weighs what is left of a key against the likely query."""
+
+    def paired(x: Tensor) -> Tensor:
+        return x if drift is None else (x + drift.partners(x)) / 2
+
+    variance, present = torch.var_mean(keys, 1, correction=0)
+    variance, power = paired(variance), paired(present.square())
+    usual = variance.median(-1, keepdim=True).values + 1e-12
+    learnt = 1 / (1 + (power / (_BIAS * usual)).square())
+    mean = present * (power / (power + _KEY_DOUBT * variance + 1e-30))
+    if drift is not None:
+        # A head whose keys vary less than RoPE alone would make them is not turned: some layers have no RoPE.
+        swing = power * (drift.angles * keys.shape[1]).square().div(12).clamp(max=1)
+        is_turned = swing.sum(-1, keepdim=True) <= 2 * variance.sum(-1, keepdim=True)
+        # Averaged over positions that grow rarer exponentially, a turning mean is shorter and lies ahead.
+        turn = is_turned * drift.angles * (drift.context * _MEAN_POSITION)
+        mean = (mean + learnt * turn * drift.partners(mean)) / (1 + turn.square())
+    own = variance + usual / 4
+    left, queries = own + paired((present - mean).square()), own.sqrt() * usual.sqrt() + _SHARED * learnt * power
+    spread = (left.log() - queries.log()) / 4  # this makes the error of the scores least
+    return mean, (spread - spread.mean(-1, keepdim=True)).exp().clamp(1 / _WIDEST, _WIDEST)
 
 
 def gain(width: Width) -> float:

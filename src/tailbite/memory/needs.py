@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from tailbite.deepseek_v4.caches.pool import Pool
 from tailbite.deepseek_v4.rows import PAGE_TOKENS
+from tailbite.memory.centring import Drift
 from tailbite.memory.magnitudes import Magnitudes
 from tailbite.memory.page_table import PAGE_SIZE
 
@@ -21,7 +21,7 @@ class PageNeeds:
     value_size: int
     dtype: torch.dtype
     window: int | None = None
-    drift: Tensor | None = None  # see centring.key_drift; None without RoPE
+    drift: Drift | None = None  # None without RoPE
     magnitudes: Magnitudes = field(default_factory=Magnitudes)
 
     @property

@@ -91,7 +91,7 @@ class PagedLayer:
     def statistics(self, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The tensors of a Centring, from the exact rows [sequences, tokens, ...] that are their samples."""
         drift = self.needs.drift
-        fits = drift is not None and drift.shape[1] == self.needs.key_size
+        fits = drift is not None and len(drift.angles) == self.needs.key_size
         return estimate(*self.halves(samples), drift if fits else None)
 
     def attend(
