@@ -7,7 +7,7 @@ from exl3_checkpoints import relative_error
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny_models import ARCHITECTURES, VOCABULARY, tiny_model
-from transformers import DynamicCache
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 import tailbite
 from tailbite import KVCache
@@ -327,3 +327,24 @@ def test_attention_that_is_not_served_is_refused(model):
         other = tiny_model(architecture, **overrides)
         with pytest.raises(tailbite.UnsupportedError, match="own cache"):
             other(ids, past_key_values=KVCache(other))
+
+
+def test_a_model_whose_rope_pairs_neighbours_loses_no_more_than_its_twin():
+    """Ernie is a Llama with the channels of its queries and keys in another order."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "head_dim": 64, "max_position_embeddings": 512}
+    sizes |= {"initializer_range": 0.08, "tie_word_embeddings": False}
+    sizes |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}
+    llama = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", attention_bias=True, mlp_bias=True, **sizes))
+    ernie = AutoModelForCausalLM.from_config(AutoConfig.for_model("ernie4_5", use_bias=True, **sizes))
+    weights, ids = llama.state_dict(), tokens(2, 256)
+    weights["model.layers.0.self_attn.k_proj.bias"].view(2, 64)[:, 20:24] = 6  # in channels that turn slowly
+    for name in [name for name in weights if "q_proj" in name or "k_proj" in name]:
+        weights[name] = weights[name].unflatten(0, (2, 2, 32)).transpose(1, 2).flatten(0, 2)
+    ernie.load_state_dict(weights)
+    with torch.no_grad():
+        exact = llama.model(ids)[0]
+        halves, neighbours = (
+            relative_error(each.model(ids, past_key_values=KVCache(each, bits=4))[0], exact) for each in (llama, ernie)
+        )
+    assert neighbours < 1.1 * halves

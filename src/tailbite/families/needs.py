@@ -1,5 +1,6 @@
 """What the layers of a model need of a memory when its own code runs them, and the models that pages cannot serve."""
 
+import inspect
 from dataclasses import replace
 from typing import Any
 
@@ -47,6 +48,8 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool)
     window = None if config.model_type in WITHOUT_WINDOWS else getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     buffers, dtype = _rotary_buffers(decoder), model.dtype
+    # Cohere, GLM-4 and Ernie pair neighbouring channels, and NanoChat turns the other way.
+    quarter = getattr(inspect.getmodule(type(decoder)), "rotate_half", None)
     drifts: dict[tuple[str, int, torch.device], Drift | None] = {}
     layers = []
     for number, (kind, block) in enumerate(zip(kinds, _blocks(model, config.num_hidden_layers), strict=False)):
@@ -55,8 +58,9 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool)
             # With some kinds of RoPE, `inv_freq` follows the length of the model's latest pass.
             names = (f"{own}{name}" for own in (f"{kind}_", "") for name in ("original_inv_freq", "inv_freq"))
             rates = next((buffers[name] for name in names if name in buffers), None)
-            fits = rates is not None and 2 * rates.numel() <= size
-            drifts[key] = Drift.of(rates.flatten(), size, context, device) if rates is not None and fits else None
+            drifts[key] = None
+            if rates is not None and 2 * rates.numel() <= size:
+                drifts[key] = Drift.of(rates.flatten(), size, context, device, quarter)
         drift, found = drifts[key], Magnitudes()
         if packed or _working_dtype(dtype, device) != dtype:
             found = _magnitudes(block, heads, size, None if drift is None else drift.angles * context)

@@ -1,5 +1,6 @@
 """The per-channel statistics of a sequence, estimated from a sample of its own early keys and values."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -20,20 +21,28 @@ _WIDEST = 8.0  # the most that one channel is stretched or squeezed
 
 
 class Drift(NamedTuple):
-    """How RoPE moves the keys of a model with this `context`. It turns channel i together with channel i + `pairs`."""
+    """How RoPE moves the keys of a model with this `context`."""
 
     angles: Tensor  # fp32 [size]: a token adds so much of its partner to each channel
-    pairs: int
+    partners: Tensor  # [size]
     context: int
 
     @classmethod
-    def of(cls, rates: Tensor, size: int, context: int, device: torch.device) -> "Drift":
-        angles = torch.cat([-rates, rates, rates.new_zeros(size - 2 * len(rates))])
-        return cls(angles.to(device, torch.float32), len(rates), context)
-
-    def partners(self, x: Tensor) -> Tensor:
-        first, second, rest = x.tensor_split((self.pairs, 2 * self.pairs), -1)
-        return torch.cat([second, first, rest], -1)
+    def of(
+        cls,
+        rates: Tensor,
+        size: int,
+        context: int,
+        device: torch.device,
+        quarter: Callable[[Tensor], Tensor] | None = None,
+    ) -> "Drift":
+        """`quarter` turns all pairs by a right angle. Without it, channel i turns toward channel i + len(rates)."""
+        own = torch.arange(2 * len(rates), device="cpu")
+        turned = quarter(own + 1) if quarter else (own + 1).roll(len(rates)) * (2 * (own >= len(rates)) - 1)
+        partners = torch.cat([turned.abs() - 1, torch.arange(len(own), size, device="cpu")])
+        pairs = own.minimum(partners[own]).unique(return_inverse=True)[1]
+        angles = torch.cat([rates[pairs] * turned.sign().to(rates.device), rates.new_zeros(size - len(own))])
+        return cls(angles.to(device, torch.float32), partners.to(device), context)
 
 
 def estimate(keys: Tensor, values: Tensor, drift: Drift | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,7 +61,7 @@ def _of_keys(keys: Tensor, drift: Drift | None) -> tuple[Tensor, Tensor]:
     """The mean is that of the text to come, and the spread weighs what is left of a key against the likely query."""
 
     def paired(x: Tensor) -> Tensor:
-        return x if drift is None else (x + drift.partners(x)) / 2
+        return x if drift is None else (x + x[..., drift.partners]) / 2
 
     variance, present = torch.var_mean(keys, 1, correction=0)
     variance, power = paired(variance), paired(present.square())
@@ -65,7 +74,7 @@ def _of_keys(keys: Tensor, drift: Drift | None) -> tuple[Tensor, Tensor]:
         is_turned = swing.sum(-1, keepdim=True) <= 2 * variance.sum(-1, keepdim=True)
         # Averaged over positions that grow rarer exponentially, a turning mean is shorter and lies ahead.
         turn = is_turned * drift.angles * (drift.context * _MEAN_POSITION)
-        mean = (mean + learnt * turn * drift.partners(mean)) / (1 + turn.square())
+        mean = (mean + learnt * turn * mean[..., drift.partners]) / (1 + turn.square())
     own = variance + usual / 4
     left, queries = own + paired((present - mean).square()), own.sqrt() * usual.sqrt() + _SHARED * learnt * power
     spread = (left.log() - queries.log()) / 4  # this makes the error of the scores least
