@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from exl3_checkpoints import edit_tensors, pack, relative_error, remove_layer, write_exl3
+from exl3_checkpoints import edit_config, edit_tensors, pack, relative_error, remove_layer, write_exl3
 from safetensors.torch import load_file
 from tiny_models import write_tiny_model
 
@@ -68,6 +68,15 @@ def test_survey_refuses_what_would_go_wrong_in_silence(tmp_path):
         survey(str(tmp_path))
     edit_tensors(tmp_path, lambda tensors: tensors.pop("model.norm.weight"))
     with pytest.raises(InputError, match=r"model\.norm\.weight is missing"):
+        survey(str(tmp_path))
+
+
+def test_survey_refuses_latent_attention_whose_rope_turns_halves(shared, tmp_path):
+    for file in (shared / "golden/families/glm4_moe_lite").iterdir():
+        shutil.copyfile(file, tmp_path / file.name)
+    assert survey(str(tmp_path)).indexer_interleaves is None
+    edit_config(tmp_path, rope_interleave=False)
+    with pytest.raises(UnsupportedError, match="vLLM ignores `rope_interleave: false`"):
         survey(str(tmp_path))
 
 

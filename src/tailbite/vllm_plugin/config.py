@@ -65,6 +65,8 @@ class Exl3Config(QuantizationConfig):
             hf_config.tie_word_embeddings = hf_config.get_text_config().tie_word_embeddings = False
         if self.survey.window:
             hf_config.get_text_config().sliding_window = self.survey.window
+        if self.survey.indexer_interleaves is not None:
+            hf_config.get_text_config().indexer_rope_interleave = self.survey.indexer_interleaves
         # vLLM finds a compiled model again by its configuration, and the rates and codebooks are compiled into it.
         hf_config.exl3_formats = self.survey.digest
 

@@ -25,6 +25,8 @@ from tailbite.vllm_plugin.rewriting import Rewriting
 EXPERT = re.compile(r"\.experts\.\d+\.")
 # Layers of latent and sparse attention that vLLM does not call: it joins their weights, or multiplies by them itself.
 _READ_BY_VLLM = re.compile(r"\.(kv_b_proj|indexer\.(wk|weights_proj)|compressor\.(wkv|wgate)|wo_a)$")
+# Whether an indexer's RoPE turns neighbouring channels. transformers goes by the family, and vLLM by a setting.
+_INDEXER_INTERLEAVES = {"glm_moe_dsa": True, "deepseek_v32": False}
 Block = tuple[bool, int]  # whether it is among a draft head's own blocks, and its number
 
 
@@ -47,6 +49,7 @@ class Survey:
     head: StoredLayer | None  # if it is stored, and packed or padded
     digest: str  # of all names and shapes, and so of every rate and codebook
     window: int | None  # if the checkpoint's is not that of its config.json
+    indexer_interleaves: bool | None  # if it has an indexer of which vLLM must be told
     mixtures: Mixtures | None
     rewriting: Rewriting
     tower_fault: str | None  # why only text can be served
@@ -62,6 +65,9 @@ def survey(model: str, revision: str | None = None) -> Survey:
     if not any(name.endswith(".trellis") for name in files):
         raise InputError(f"{model} has no EXL3 tensors: convert it with `tailbite quantize`")
     skeleton, layout, tower_fault = _matched(checkpoint)
+    settings = skeleton.config.get_text_config()
+    if hasattr(type(settings), "rope_interleave") and not settings.rope_interleave:  # only if its family reads it
+        raise UnsupportedError(f"vLLM ignores `rope_interleave: false`, so only tailbite runs {model}, not vLLM")
     if path := next(iter(layout.embeddings), None):
         raise UnsupportedError(f"{path} is a quantized embedding, which only tailbite.load reads, not vLLM")
     text = {*skeleton.get_decoder().modules(), skeleton.get_output_embeddings()}
@@ -95,6 +101,7 @@ def survey(model: str, revision: str | None = None) -> Survey:
         head,
         hashlib.sha256(repr(shapes).encode()).hexdigest(),
         None if adopted == given else adopted,
+        _INDEXER_INTERLEAVES.get(settings.model_type),
         _mixtures(layout) if layout.forms else None,
         rewriting,
         tower_fault,
