@@ -4,6 +4,7 @@ import stand_in  # noqa: F401  # isort: skip
 
 import contextlib
 import inspect
+import json
 import pickle
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ import tempfile
 import checkpoints
 import pytest
 import torch
-from exl3_checkpoints import edit_tensors, relative_error, remove_layer
+from exl3_checkpoints import edit_config, edit_tensors, relative_error, remove_layer
 from oracle import round_keys_and_values
 from tiny_models import write_tiny_model
 from vllm.config import set_current_vllm_config
@@ -26,6 +27,7 @@ from vllm.plugins import load_general_plugins
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.core.kv_cache_planning import get_kv_cache_groups, plan_kv_cache
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache
 from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 from vllm.v1.worker.utils import allocate_kv_cache
 
@@ -276,3 +278,36 @@ def test_missing_tensor_stops_the_configuration(tmp_path, name):
     edit_tensors(checkpoints.write(tmp_path), lambda tensors: tensors.pop(name))
     with pytest.raises((InputError, ValueError), match=name):
         configure(tmp_path)
+
+
+@pytest.mark.parametrize("given", [{}, {"indexer_rope_interleave": False}, {"rope_interleave": False}])
+def test_glm_5_has_its_indexer_turn_neighbours_whatever_its_config_says(tmp_path, given):
+    """transformers' GLM-5 reads neither setting. vLLM reads the first, and without it turns halves."""
+    settings = json.loads((checkpoints.published(tmp_path, "glm_moe_dsa") / "config.json").read_text())
+    del settings["indexer_rope_interleave"]
+    (tmp_path / "config.json").write_text(json.dumps(settings | given))
+    assert configure(tmp_path).model_config.hf_config.indexer_rope_interleave is True
+
+
+def test_latent_attention_whose_rope_turns_halves_stops_the_configuration(tmp_path):
+    configure(checkpoints.published(tmp_path, "glm4_moe_lite"))
+    edit_config(tmp_path, rope_interleave=False)
+    with pytest.raises(UnsupportedError, match="rope_interleave"):
+        configure(tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["TAILBITE", "FLASHINFER_MLA_SPARSE_DSV4"])
+@pytest.mark.parametrize("weights", [{}, {"quantization_config": None}], ids=["exl3", "plain"])
+def test_deepseek_v4_refuses_a_cache_type_before_it_chooses_its_backend(tmp_path, backend, weights):
+    edit_config(checkpoints.published(tmp_path, "deepseek_v4"), **weights)
+    configure(tmp_path, "--attention-backend", backend)
+    with pytest.raises(UnsupportedError, match="tailbite_4bit cannot hold the cache of latent attention"):
+        configure(tmp_path, "--attention-backend", backend, "--kv-cache-dtype", "tailbite_4bit")
+
+
+@pytest.mark.parametrize("family", ["glm4_moe_lite", "glm_moe_dsa"])
+def test_a_cache_type_refuses_the_layers_of_latent_attention_that_ask_about_it(tmp_path, family):
+    """Each asks this as it is built, and one that was handed a sparse backend would take a yes to mean fp8."""
+    config = configure(checkpoints.published(tmp_path, family), "--kv-cache-dtype", "tailbite_4bit")
+    with set_current_vllm_config(config), pytest.raises(UnsupportedError, match="cache of latent attention"):
+        is_quantized_kv_cache("tailbite_4bit")

@@ -40,8 +40,9 @@ def _register_cache() -> None:
     from vllm.config import cache
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 
-    from tailbite.vllm_plugin.cache_types import handler
+    from tailbite.vllm_plugin.cache_types import guard_own_attention, handler
 
+    guard_own_attention()
     register_backend(BACKEND, "tailbite.vllm_plugin.attention.TailbiteBackend")
     # A spawned engine or worker unpickles its configuration, which holds this member, before it loads any plugin.
     AttentionBackendEnum[BACKEND].__reduce_ex__ = lambda protocol: (_registered_backend, ())
