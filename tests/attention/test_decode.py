@@ -79,7 +79,8 @@ def expected_step(q, k, v, slots, kv, *, requests=None, exact_slots=None, rotary
         v = (v - centring.value_mean[requests]) * centring.gains[1]
     for pages, at, *sides in [*targets, (kv.pages, slots, k, v)]:
         for store, rows in zip((pages.keys, pages.values), sides, strict=True):
-            parts = codes.encode(rows, store.bits) if store.bits else [rows]
+            steered = centring is not None and store is kv.pages.keys
+            parts = codes.encode(rows, store.bits, steered=steered) if store.bits else [rows]
             for tensor, part in zip(store.tensors, parts, strict=True):
                 tensor[at[at >= 0] // pages.page_size, at[at >= 0] % pages.page_size] = part[at >= 0].to(tensor.dtype)
     return q.clone(), kv

@@ -26,6 +26,19 @@ def test_gaussian_error_is_below_the_peers(bits):
     assert 0.8 < (codes.decode(*codes.encode(x, bits), 128) - x).square().mean() / PEER_ERROR[bits] < 1
 
 
+@pytest.mark.parametrize(("bits", "share"), [(2, 0.79), (3, 0.67), (4, 0.65), (8, 0.65)])
+@pytest.mark.parametrize("strengths", [(1, 0.3), (0.3, 1), (1, 1)])
+def test_steering_spares_the_stronger_half_of_a_group(bits, share, strengths):
+    """With few levels it is more often at their end. With equal halves it only costs."""
+    strength = torch.tensor(strengths).repeat_interleave(16)
+    x = torch.randn(4096, 32) * strength
+    plain, steered = (
+        ((codes.decode(*codes.encode(x, bits, steered=each), 32) - x) * strength).square().mean()
+        for each in (False, True)
+    )
+    assert steered / plain == pytest.approx(share if min(strengths) < 1 else 1.03, abs=0.03)
+
+
 def test_the_bit_layout():
     """Value 2p + h of a group lies in half h of a word; the widest plane comes first and holds the lowest bits."""
     values = torch.zeros(64, dtype=torch.int32)
@@ -101,6 +114,20 @@ def test_centring_is_taken_off_by_request(backend):
     pages.write(keys, values, slots, centring=centring, requests=requests)
     for restored, expected in zip(pages.read(slots, dtype=torch.float32), (k, v), strict=True):
         torch.testing.assert_close(restored, expected, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize(("bits", "size"), [(2, 64), (3, 128), (5, 80)])
+def test_centred_keys_are_steered_and_values_are_not(backend, bits, size):
+    rows = torch.randn(40, 2, size) * torch.rand(40, 2, size // 16).repeat_interleave(16, -1)
+    rows[0] = 0
+    pages, zeros = Pages.allocate(1, 40, 2, size, bits=bits, device=backend), torch.zeros(1, 2, size, device=backend)
+    slots, given = torch.arange(40, device=backend), rows.to(backend)
+    pages.write(given, given, slots, centring=Centring(zeros, zeros + 1, zeros), requests=slots * 0)
+    for store in pages.keys, pages.values:
+        words, scales = codes.encode(rows, bits, steered=store is pages.keys)
+        moved = codes.unpack(store.data[0].cpu(), bits) - codes.unpack(words, bits)
+        assert moved.abs().max() <= 1 and moved.count_nonzero() <= moved.numel() / 500
+        assert (store.scales[0].cpu() != scales).float().mean() < 0.03
 
 
 @pytest.mark.parametrize(("size", "turned", "normed"), [(128, 128, False), (80, 32, True)])

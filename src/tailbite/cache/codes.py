@@ -17,6 +17,7 @@ from torch import Tensor
 
 GROUP = 32
 LARGEST = 65504.0  # kernels multiply codes by scales in fp16, so a group's scale stops where its values would pass this
+MARGIN = 2**-10  # by which the first of a steered pair must win. A padded head's pairs are equal, and would tie
 
 
 def group_count(size: int) -> int:
@@ -71,14 +72,38 @@ def unpack(words: Tensor, bits: int) -> Tensor:
     return codes
 
 
-def encode(x: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """[..., size] -> (int32 words [..., bits * groups], fp16 scales [..., groups])."""
+def _steered(wanted: Tensor, levels: Tensor, middle: int) -> Tensor:
+    """Levels [..., 32] that put a group's error into its weaker 16 channels.
+
+    The sums of rotated values i and i + 16 hold the first 16 channels, and their differences the others. If each half's
+    error weighs as much as its energy, a pair's errors a and b cost a^2 + b^2 + 2abc, where c is the correlation of the
+    pairs. Either value may make up for the other's error, and the one that saves more does.
+    """
+
+    def partners(x: Tensor) -> Tensor:
+        return x.roll(GROUP // 2, -1)
+
+    correlation = (wanted * partners(wanted)).sum(-1, keepdim=True) / wanted.square().sum(-1, keepdim=True).clamp(min=1)
+    aims = wanted + correlation * partners(wanted - levels)
+    moved = aims.round().clamp(-middle, middle - 1)
+    savings = (aims - levels).square() - (aims - moved).square()
+    savings[..., GROUP // 2 :] += MARGIN
+    return moved.where(savings > partners(savings), levels)
+
+
+def encode(x: Tensor, bits: int, *, steered: bool = False) -> tuple[Tensor, Tensor]:
+    """[..., size] -> (int32 words [..., bits * groups], fp16 scales [..., groups]).
+
+    `steered` suits centred keys: their spread leaves them strong where an error costs most. Readers need not know.
+    """
     middle = 1 << bits - 1
     values = rotate(x.float()).unflatten(-1, (-1, GROUP))
     low, high = values.aminmax(dim=-1, keepdim=True)
     # There is one more level below zero than above, so the sign of the scale puts the largest value on that side.
     peak = torch.where(high > -low, high, low)
-    levels = (values * (-middle / peak)).nan_to_num(0, 0, 0).round().clamp(-middle, middle - 1)
+    wanted = (values * (-middle / peak)).nan_to_num(0, 0, 0)
+    levels = wanted.round().clamp(-middle, middle - 1)
+    levels = _steered(wanted, levels, middle) if steered else levels
     scales = (levels * values).sum(-1) / levels.square().sum(-1).clamp(min=1)
     scales = scales.clamp(-LARGEST / middle, LARGEST / middle)
     return pack(levels.flatten(-2).int() + middle, bits), scales.half()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tailbite.cache.codes import GROUP, LARGEST, planes, shifts
+from tailbite.cache.codes import GROUP, LARGEST, MARGIN, planes, shifts
 from tailbite.cache.formats import Store
 from tailbite.runtime.cpu import pointer, subroutine
 from tailbite.runtime.simd import F32, I32, Code, Value, concatenate, emitter, vector
@@ -24,6 +24,7 @@ KINDS = {
     torch.float8_e5m2: E5M2, torch.int32: INT, torch.int64: LONG,
 }  # fmt: skip
 FLOATS = vector(F32, GROUP)
+_PAIRS = GROUP // 2
 _ABSENT = (0,) * VIEW_FIELDS
 _SHIFTS = np.array([shifts(width) for width in range(9)])
 _BYTES = torch.arange(256, dtype=torch.uint8, device="cpu")
@@ -156,7 +157,32 @@ def load_row(job: Any, store: int, page: int, row: int, head: int, size: int, fl
 
 
 @subroutine
-def _encode_group(x: Any, bits: int, words: Any, groups: int, group: int) -> float:
+def _correlation(x: Any, step: float) -> np.float32:
+    product = power = np.float32(0)
+    for i in range(_PAIRS):
+        first, second = x[i] * step, x[i + _PAIRS] * step
+        product, power = product + first * second, power + first * first + second * second
+    return (product + product) / max(power, np.float32(1))
+
+
+@subroutine
+def _nearest(wanted: float, middle: int) -> np.float32:
+    return max(min(np.rint(wanted), np.float32(middle - 1)), np.float32(-middle)) if wanted == wanted else np.float32(0)
+
+
+@subroutine
+def _levels(first: float, second: float, correlation: np.float32, middle: int) -> tuple[np.float32, np.float32]:
+    """codes._steered for one pair. With no correlation they are the nearest levels."""
+    levels = _nearest(first, middle), _nearest(second, middle)
+    aims = first + correlation * (second - levels[1]), second + correlation * (first - levels[0])
+    moved = _nearest(aims[0], middle), _nearest(aims[1], middle)
+    first_saving = (aims[0] - levels[0]) ** 2 - (aims[0] - moved[0]) ** 2
+    second_saving = (aims[1] - levels[1]) ** 2 - (aims[1] - moved[1]) ** 2
+    return (moved[0], levels[1]) if first_saving > second_saving + MARGIN else (levels[0], moved[1])
+
+
+@subroutine
+def _encode_group(x: Any, bits: int, words: Any, groups: int, group: int, steered: bool) -> float:
     """codes.encode for one rotated group, which it overwrites. Returns the scale."""
     middle = 1 << bits - 1
     low = high = fit = power = np.float32(0)
@@ -164,9 +190,11 @@ def _encode_group(x: Any, bits: int, words: Any, groups: int, group: int) -> flo
         low, high = min(low, x[i]), max(high, x[i])
     peak = high if high > -low else low
     step = np.float32(-middle) / peak if abs(peak) > 1e-30 else np.float32(0)
-    for i in range(GROUP):
-        level = min(np.rint(x[i] * step), np.float32(middle - 1)) if math.isfinite(x[i]) else np.float32(0)
-        fit, power, x[i] = fit + level * x[i], power + level * level, level + middle
+    correlation = _correlation(x, step) if steered else np.float32(0)
+    for i in range(_PAIRS):
+        first, second = _levels(x[i] * step, x[i + _PAIRS] * step, correlation, middle)
+        fit, power = fit + first * x[i] + second * x[i + _PAIRS], power + first * first + second * second
+        x[i], x[i + _PAIRS] = first + middle, second + middle
     for width in (8, 4, 2, 1):
         if bits & width:
             lowest, count = bits & -2 * width, GROUP // width
@@ -180,7 +208,7 @@ def _encode_group(x: Any, bits: int, words: Any, groups: int, group: int) -> flo
 
 
 @subroutine
-def store_row(job: Any, store: int, page: int, row: int, head: int, size: int, floats: int) -> None:
+def store_row(job: Any, store: int, page: int, row: int, head: int, size: int, floats: int, steered: bool) -> None:
     """Stores a head from `floats`, which are padded with zeros to whole groups. Packing overwrites them."""
     kind, data, groups = job[store], address(job, store, page, row, head), -(-size // GROUP)
     if kind >= HALF:
@@ -188,6 +216,6 @@ def store_row(job: Any, store: int, page: int, row: int, head: int, size: int, f
         return
     rotate_groups(0, (floats, groups))
     for group in range(groups):
-        values = pointer(floats + 4 * GROUP * group, np.float32)
-        pointer(floats, np.float32)[group] = _encode_group(values, kind, pointer(data, np.uint32), groups, group)
+        values, words = pointer(floats + 4 * GROUP * group, np.float32), pointer(data, np.uint32)
+        pointer(floats, np.float32)[group] = _encode_group(values, kind, words, groups, group, steered)
     store_numbers(job[store + VIEW_FIELDS], floats, groups, address(job, store + VIEW_FIELDS, page, row, head))

@@ -113,7 +113,8 @@ def _put(job: Any, place: int, side: int, token: int, head: int, floats: int) ->
     slot = index_at(job[place + SLOTS], job[place + SLOTS + 1], token) if job[place] else -1
     if slot >= 0:
         page, row = divmod(slot, job[place + PAGE_SIZE])
-        store_row(job, place + side * STORE_FIELDS, page, row, head, job[KEY_SIZE + side], floats)
+        steered = side == 0 and job[KEY_SPREAD] != 0
+        store_row(job, place + side * STORE_FIELDS, page, row, head, job[KEY_SIZE + side], floats, steered)
 
 
 @subroutine

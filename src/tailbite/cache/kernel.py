@@ -11,7 +11,7 @@ from triton.language.extra.cuda import gdc_wait
 from tailbite.cache import codes
 from tailbite.cache.tiles import ROOT, hadamard, load_rows, load_tile, rotate
 
-LARGEST = tl.constexpr(codes.LARGEST)
+LARGEST, MARGIN = tl.constexpr(codes.LARGEST), tl.constexpr(codes.MARGIN)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it rounds an fp32 number to a whole one, which lands in the lowest bits
 
 
@@ -63,7 +63,7 @@ def _copy_side(
                 _store_rows(_in_pages(copy, second), x, second[3], SIZE)
             if mean is not None:
                 x = _centre(a, x, mean, spread, token, head, SIZE) * gain
-            _write(x, data, scales, where, SIZE, BITS, FP8)
+            _write(x, data, scales, where, SIZE, BITS, FP8, spread is not None)
         else:
             source = _in_pages(data, where)
             x = load_tile(source, _in_pages(scales, where) if BITS else source, real, SIZE, BLOCK, BITS, FP8, False)
@@ -136,13 +136,13 @@ def _centre(
 @triton.jit
 def _write(
     x: tl.tensor, data: tl.tuple, scales: tl.tuple, where: tl.tuple,
-    SIZE: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr,
+    SIZE: tl.constexpr, BITS: tl.constexpr, FP8: tl.constexpr, STEERED: tl.constexpr,
 ) -> None:  # fmt: skip
     at, real = _in_pages(data, where), where[3]
     if BITS:
         ROWS: tl.constexpr = x.shape[0]
         GROUPS: tl.constexpr = (SIZE + 31) // 32
-        code, scale = _encode(hadamard(tl.reshape(x, (x.numel // 32, 32))), 1 << BITS - 1)
+        code, scale = _encode(hadamard(tl.reshape(x, (x.numel // 32, 32))), 1 << BITS - 1, STEERED)
         _store_rows(_in_pages(scales, where), tl.reshape(scale, (ROWS, x.shape[1] // 32)), real, GROUPS)
         for plane in tl.static_range(4):
             if BITS & (8 >> plane):
@@ -154,16 +154,38 @@ def _write(
 
 
 @triton.jit
-def _encode(values: tl.tensor, MIDDLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _encode(values: tl.tensor, MIDDLE: tl.constexpr, STEERED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """codes.encode on [groups, 32] that still lack the rotation's factor. Only the lowest bits of the codes count."""
     low, high = tl.min(values, 1), tl.max(values, 1)
     peak = tl.where(high > -low, high, low)
     step = tl.where(tl.abs(peak) > 1e-30, -MIDDLE / peak, 0.0)
-    rounded = tl.minimum(values * step[:, None] + (ROUNDER + MIDDLE), ROUNDER + 2 * MIDDLE - 1)
+    rounded = _round(values * step[:, None], MIDDLE)
+    if STEERED:
+        rounded = _steered(values * step[:, None], rounded, MIDDLE)
     levels = rounded - (ROUNDER + MIDDLE)
     scale = tl.sum(levels * values, 1) * ROOT / tl.maximum(tl.sum(levels * levels, 1), 1.0)
     scale = tl.clamp(scale, -LARGEST / MIDDLE, LARGEST / MIDDLE, tl.PropagateNan.ALL)
     return rounded.to(tl.int32, bitcast=True), scale
+
+
+@triton.jit
+def _round(wanted: tl.tensor, MIDDLE: tl.constexpr) -> tl.tensor:
+    """The codes, plus ROUNDER."""
+    return tl.minimum(wanted + (ROUNDER + MIDDLE), ROUNDER + 2 * MIDDLE - 1)
+
+
+@triton.jit
+def _steered(wanted: tl.tensor, rounded: tl.tensor, MIDDLE: tl.constexpr) -> tl.tensor:
+    """codes._steered on the results of `_round`. Partners meet in sums, which leave each value in its thread."""
+    pairs, nearest = tl.reshape(wanted, (wanted.shape[0], 2, 16)), tl.reshape(rounded, (wanted.shape[0], 2, 16))
+    sums, errors = tl.sum(pairs, 1), pairs - (nearest - (ROUNDER + MIDDLE))
+    correlation = tl.sum(sums * sums, 1) / tl.maximum(tl.sum(wanted * wanted, 1), 1.0) - 1
+    owed = correlation[:, None, None] * (tl.sum(errors, 1)[:, None, :] - errors)
+    moved = tl.maximum(_round(pairs + owed, MIDDLE), ROUNDER)
+    savings = (moved - nearest) * (2 * (errors + owed) - (moved - nearest))
+    is_first = tl.arange(0, 2)[None, :, None] == 0
+    first_wins = tl.sum(tl.where(is_first, savings, -savings), 1)[:, None, :] > MARGIN
+    return tl.reshape(tl.where(is_first == first_wins, moved, nearest), wanted.shape)
 
 
 @triton.jit

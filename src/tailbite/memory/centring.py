@@ -68,6 +68,8 @@ def _of_keys(keys: Tensor, drift: Drift | None) -> tuple[Tensor, Tensor]:
     usual = variance.median(-1, keepdim=True).values + 1e-12
     learnt = 1 / (1 + (power / (_BIAS * usual)).square())
     mean = present * (power / (power + _KEY_DOUBT * variance + 1e-30))
+    own = variance + usual / 4
+    queries = own.sqrt() * usual.sqrt()
     if drift is not None:
         # A head whose keys vary less than RoPE alone would make them is not turned: some layers have no RoPE.
         swing = power * (drift.angles * keys.shape[1]).square().div(12).clamp(max=1)
@@ -75,8 +77,8 @@ def _of_keys(keys: Tensor, drift: Drift | None) -> tuple[Tensor, Tensor]:
         # Averaged over positions that grow rarer exponentially, a turning mean is shorter and lies ahead.
         turn = is_turned * drift.angles * (drift.context * _MEAN_POSITION)
         mean = (mean + learnt * turn * mean[..., drift.partners]) / (1 + turn.square())
-    own = variance + usual / 4
-    left, queries = own + paired((present - mean).square()), own.sqrt() * usual.sqrt() + _SHARED * learnt * power
+        queries = queries * (1 + is_turned / (1 + turn.square()))  # those that look far use channels that hardly turn
+    left, queries = own + paired((present - mean).square()), queries + _SHARED * learnt * power
     spread = (left.log() - queries.log()) / 4  # this makes the error of the scores least
     return mean, (spread - spread.mean(-1, keepdim=True)).exp().clamp(1 / _WIDEST, _WIDEST)
 
