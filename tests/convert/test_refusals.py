@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny_models import VOCABULARY, tiny_tokenizer, write_tiny_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.convert import quantize
@@ -187,3 +187,21 @@ def test_a_tensor_that_load_refuses_is_not_left_out(source, tmp_path, name):
 def test_settings_that_the_output_could_not_be_loaded_with(source, tmp_path, name, field):
     (source / name).write_text(json.dumps(json.loads((source / name).read_text()) | {field: "</s>"}))
     assert_refused_early(source, tmp_path / "out", f"{field} in .*{name}")
+
+
+def test_a_model_that_transformers_builds_but_cannot_run(tmp_path):
+    source = write_tiny_model(tmp_path / "source", num_hidden_layers=1, num_key_value_heads=3)
+    assert_refused_early(source, tmp_path / "out", r"fails on its first tokens \(.+\); check config.json")
+
+
+@pytest.mark.parametrize("kind", [StopIteration, AttributeError, RuntimeError, MemoryError])
+def test_a_model_that_fails_with_a_cache(original, tmp_path, monkeypatch, kind):
+    """Qwen4 without a layer of full attention raises StopIteration. A lack of memory is not the model's fault."""
+
+    def fail(*_, **__):
+        raise kind
+
+    monkeypatch.setattr(DynamicCache, "update", fail)
+    expected = (kind, None) if kind is MemoryError else (TailbiteError, rf"text \({kind.__name__}\); try --calibration")
+    with pytest.raises(expected[0], match=expected[1]):
+        quantize(original, tmp_path / "out", device="cpu")

@@ -218,8 +218,9 @@ class Job:
         Returns the driver, and the checksum of the draft layers.
         """
         plan, source, facts = self.plan, self.plan.source, self._facts()
-        driver = Driver(source)
-        driver.check_blocks()
+        with source.blamed("on its first tokens", "check config.json, or try another release of transformers"):
+            driver = Driver(source)
+            driver.check_blocks()
         weights, drafts = source.check_values(plan.halved(), advance)
         facts["weights"] = f"crc {weights}"
         if different := differences(self.ranks.share_json(facts), facts):

@@ -9,7 +9,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import PreTrainedTokenizerBase
 from transformers.cache_utils import DynamicLayer
 
-from tailbite.checkpoint.files import first_line
 from tailbite.convert.calibration.openings import openings
 from tailbite.convert.calibration.text import Rows, check_tokens, held_out_count
 from tailbite.convert.source.coarse import coarsely_loaded
@@ -96,12 +95,8 @@ def _fill(source: Source, text: torch.Tensor, draws: torch.Tensor) -> Iterator[N
         last = text[:, position - 1, None]
         # Some models, such as Bamba, do not count the cache's tokens, and would put every one at position 0.
         place = {"position_ids": torch.full_like(last, position - 1)} if "position_ids" in accepted else {}
-        try:
+        with source.blamed("to write text", "try --calibration"):
             output = source.model(input_ids=last, use_cache=True, **place, **{keyword: cache})
-        except torch.OutOfMemoryError:
-            raise
-        except (ValueError, RuntimeError) as error:
-            raise source.unsupported(f"it fails to write text ({first_line(error)}); try --calibration") from error
         if (cache := getattr(output, keyword, None)) is None:
             raise source.unsupported("it has no key-value cache to write text with; try --calibration")
         if position == 1:

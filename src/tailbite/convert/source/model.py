@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from tailbite.checkpoint.experts import form_of
+from tailbite.checkpoint.files import first_line
 from tailbite.checkpoint.folder import Checkpoint
 from tailbite.checkpoint.naming import (
     EXPERT_PROJECTIONS,
@@ -28,7 +29,7 @@ from tailbite.convert.source.layer import SourceLayer, stays_unpacked
 from tailbite.convert.source.passed import SharedKeys
 from tailbite.convert.source.split import SplitExperts, SplitGroups
 from tailbite.convert.source.stored import Slice, StoredTensors, ahead, check_not_quantized
-from tailbite.errors import InputError, UnsupportedError
+from tailbite.errors import InputError, TailbiteError, UnsupportedError
 from tailbite.trellis.experts.module import check_sizes
 from tailbite.trellis.format.rotation import BLOCK
 
@@ -122,6 +123,19 @@ class Source:
 
     def unsupported(self, reason: str) -> UnsupportedError:
         return UnsupportedError(f"the architecture {self.checkpoint.config.model_type!r} cannot be converted: {reason}")
+
+    @contextmanager
+    def blamed(self, how: str, mend: str) -> Iterator[None]:
+        """Refuse the model if its own code fails in here, as it may in any way. The machine's faults pass."""
+        try:
+            yield
+        except (TailbiteError, OSError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            if "DefaultCPUAllocator" in str(error):  # torch has no class for this
+                raise
+            # No `from`: contextlib would raise a StopIteration in place of a RuntimeError that it caused.
+            raise self.unsupported(f"it fails {how} ({first_line(error):.300}); {mend}")  # noqa: B904
 
     def names(self, path: str = "") -> list[str]:
         """The model's tensors, or those of one module."""
