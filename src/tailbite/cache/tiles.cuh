@@ -199,8 +199,8 @@ template <int FORMAT, int GROUPS> struct Tile {
     }
   }
 
-  // The whole warp stores a head. Lane l has value l of each group.
-  __device__ static void write(const Store& store, int page, int row, int head, const float* x, bool steered = false) {
+  // The whole warp stores a head. Lane l has value l of each group. Values may share the code of keys that are STEERED.
+  template <bool STEERED = false> __device__ static void write(const Store& store, int page, int row, int head, const float* x, bool key = true) {
     u8* at = store.data.at(page, row, head);
     if constexpr (PACKED) {
       // Nothing is stored until all is ready, so that the groups' long chains of shuffles can run side by side.
@@ -211,7 +211,8 @@ template <int FORMAT, int GROUPS> struct Tile {
         // The sign goes below the magnitude, so that of two equal ones the negative wins, as in codes.encode.
         const u32 ranked = __reduce_max_sync(ALL_LANES, __float_as_uint(value) << 1 | __float_as_uint(value) >> 31);
         const float peak = __uint_as_float(ranked >> 1 | ranked << 31), step = __fdividef(-MIDDLE, peak);
-        const int level = level_of(value * (fabsf(peak) > 1e-30f ? step : 0), steered);
+        const float wanted = value * (fabsf(peak) > 1e-30f ? step : 0);
+        const int level = STEERED ? steered(wanted, key) : nearest(wanted);
         const float scale = __fdividef(warp_sum(level * value), max(__reduce_add_sync(ALL_LANES, level * level), 1));
         const pair rounded = to_pair(fabsf(scale) > most ? copysignf(most, scale) : scale, 0);
         own_scale = lane_id() == group ? rounded : own_scale;
@@ -250,8 +251,8 @@ template <int FORMAT, int GROUPS> struct Tile {
 
   __device__ static int nearest(float wanted) { return max(min(__float2int_rn(wanted), MIDDLE - 1), -MIDDLE); }
 
-  // See codes._steered. A branch would keep the groups from running side by side.
-  __device__ static int level_of(float wanted, bool steered) {
+  // See codes._steered. A branch on `key` would keep the groups from running side by side.
+  __device__ static int steered(float wanted, bool key) {
     constexpr float MARGIN = 0x1p-10f;
     const float other = __shfl_xor_sync(ALL_LANES, wanted, 16);
     const float correlation = __fdividef(warp_sum(wanted * other), fmaxf(warp_sum(wanted * wanted), 1));
@@ -259,7 +260,7 @@ template <int FORMAT, int GROUPS> struct Tile {
     const int level = nearest(wanted), moved = nearest(aim);
     const float saving = (moved - level) * (2 * aim - moved - level) + (lane_id() < 16 ? 0 : MARGIN);
     const bool wins = saving > __shfl_xor_sync(ALL_LANES, saving, 16);
-    return steered && wins ? moved : level;
+    return key && wins ? moved : level;
   }
 
   // The word of a plane that has this lane's code.

@@ -67,6 +67,6 @@ struct Fresh {
     if (!__any_sync(ALL_LANES, slot >= 0 && slot / PAGE_SIZE < a.pages)) return;
     const Store& store = value ? a.value_pages : a.key_pages;
     if (KEY_FORMAT != VALUE_FORMAT && value) Tile<VALUE_FORMAT, COUNT>::write(store, slot / PAGE_SIZE, slot % PAGE_SIZE, key_head(), fresh);
-    else Tile<KEY_FORMAT, COUNT>::write(store, slot / PAGE_SIZE, slot % PAGE_SIZE, key_head(), fresh, CENTRED && !value);
+    else Tile<KEY_FORMAT, COUNT>::template write<CENTRED>(store, slot / PAGE_SIZE, slot % PAGE_SIZE, key_head(), fresh, !value);
   }
 };
