@@ -8,6 +8,7 @@ import published_models
 import pytest
 import torch
 from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
 from tiny_models import VOCABULARY, tiny_tokenizer, write_tiny_model
 
 import tailbite
@@ -17,6 +18,9 @@ from tailbite.convert.output.folder import WORK
 from tailbite.convert.output.licence import licence_of
 from tailbite.convert.output.work import Work
 from tailbite.evaluate.divergence import compare
+from tailbite.evaluate.job import _DecodedExperts, _DecodedLinear
+from tailbite.trellis.experts.module import TrellisExperts
+from tailbite.trellis.linear.module import TrellisLinear
 
 pytestmark = pytest.mark.filterwarnings("ignore:tailbite will run", "ignore:the calibration text")
 
@@ -36,17 +40,29 @@ def convert(source, folder, *, release_had_none=False, **options):
     return tailbite.quantize(source, folder, device="cpu", **options), text
 
 
+def load_exactly(folder):
+    """The kernels' own error of 2e-4 can turn a near tie, and one of 48 tokens is 2% of the agreement."""
+    model = tailbite.load(folder, device="cpu")
+    decoders = {TrellisLinear: _DecodedLinear, TrellisExperts: _DecodedExperts}
+    for path, module in list(model.named_modules()):
+        if decoder := decoders.get(type(module)):
+            model.set_submodule(path, decoder(module))
+    return model
+
+
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [("phi3", {"head_bits": 16}), ("gemma3_text", {"embed_bits": 3, "head_bits": 3}), ("mixtral", {"effort": "best"})],
 )
 def test_the_figures_are_those_of_the_loaded_model(tmp_path, architecture, options):
     source = write_tiny_model(tmp_path / "source", architecture)
+    weights = source / "model.safetensors"  # in 16 bits as published, so that the output keeps what it does not pack
+    save_file({name: x.bfloat16() for name, x in load_file(weights).items()}, weights, {"format": "pt"})
     (source / "README.md").write_text("---\nlicense: other\nlicense_name: ours-1.0\nlicense_link: LICENSE\n---\n")
     (source / "LICENSE").write_text("Terms.")
     report, text = convert(source, tmp_path / "out", bits=3.2, **options)
     assert not any((piece == text["rows"].view(-1, len(piece))).all(1).any() for piece in text["held"])
-    expected = compare(*(tailbite.load(each, device="cpu") for each in (report.folder, source)), text["held"])
+    expected = compare(load_exactly(report.folder), load_exactly(source), text["held"])
     assert astuple(report.held_out)[:-1] == pytest.approx(astuple(expected)[:-1], rel=0.01)
     assert len(report.drift) == 2 and all(0 < share < 0.5 for share in report.drift)
 
