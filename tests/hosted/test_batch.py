@@ -215,10 +215,26 @@ def test_a_mean_that_turns_slowly_is_taken_off_ahead_and_its_channels_are_stretc
     keys[..., channel] += 9  # as in SmolLM2, where it turns by about one radian over the context
     keys[..., :turning] = turned(keys[..., :turning], rates)
     sample, pair = keys[:, 4:36], [channel, channel + turning // 2]
-    mean, spread, _ = estimate(sample, sample, Drift.of(rates, SIZE, 512, CPU))
+    mean, spread, _ = estimate(sample, sample, keys[:, 0], Drift.of(rates, SIZE, 512, CPU))
     left, at_first = ((keys - each[:, None])[..., pair].square().mean() for each in (mean, sample.mean(1)))
     assert left < 0.6 * at_first
     assert (spread[..., pair] < 0.75 * spread.median()).all()
+
+
+def test_tokens_that_draw_attention_by_lacking_the_mean_are_not_rounded_worse_for_it():
+    """As in SmolLM2's early layers: the first token and a few delimiters take all the attention."""
+    x, channel = torch.randn(3, 1, 300, HEADS, SIZE), SIZE // 2 - 1
+    x[0, ..., channel] -= 12
+    x[1, ..., channel] += 12
+    x[1, :, ::50] /= 20
+    x[:2] = turned(x[:2, 0], RATES)[:, None]
+    lacking = x.clone()
+    x[1, :, 0] = x[1, :, 1]  # so the mean passes for a bias
+    errors = [
+        relative_error(feed(make(bits=(3, 8), context=512), each)[:, 200:], exact(each)[:, 200:])
+        for each in (lacking, x)
+    ]
+    assert errors[0] < 0.6 * errors[1]
 
 
 def test_channels_of_unequal_strength_are_evened_out():

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tailbite.cache import Centring, Pages
 from tailbite.cache.formats import Store
-from tailbite.memory.centring import gain
+from tailbite.memory.centring import gains
 from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.page_table import PAGE_SIZE, PageTable
 from tailbite.memory.state import PagedLayer
@@ -42,8 +42,7 @@ class Bank:
             sizes = len(layers), 1, needs.heads, needs.key_size + needs.value_size
             self.exact = torch.empty(sizes, dtype=first.exact_dtype, device=self.device)
             key_mean, value_mean = (half.float() for half in first.halves(self.exact[0, :0]))
-            gains = gain(first.bits[0]), gain(first.bits[1])
-            self.centring = Centring(key_mean, key_mean, value_mean, gains) if ring.centres else None
+            self.centring = Centring(key_mean, key_mean, value_mean, gains(first.bits)) if ring.centres else None
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """pickle parts views from their bases."""
@@ -103,12 +102,11 @@ class Bank:
         for start in range(0, len(seats), at_once):
             some = np.array(seats[start : start + at_once])
             rows, slots = self._places(some.repeat(ring.latest), np.tile(np.arange(ring.first, ring.kept), len(some)))
-            samples = self.seated[0][:, rows[: len(some) * ring.latest : ring.latest], ring.first : ring.kept].flatten(
-                0, 1
-            )
-            for statistic, found in zip(self.centring.tensors, first.statistics(samples), strict=True):
+            rings = self.seated[0][:, rows[: len(some) * ring.latest : ring.latest]].flatten(0, 1)
+            for statistic, found in zip(self.centring.tensors, first.statistics(rings), strict=True):
                 statistic[rows[:: ring.latest]] = found
-            self.pages.write(*first.halves(samples.flatten(0, 1)), slots, centring=self.centring, requests=rows)
+            samples = rings[:, ring.first : ring.kept].flatten(0, 1)
+            self.pages.write(*first.halves(samples), slots, centring=self.centring, requests=rows)
 
     def refill(self, seat: int, positions: np.ndarray) -> None:
         """Fills rows of a ring from the pages, which is all that is left of them after a deep crop."""

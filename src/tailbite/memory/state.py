@@ -88,11 +88,12 @@ class PagedLayer:
         """The keys and the values of exact rows."""
         return rows[..., : self.needs.key_size], rows[..., self.needs.key_size :]
 
-    def statistics(self, samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The tensors of a Centring, from the exact rows [sequences, tokens, ...] that are their samples."""
-        drift = self.needs.drift
+    def statistics(self, rings: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The tensors of a Centring, from rings [sequences, rows, ...] that have not gone round."""
+        assert self.ring is not None
+        (keys, values), sample, drift = self.halves(rings), slice(self.ring.first, self.ring.kept), self.needs.drift
         fits = drift is not None and len(drift.angles) == self.needs.key_size
-        return estimate(*self.halves(samples), drift if fits else None)
+        return estimate(keys[:, sample], values[:, sample], keys[:, 0], drift if fits else None)
 
     def attend(
         self, step: Step, q: Tensor, k: Tensor, v: Tensor, *, rotary: Rotary | None = None, **options: Any
@@ -194,7 +195,7 @@ class PagedLayer:
         assert self.ring is not None and self.centring is not None
         prompts, ring, seats = step.prompts, self.ring, step.prompts.seats.long()
         passing = (prompts.lengths - prompts.starts.diff() < ring.kept) & (prompts.lengths > ring.kept)
-        estimated = self.statistics(rings[:, ring.first : ring.kept])
+        estimated = self.statistics(rings)
         for statistic, found in zip(self.centring.tensors, estimated, strict=True):
             # Idle prompts share a seat with another, so the new rows are sent by way of a spare one.
             wider = torch.cat([statistic, statistic[:1]]).index_copy_(0, seats.where(passing, len(statistic)), found)
