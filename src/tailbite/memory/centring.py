@@ -16,7 +16,7 @@ _SHARED = 0.6
 # would drown a short text.
 _BIAS = 1000.0
 # A trained model parks its attention on the first token and on delimiters, whose keys lack the others' mean. Taking it
-# off would give those few the largest errors. So this share of it stays, if the first key lacks a quarter of it or more.
+# off would give those few the largest errors. So this share stays, if the first key lacks a quarter of it or more.
 _STAYING, _LACKING = 0.45, 1 / 4
 _MEAN_POSITION = 1 / 4  # of a key, as a share of the model's context
 _ERROR: dict[Width, float] = {2: 0.122, 3: 0.0291, 4: 0.00715, 5: 0.00178}  # mean square, on unit Gaussian data
