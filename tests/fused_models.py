@@ -10,6 +10,7 @@ from tailbite.checkpoint.split_linear import JoinedLinear
 from tailbite.engine.runner import FusedRunner
 from tailbite.families.choice import fused
 from tailbite.hosted.forward import Forward
+from tailbite.memory.reach import trials_for
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
 
@@ -33,7 +34,7 @@ def placed(model, device):
 
 def runner_for(model, batch, bits=16, decoder=None):
     decoder = decoder or fused(model)
-    return FusedRunner(decoder, Memory(decoder.needs(packed=bits != 16), bits=bits), batch=batch, longest=400)
+    return FusedRunner(decoder, Memory(decoder.needs(trials=trials_for(bits)), bits=bits), batch=batch, longest=400)
 
 
 @torch.inference_mode()

@@ -15,6 +15,7 @@ import tailbite
 from tailbite.engine.runner import FusedRunner
 from tailbite.evaluate.text import read_rows
 from tailbite.families.choice import fused
+from tailbite.memory.reach import trials_for
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.shared import SharedMemory
 
@@ -45,7 +46,7 @@ def main(name, file, bits):
     for row, other in zip(rows.numpy(), rows.roll(1, 0).numpy(), strict=True):
         expected = model(torch.from_numpy(row)[None], logits_to_keep=ANSWER).logits[0].log_softmax(-1)
         for hits in (0, 1):
-            memory = SharedMemory(decoder.needs(packed=True), bits=bits, tokens=1024, batch=1, chunk=1024)
+            memory = SharedMemory(decoder.needs(trials=trials_for(bits)), bits=bits, tokens=1024, batch=1, chunk=1024)
             runner = FusedRunner(decoder, memory, batch=1, longest=1024)
             if hits:
                 run(runner, row[: PROMPT - 1], other[:ANSWER])

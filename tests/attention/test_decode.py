@@ -27,6 +27,7 @@ CASES = {
     "default": {"bits": (4, 4), **KEPT, "heads": 2, "turned": 128},
     "plain": {"size": 64, "group": 3, "dtype": torch.bfloat16, "turned": 64, "normed": True, "window": 50, "cap": 2.0},
     "planes": {"bits": (7, 3), **KEPT, "size": 64, "group": 9, "turned": 32, "window": 200, "sinks": True},
+    "narrow": {"bits": (3, 2), **KEPT, "size": 64, "turned": 64},
     "wide": {"bits": (2, 8), "exact": (0, 70), "size": 256, "group": 1, "flat_table": True},
     "adjacent": {"bits": (4, 4), **KEPT, "size": 64, "turned": 32, "normed": True, "adjacent": True},
     "widest": {"bits": (4, 7), **KEPT, "size": 512, "group": 8, "turned": 512, "normed": True},

@@ -13,6 +13,7 @@ from tailbite.engine.sampler import Choice
 from tailbite.families.choice import fused
 from tailbite.layers import shortlist
 from tailbite.layers.linear import Linear
+from tailbite.memory.reach import trials_for
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
 from tailbite.memory.step import Shape, staged
@@ -33,7 +34,7 @@ def card(request, monkeypatch):
 @pytest.mark.parametrize(("bits", "width"), [(16, 3), (4, 3), (4, 700)])
 @torch.inference_mode()
 def test_a_step_is_moved_to_where_the_host_would_have_put_it(card, bits, width):
-    memory = Memory(fused(tiny_model("gemma3_text", sliding_window=50)).needs(packed=bits < 16), bits=bits)
+    memory = Memory(fused(tiny_model("gemma3_text", sliding_window=50)).needs(trials=trials_for(bits)), bits=bits)
     sequences, starts, shape = memory.open(5), [60, 125, 47, 80, 63], Shape(24, 6, width, logits=24, depth=4)
     memory.extend(sequences, [start + 8 for start in starts])
     # Three drafts stand; one does; a fault follows the only one that is right; no token is awaited; none was drafted.

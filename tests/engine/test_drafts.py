@@ -376,7 +376,7 @@ def test_drafts_that_did_not_stand_leave_the_last_tokens_exact(free):
 
 
 def test_a_draft_layer_does_not_change_the_widths_of_the_others():
-    needs = fused(tiny_model()).needs(packed=True)
+    needs = fused(tiny_model()).needs(trials=1)
     offset = replace(needs[0].pages, magnitudes=Magnitudes(1e4, 1e4))
     draft = replace(needs[0], pages=offset, hints={"states": ((1,), torch.float32)})
     assert [keys.bits for keys in Memory([*needs, draft], bits=4).pools.paged[:-1]] == [(4, 4)] * len(needs)

@@ -27,7 +27,7 @@ class NoWaiting(TorchDispatchMode):
 
 @torch.inference_mode()
 def outputs(decoder, *, idle):
-    memory, found = Memory(decoder.needs(packed=False), bits="fp8"), []
+    memory, found = Memory(decoder.needs(trials=0), bits="fp8"), []
     sequences, generator = memory.open(2), torch.Generator().manual_seed(0)
     for counts, shape in STEPS:
         memory.allow_undo(2 if found else 0)

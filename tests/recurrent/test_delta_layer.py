@@ -42,7 +42,7 @@ def mixer_of(source, norm, like):
         source.norm.weight, 1e-6, 2, 4, 32, 64, by_key_head,
     )  # fmt: skip
     norm = Norm(norm, (1e-6, 1.0))
-    state = LayerState(mixer.needs(like, norm, packed=False))
+    state = LayerState(mixer.needs(like, norm, trials=0))
     state.recurrent = {name: each.new_zeros(2, *each.shape[1:]) for name, each in state.recurrent.items()}
     return mixer, norm, state
 

@@ -83,7 +83,7 @@ def _own_pass(model: PreTrainedModel, tokens: Tensor) -> tuple[list[Tensor], Ten
 
 def _logits(decoder: Decoder, tokens: Tensor, prompt: int) -> Tensor:
     """After the prompt, and after each token that follows it."""
-    memory, found = Memory(decoder.needs(packed=False), bits=16), []
+    memory, found = Memory(decoder.needs(trials=0), bits=16), []
     runner, (sequence,) = FusedRunner(decoder, memory, batch=1, longest=len(tokens)), memory.open(1)
     for piece in tokens.split([prompt, *[1] * (len(tokens) - prompt)]):
         memory.extend([sequence], [end := sequence.length + len(piece)])

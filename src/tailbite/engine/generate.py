@@ -84,7 +84,7 @@ def _check_cache(model: PreTrainedModel, decoder: Decoder | None, cache: Cache, 
     (batch, length), cached = input_ids.shape, int(cache.get_seq_length())
     if isinstance(cache, KVCache):
         cache.batch.check_size(batch)
-        if decoder and not cache.batch.memory.pools.serves(decoder.needs(packed=False)):
+        if decoder and not cache.batch.memory.pools.serves(decoder.needs(trials=0)):
             raise InputError("the KVCache was made for another model, device or type; make a new one")
     images = [token for name in ("image", "video") if (token := getattr(model.config, f"{name}_token_id", None))]
     if has_grid_positions(model.config) and any((input_ids[:, :cached] == token).any() for token in images):

@@ -154,7 +154,7 @@ class Lockstep:
             sequences = cache.batch.sequences
             memory, room = cache.batch.memory, Room(cache.bits, None, len(requests), longest + steps.stop)
             if self._decoder.draft and not memory.pools.layers[-1].drafts:
-                memory.pools.add_draft_layer(self._decoder.needs(packed=memory.ring is not None)[-1])
+                memory.pools.add_draft_layer(self._decoder.needs(trials=int(memory.ring is not None))[-1])
             runner = FusedRunner(
                 self._decoder, memory, batch=room.batch, longest=room.longest, drafts=self._most_drafts
             )

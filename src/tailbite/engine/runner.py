@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from tailbite.cache import Bits
-from tailbite.cache.formats import parse_bits
 from tailbite.engine.buckets import MIXED_PROMPTS, MIXED_ROWS, Buckets
 from tailbite.engine.images.placed import inputs_with_images
 from tailbite.engine.sampler import Choice
@@ -19,6 +18,7 @@ from tailbite.engine.unread import deliver
 from tailbite.layers.decoder import Decoder
 from tailbite.layers.draft import DraftLayer
 from tailbite.memory.page_table import pages_for
+from tailbite.memory.reach import trials_for
 from tailbite.memory.sequence import Chunk
 from tailbite.memory.sequences import Memory
 from tailbite.memory.shared import SharedMemory
@@ -207,5 +207,5 @@ class FusedRunner:
 
 def shared_memory(decoder: Decoder, bits: Bits, tokens: int | None, batch: int, undo: int = 0) -> SharedMemory:
     with torch.inference_mode():
-        needs = decoder.needs(packed=parse_bits(bits) != (16, 16))
+        needs = decoder.needs(trials=trials_for(bits))
     return SharedMemory(needs, bits=bits, tokens=tokens, batch=batch, chunk=CHUNK_ROWS[decoder.device.type], undo=undo)

@@ -55,7 +55,7 @@ def fitting_size(
         return logits + sum(memory.bytes_if_fixed(tokens, batch, chunk) for memory in memories)
 
     with torch.inference_mode():
-        needs = decoder.needs(packed=False)
+        needs = decoder.needs(trials=0)
     shares = Counter(each.device for each in needs)
     promised = {model.device: unread_bytes(model)}
     room = min(room_for_cache(device, promised.get(device, 0)) * len(needs) // n for device, n in shares.items())

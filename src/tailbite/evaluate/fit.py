@@ -95,7 +95,7 @@ class Hollow:
         """
         if bits not in self._memories:
             model, decoder = self._model, self._decoder
-            needs = decoder.needs(packed=False) if decoder else needs_of(model, replaced_in(model), packed=False)
+            needs = decoder.needs(trials=0) if decoder else needs_of(model, replaced_in(model), trials=0)
             needs = [replace(each, device=torch.device("meta")) for each in needs]
             self._memories[bits] = SharedMemory(
                 needs, bits=bits, tokens=None, batch=1, chunk=self._chunk, undo=self._undo

@@ -14,10 +14,12 @@ from tailbite.errors import InputError, UnsupportedError
 from tailbite.families.choice import FAMILIES
 from tailbite.families.llama import WITHOUT_WINDOWS
 from tailbite.families.parts import NotFused
+from tailbite.families.probes import rms_of
 from tailbite.families.replaced import Replaced
 from tailbite.memory.centring import Drift
-from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
+from tailbite.memory.magnitudes import measure, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
+from tailbite.memory.reach import reach_of
 from tailbite.runtime.device import resolve_device
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -38,11 +40,11 @@ def working_needs(needs: list[Needs]) -> list[Needs]:
     ]
 
 
-def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool) -> list[Needs]:
-    """For `packed` pages each layer's projections of keys and values run once, on noise."""
+def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, trials: int) -> list[Needs]:
+    """Each layer's projections of keys and values run on `trials` rows of noise."""
     if replaced:
         narrowed = model.dtype == torch.float32 and any(tensor.is_cuda for tensor in model.parameters())
-        return working_needs(replaced.needs(packed=packed or narrowed))
+        return working_needs(replaced.needs(trials=max(trials, narrowed)))
     config, decoder = model.config.get_text_config(), model.get_decoder()
     context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
     window = None if config.model_type in WITHOUT_WINDOWS else getattr(config, "sliding_window", None) or None
@@ -61,11 +63,9 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, packed: bool)
             drifts[key] = None
             if rates is not None and 2 * rates.numel() <= size:
                 drifts[key] = Drift.of(rates.flatten(), size, context, device, quarter)
-        drift, found = drifts[key], Magnitudes()
-        if packed or _working_dtype(dtype, device) != dtype:
-            found = _magnitudes(block, heads, size, None if drift is None else drift.angles * context)
-        reach = window if kind == "sliding_attention" else None
-        layers.append(Needs(device, PageNeeds(heads, size, size, _working_dtype(dtype, device), reach, drift, found)))
+        working = _working_dtype(dtype, device)
+        pages = PageNeeds(heads, size, size, working, window if kind == "sliding_attention" else None, drifts[key])
+        layers.append(Needs(device, _tried(pages, block, max(trials, 1)) if trials or working != dtype else pages))
     return layers
 
 
@@ -76,23 +76,32 @@ def _head_shape(config: PreTrainedConfig, layer: int) -> tuple[int, int]:
     return heads, getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _magnitudes(block: Any, heads: int, size: int, turning: Tensor | None) -> Magnitudes:
+def _tried(pages: PageNeeds, block: Any, trials: int) -> PageNeeds:
     """Modules are run through `forward`, since their hooks are not meant to see noise."""
     attention, norm = getattr(block, "self_attn", None), getattr(block, "input_layernorm", None)
     linears = [module for name in ("qkv_proj", "k_proj", "v_proj") if (module := getattr(attention, name, None))]
-    weight = getattr(norm, "weight", None)
+    weight, heads, size, drift = getattr(norm, "weight", None), pages.heads, pages.key_size, pages.drift
     if (
         norm is None
         or weight is None
         or sum(getattr(linear, "out_features", 0) for linear in linears) < 2 * heads * size
     ):
-        return Magnitudes()
+        return pages
 
     with torch.no_grad():
-        x = norm.forward(noise_like(weight, linears[0].in_features))
+        x = norm.forward(noise_like(weight, linears[0].in_features, trials))
         joined = torch.cat([linear.forward(x) for linear in linears], 1)
     keys, values = joined[:, -2 * heads * size :].unflatten(1, (2, heads, size)).unbind(1)
-    return measure(keys, values, turning, normed=hasattr(attention, "k_norm"))
+    turning = None if drift is None else drift.angles * drift.context
+    magnitudes = measure(keys, values, turning, normed=hasattr(attention, "k_norm"))
+    reach = reach_of(keys, drift, _gains(getattr(attention, "k_norm", None), heads, size)) if trials > 1 else 0.0
+    return replace(pages, magnitudes=magnitudes, reach=reach)
+
+
+def _gains(norm: Any, heads: int, size: int) -> Tensor | None:
+    """What an RMS norm of the keys multiplies their channels by."""
+    rms = None if norm is None else rms_of(norm)
+    return norm.weight.float() + rms[1] if rms and len(norm.weight) in (size, heads * size) else None
 
 
 def _rotary_buffers(decoder: nn.Module) -> dict[str, Tensor]:

@@ -24,7 +24,7 @@ class _Absent:
     def ropes(self) -> list[Rope]:
         return []
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
         return Needs(like.device)
 
     def __call__(self, x: Tensor, *_: Any, **__: Any) -> Tensor:

@@ -87,10 +87,10 @@ class Replaced:
 
     @torch.no_grad()
     @torch.autocast("cpu", enabled=False)
-    def needs(self, *, packed: bool) -> list[Needs]:
+    def needs(self, *, trials: int) -> list[Needs]:
         """Those of the fused route, for all layers."""
         self._call.measuring = True
         try:
-            return self._decoder.needs(packed=packed)
+            return self._decoder.needs(trials=trials)
         finally:
             self._call.measuring = False

@@ -8,7 +8,6 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from tailbite.cache import Bits
-from tailbite.cache.formats import parse_bits
 from tailbite.errors import InputError, UnsupportedError
 from tailbite.families.attention_hook import NewTokens, PagedOffset, install
 from tailbite.families.needs import needs_of, replaced_in
@@ -17,6 +16,7 @@ from tailbite.hosted.batch import Batch
 from tailbite.hosted.replacing import route
 from tailbite.hosted.watching import watch
 from tailbite.layers.block import Mixer
+from tailbite.memory.reach import trials_for
 
 _DRAFT_TOKENS = 64  # an assistant starts with 20, and may go on to draft more
 _MOST_UNDONE = 4096
@@ -68,7 +68,7 @@ class KVCache(Cache):
         exact_tokens: int | None = None,
     ) -> None:  # fmt: skip
         replaced = replaced_in(model)
-        needs = needs_of(model, replaced, packed=bits is None or parse_bits(bits) != (16, 16))
+        needs = needs_of(model, replaced, trials=1 if bits is None else trials_for(bits))
         if bits is None:
             bits = "fp8" if any(each.records for each in needs) else 4
         self.batch = Batch(needs, bits=bits, max_tokens=max_tokens, exact_tokens=exact_tokens)

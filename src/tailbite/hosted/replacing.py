@@ -27,7 +27,7 @@ def route(model: PreTrainedModel, replaced: Replaced) -> None:
     if (entrance := _entrance(model)) is None:
         model.get_decoder().register_forward_pre_hook(entrance := _Entrance(), with_kwargs=True)
         model.register_forward_pre_hook(_renew, with_kwargs=True)
-    entrance.needs = working_needs(replaced.needs(packed=False))
+    entrance.needs = working_needs(replaced.needs(trials=0))
 
 
 def _entrance(model: PreTrainedModel) -> "_Entrance | None":

@@ -14,6 +14,7 @@ from tailbite.layers.norm import Norm
 from tailbite.layers.rope import Rope
 from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
+from tailbite.memory.reach import reach_of
 from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import Step
 from tailbite.rowwise.output_gate import gate_heads
@@ -45,16 +46,16 @@ class Attention:
     def ropes(self) -> list[Rope]:
         return [self.rope] if self.rope else []
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
-        drift = self.rope.drift(self.size, like.device) if self.rope and packed else None
-        magnitudes = Magnitudes()
-        if packed and norm:
-            _, keys, values, _ = self._project(noise_like(like, like.shape[-1]), norm)
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
+        drift = self.rope.drift(self.size, like.device) if self.rope and trials else None
+        magnitudes, reach = Magnitudes(), 0.0
+        if trials and norm:
+            _, keys, values, _ = self._project(noise_like(like, like.shape[-1], trials), norm)
             turning = None if drift is None else drift.angles * drift.context
             magnitudes = measure(keys, values, turning, normed=bool(self.head_norms))
-        pages = PageNeeds(
-            self.key_heads, self.size, self.size, like.dtype, self.options.get("window"), drift, magnitudes
-        )
+            reach = reach_of(keys, drift, self._norm_weights.get("key_norm"))
+        window = self.options.get("window")
+        pages = PageNeeds(self.key_heads, self.size, self.size, like.dtype, window, drift, magnitudes, reach)
         return Needs(like.device, pages)
 
     def __call__(

@@ -44,8 +44,8 @@ class NormedValuesAttention(Attention):
 
     keys_are_values: bool
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
-        found = super().needs(like, norm, packed=packed)
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
+        found = super().needs(like, norm, trials=trials)
         assert found.pages is not None
         return replace(found, pages=replace(found.pages, magnitudes=found.pages.magnitudes._replace(value_peak=0.0)))
 

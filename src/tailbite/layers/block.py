@@ -24,8 +24,8 @@ class Mixer(Protocol):
     def ropes(self) -> list[Rope]:
         """Those whose turns it reads from a step."""
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
-        """For inputs of the width, type and device of `like` that pass `norm`, and for pages that round or do not."""
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
+        """For inputs of the width, type and device of `like` that pass `norm`. `trials` are `reach.trials_for`'s."""
 
     def __call__(
         self, x: Tensor, step: Step, state: LayerState, *, norm: Norm | None = None, residual: Tensor | None = None
@@ -49,8 +49,8 @@ class Block:
     after_mixer: Norm | None = None
     after_mlp: Norm | None = None
 
-    def needs(self, like: Tensor, *, packed: bool) -> Needs:
-        return self.mixer.needs(like, self.before_mixer, packed=packed)
+    def needs(self, like: Tensor, *, trials: int) -> Needs:
+        return self.mixer.needs(like, self.before_mixer, trials=trials)
 
     def __call__(self, x: Tensor, step: Step, state: LayerState, rows: Tensor | None = None) -> Tensor:
         """With `rows`, only those go on once all have left their keys."""

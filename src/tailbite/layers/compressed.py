@@ -48,7 +48,7 @@ class CompressedAttention:
     def ropes(self) -> list[Rope]:
         return []
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
         compressors = self.attention.compressors
         window = RecordNeeds(KeyCache, window=self.attention.window)
         return Needs(

@@ -50,12 +50,12 @@ class Decoder:
     def ropes(self) -> list[Rope]:
         return list(dict.fromkeys(rope for block in self.blocks for rope in block.mixer.ropes))
 
-    def needs(self, *, packed: bool) -> list[Needs]:
+    def needs(self, *, trials: int) -> list[Needs]:
         weight = weight_like(self.embedding)
         likes = {device: weight.new_empty(0, weight.shape[1], device=device) for device in self.devices}
         placed = zip(self.blocks, self.devices, strict=True)
-        needs = [block.needs(likes[device], packed=packed) for block, device in placed]
-        return [*needs, self.draft.needs(likes[self.device], packed=packed)] if self.draft else needs
+        needs = [block.needs(likes[device], trials=trials) for block, device in placed]
+        return [*needs, self.draft.needs(likes[self.device], trials=trials)] if self.draft else needs
 
     def inputs(self, step: Step) -> list[Tensor]:
         """What is computed before the blocks: the embeddings, and each RoPE's cos and sin."""

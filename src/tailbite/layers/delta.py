@@ -51,7 +51,7 @@ class DeltaRule:
     def ropes(self) -> list[Rope]:
         return []
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
         return Needs(like.device, recurrent=States.needs(self._sizes), logged=(self.value_heads, self._sizes.record))
 
     def __call__(

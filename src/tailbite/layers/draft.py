@@ -34,9 +34,9 @@ class DraftLayer:
     norm: Norm
     shortlist: Shortlist
 
-    def needs(self, like: Tensor, *, packed: bool) -> Needs:
+    def needs(self, like: Tensor, *, trials: int) -> Needs:
         states = (KEPT_STATES + 1, like.shape[1]), like.dtype
-        return replace(self.block.needs(like, packed=packed), hints={"states": states})
+        return replace(self.block.needs(like, trials=trials), hints={"states": states})
 
     def follow(self, embeddings: Tensor, states: Tensor, step: Step, state: LayerState) -> None:
         """Stores the keys of a step's tokens, given the model's state at each."""

@@ -47,10 +47,10 @@ class LatentAttention:
     def ropes(self) -> list[Rope]:
         return [self.rope]
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
         size, weight = self._stored_key_size, self._norm_weight
-        drift = self.rope.drift(size, like.device) if packed else None
-        magnitudes = of_latents(weight if packed else None)
+        drift = self.rope.drift(size, like.device) if trials else None
+        magnitudes = of_latents(weight if trials else None)
         return Needs(like.device, PageNeeds(1, size, len(weight), like.dtype, None, drift, magnitudes))
 
     def __call__(

@@ -26,7 +26,7 @@ class MambaMixer:
     def ropes(self) -> list[Rope]:
         return []
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
         return Needs(like.device, recurrent=self.constants.needs(), logged=(1, self.constants.record))
 
     def __call__(

@@ -39,7 +39,7 @@ class BorrowingAttention:
     def ropes(self) -> list[Rope]:
         return []
 
-    def needs(self, like: Tensor, norm: Norm | None, *, packed: bool) -> Needs:
+    def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
         return Needs(like.device)
 
     def __call__(

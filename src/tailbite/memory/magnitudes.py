@@ -77,18 +77,18 @@ def of_latents(weight: Tensor | None) -> Magnitudes:
     return Magnitudes(value_peak=peak, latent=True)
 
 
-def noise_like(weight: Tensor, width: int) -> Tensor:
-    """[2, width]: a row and its negative, so that the mean of a linear layer's answers is its constant part."""
-    row = torch.randn(width, generator=torch.Generator().manual_seed(0), device="cpu")
-    return torch.stack([row, -row]).to(weight.device, weight.dtype)
+def noise_like(weight: Tensor, width: int, trials: int = 1) -> Tensor:
+    """[trials + 1, width]. The first two rows are opposite: a linear layer's mean answer to them is its constant."""
+    rows = torch.randn(trials, width, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.cat([-rows[:1], rows]).to(weight.device, weight.dtype)
 
 
 def measure(keys: Tensor, values: Tensor, turning: Tensor | None, *, normed: bool) -> Magnitudes:
-    """From the keys before RoPE and the values, each [2, heads, size], that a layer makes of `noise_like`.
+    """From the keys before RoPE and the values, each [rows, heads, size], that a layer makes of `noise_like`.
 
     `turning` [size] is RoPE's angle for each channel over the whole context. `normed` keys pass a head norm next.
     """
-    keys, values = (each.detach().to("cpu", torch.float64).nan_to_num(0, 0, 0) for each in (keys, values))
+    keys, values = (each[:2].detach().to("cpu", torch.float64).nan_to_num(0, 0, 0) for each in (keys, values))
     offsets = keys.mean(0).square()
     usual = GROUP * _variances(keys).clamp(min=1e-30)
     moved = 0.0 if turning is None else (turning.cpu().square() / 3).clamp(max=1)

@@ -23,6 +23,7 @@ class PageNeeds:
     window: int | None = None
     drift: Drift | None = None  # None without RoPE
     magnitudes: Magnitudes = field(default_factory=Magnitudes)
+    reach: float = 0.0  # see `reach_of`
 
     @property
     def paging(self) -> tuple[int | None, int]:

@@ -18,6 +18,7 @@ from tailbite.memory.exact_tokens import Ring
 from tailbite.memory.magnitudes import layer_widths
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.page_table import Moves, PageTable
+from tailbite.memory.reach import traded
 from tailbite.memory.records import RecordBank, Records, RecordState
 from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import send
@@ -32,6 +33,10 @@ def rounded(pages: int) -> int:
     return pages + -pages % (1 << max(pages.bit_length() - 7, 0))
 
 
+def _widths(layers: Sequence[PageNeeds], bits: tuple[Width, Width], ring: Ring | None) -> list[tuple[Width, Width]]:
+    return traded(layers, layer_widths([each.magnitudes for each in layers], bits, centred=bool(ring and ring.centres)))
+
+
 class Pools:
     """Layers with the same window and page size share a page table and its pool of page numbers.
 
@@ -42,9 +47,8 @@ class Pools:
         paged = [each.pages for each in needs if each.pages]
         records = [each for layer in needs for each in layer.records]
         pagings = list(dict.fromkeys([each.paging for each in paged] + [each.paging for each in records]))
-        magnitudes, own = [each.magnitudes for each in paged], sum(bool(n.pages and not n.hints) for n in needs)
-        parts = magnitudes[:own], magnitudes[own:]  # a draft layer must not change how the model's layers round
-        widths = (each for part in parts for each in layer_widths(part, bits, centred=bool(ring and ring.centres)))
+        own = sum(bool(n.pages and not n.hints) for n in needs)  # a draft layer must not change how these round
+        widths = (each for part in (paged[:own], paged[own:]) for each in _widths(part, bits, ring))
         self.tables = [PageTable(*paging) for paging in pagings]
         self.layers = [RecordState(each, pagings) if each.records else LayerState(each) for each in needs]
         for layer, each in zip(self.layers, needs, strict=True):

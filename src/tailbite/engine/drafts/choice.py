@@ -81,7 +81,7 @@ def drafts_for(model: PreTrainedModel, decoder: Decoder | None, draft: Draft) ->
 
 
 def _most_drafts(decoder: Decoder, most: int) -> int:
-    return min(most, _MOST_LOGGED) if any(each.recurrent for each in decoder.needs(packed=False)) else most
+    return min(most, _MOST_LOGGED) if any(each.recurrent for each in decoder.needs(trials=0)) else most
 
 
 def _by_layer(model: PreTrainedModel, decoder: Decoder) -> Drafts:
