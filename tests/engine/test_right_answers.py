@@ -1,6 +1,7 @@
 """Models, settings and histories of a cache that could give a wrong answer in silence."""
 
 import copy
+import math
 import weakref
 
 import pytest
@@ -207,6 +208,23 @@ def test_a_large_key_bias_costs_little(channel, bias, options):
         for layer in layers:
             model.model.layers[layer].self_attn.k_proj.bias[channel] = bias
         assert divergence(model, **options) < 4 * usual
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "gpt_neox"])
+def test_a_layer_whose_queries_magnify_errors_gets_the_bits_that_it_needs(architecture, monkeypatch):
+    """As in Pythia-410m, a query is huge where the keys do not vary, so that only their rounding meets it."""
+    model = tiny_model(architecture, num_key_value_heads=4)
+    if architecture == "qwen2":
+        attention = model.model.layers[1].self_attn
+        bias, keys = attention.q_proj.bias.view(4, 32), attention.k_proj.weight.view(4, 32, -1)
+    else:
+        joined = model.gpt_neox.layers[1].attention.query_key_value
+        bias, keys = joined.bias.view(4, 3, 32)[:, 0], joined.weight.view(4, 3, 32, -1)[:, 1]
+    bias[2, 31], keys[2, [15, 31]] = 250, 0
+    assert [layer.bits for layer in KVCache(model).batch.memory.pools.paged] == [(4, 4), (7, 5)]
+    widened = divergence(model)
+    monkeypatch.setattr("tailbite.memory.magnitudes._HARMLESS_SHARPNESS", math.inf)
+    assert widened < divergence(model) / 4
 
 
 def test_an_ordinary_bias_and_one_that_centring_takes_off_cost_no_memory():

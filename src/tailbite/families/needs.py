@@ -17,13 +17,14 @@ from tailbite.families.parts import NotFused
 from tailbite.families.probes import rms_of
 from tailbite.families.replaced import Replaced
 from tailbite.memory.centring import Drift
-from tailbite.memory.magnitudes import measure, noise_like
+from tailbite.memory.magnitudes import key_norm_of, measure, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.reach import reach_of
 from tailbite.runtime.device import resolve_device
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 _USUAL_CONTEXT = 8192
+_PROJECTIONS = "query_key_value", "qkv_proj", "q_proj", "k_proj", "v_proj"
 
 
 def _working_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -41,7 +42,7 @@ def working_needs(needs: list[Needs]) -> list[Needs]:
 
 
 def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, trials: int) -> list[Needs]:
-    """Each layer's projections of keys and values run on `trials` rows of noise."""
+    """Each layer's projections run on `trials` rows of noise."""
     if replaced:
         narrowed = model.dtype == torch.float32 and any(tensor.is_cuda for tensor in model.parameters())
         return working_needs(replaced.needs(trials=max(trials, narrowed)))
@@ -78,23 +79,24 @@ def _head_shape(config: PreTrainedConfig, layer: int) -> tuple[int, int]:
 
 def _tried(pages: PageNeeds, block: Any, trials: int) -> PageNeeds:
     """Modules are run through `forward`, since their hooks are not meant to see noise."""
-    attention, norm = getattr(block, "self_attn", None), getattr(block, "input_layernorm", None)
-    linears = [module for name in ("qkv_proj", "k_proj", "v_proj") if (module := getattr(attention, name, None))]
+    attention = getattr(block, "self_attn", None) or getattr(block, "attention", None)
+    linears = [module for name in _PROJECTIONS if (module := getattr(attention, name, None))]
+    norm: Any = getattr(block, "input_layernorm", None)
     weight, heads, size, drift = getattr(norm, "weight", None), pages.heads, pages.key_size, pages.drift
-    if (
-        norm is None
-        or weight is None
-        or sum(getattr(linear, "out_features", 0) for linear in linears) < 2 * heads * size
-    ):
+    groups, rest = divmod(sum(getattr(linear, "out_features", 0) for linear in linears), heads * size)
+    if weight is None or groups < 3 or rest:
         return pages
 
     with torch.no_grad():
         x = norm.forward(noise_like(weight, linears[0].in_features, trials))
         joined = torch.cat([linear.forward(x) for linear in linears], 1)
-    keys, values = joined[:, -2 * heads * size :].unflatten(1, (2, heads, size)).unbind(1)
+    if hasattr(attention, "query_key_value"):  # GPT-NeoX puts each key and value behind their query
+        joined = joined.unflatten(1, (heads, groups, size)).transpose(1, 2)
+    answers = joined.reshape(len(x), -1, size).split([(groups - 2) * heads, heads, heads], 1)
     turning = None if drift is None else drift.angles * drift.context
-    magnitudes = measure(keys, values, turning, normed=hasattr(attention, "k_norm"))
-    reach = reach_of(keys, drift, _gains(getattr(attention, "k_norm", None), heads, size)) if trials > 1 else 0.0
+    key_norm = key_norm_of(attention)
+    magnitudes = measure(answers, getattr(attention, "scaling", None), turning, normed=key_norm is not None)
+    reach = reach_of(answers[1], drift, _gains(key_norm, heads, size)) if trials > 1 else 0.0
     return replace(pages, magnitudes=magnitudes, reach=reach)
 
 

@@ -50,10 +50,10 @@ class Attention:
         drift = self.rope.drift(self.size, like.device) if self.rope and trials else None
         magnitudes, reach = Magnitudes(), 0.0
         if trials and norm:
-            _, keys, values, _ = self._project(noise_like(like, like.shape[-1], trials), norm)
+            answers = self._project(noise_like(like, like.shape[-1], trials), norm)[:3]
             turning = None if drift is None else drift.angles * drift.context
-            magnitudes = measure(keys, values, turning, normed=bool(self.head_norms))
-            reach = reach_of(keys, drift, self._norm_weights.get("key_norm"))
+            magnitudes = measure(answers, self.options.get("scale"), turning, normed=bool(self.head_norms))
+            reach = reach_of(answers[1], drift, self._norm_weights.get("key_norm"))
         window = self.options.get("window")
         pages = PageNeeds(self.key_heads, self.size, self.size, like.dtype, window, drift, magnitudes, reach)
         return Needs(like.device, pages)

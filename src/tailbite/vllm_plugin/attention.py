@@ -172,7 +172,7 @@ class TailbiteImpl(AttentionImpl):
             self._seats = Seats(count, ring, sliding_window, device)
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
-        """Gives more bits to a layer whose keys have a large offset. vLLM asks for the sizes of pages after this."""
+        """Gives more bits to a layer with sharp scores or a large offset. vLLM asks for the sizes of pages next."""
         if self.rings is None:
             return
         packed = list(filter(_has_rings, self._layers.values()))

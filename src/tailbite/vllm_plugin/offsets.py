@@ -1,4 +1,4 @@
-"""How large the constant part of a layer's keys is, from the projection that stands beside vLLM's attention layer."""
+"""The constant part of a layer's keys and the sharpness of its scores, from the projection beside vLLM's attention."""
 
 import weakref
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from vllm.distributed import get_tp_group
 
-from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
+from tailbite.memory.magnitudes import Magnitudes, key_norm_of, measure, noise_like
 
 # vLLM shows a backend only its own layers. It imports the backend before it hands the first one to its parent.
 _parents: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
@@ -29,15 +29,17 @@ def _parent(module: Any) -> Any:
 def key_magnitudes(layer: Any, dtype: torch.dtype) -> Magnitudes:
     """The same on all ranks, whose pages must have one size."""
     attention = _parent(layer)
-    projection: Any = getattr(attention, "qkv_proj", None)
+    projection: Any = getattr(attention, "qkv_proj", None) or getattr(attention, "query_key_value", None)
     if (bias := getattr(projection, "bias", None)) is None:
         return Magnitudes()
     x = noise_like(bias, projection.input_size).to(dtype)
     if norm := getattr(_parent(attention), "input_layernorm", None):
         x = norm(x)
-    shape = 2, layer.num_kv_heads, layer.head_size
-    joined = projection.quant_method.apply(projection, x, bias)
-    keys, values = joined[:, -torch.Size(shape).numel() :].unflatten(1, shape).unbind(1)
-    offset, ranks = torch.tensor(measure(keys, values, None, normed=False).offset, device="cpu"), get_tp_group()
-    torch.distributed.all_reduce(offset, torch.distributed.ReduceOp.MAX, ranks.cpu_group)
-    return Magnitudes(offset=float(offset), turned_offset=float(offset))
+    heads = layer.num_kv_heads
+    joined = projection.quant_method.apply(projection, x, bias).unflatten(1, (-1, layer.head_size))
+    answers = joined.split([joined.shape[1] - 2 * heads, heads, heads], 1)
+    own = measure(answers, layer.impl.scale, None, normed=key_norm_of(attention) is not None)
+    largest = torch.tensor([own.offset, own.sharpness], device="cpu")
+    torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, get_tp_group().cpu_group)
+    offset, sharpness = largest.tolist()
+    return Magnitudes(offset=offset, turned_offset=offset, sharpness=sharpness)
