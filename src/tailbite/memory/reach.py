@@ -23,7 +23,8 @@ _WORTH = 4 / 3  # times the giver's reach, for a bit to go to a layer's keys. It
 
 def trials_for(bits: Bits) -> int:
     """On how many rows of noise the layers' projections must be tried before a cache of these widths is made."""
-    return {(16, 16): 0, (_TRADING, _TRADING): _TRIALS}.get(parse_bits(bits), 1)
+    widths = parse_bits(bits)
+    return _TRIALS if widths == (_TRADING, _TRADING) else int(widths != (16, 16))
 
 
 def reach_of(keys: Tensor, drift: Drift | None, gains: Tensor | None) -> float:
