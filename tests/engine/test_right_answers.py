@@ -221,7 +221,8 @@ def test_a_layer_whose_queries_magnify_errors_gets_the_bits_that_it_needs(archit
         joined = model.gpt_neox.layers[1].attention.query_key_value
         bias, keys = joined.bias.view(4, 3, 32)[:, 0], joined.weight.view(4, 3, 32, -1)[:, 1]
     bias[2, 31], keys[2, [15, 31]] = 250, 0
-    assert [layer.bits for layer in KVCache(model).batch.memory.pools.paged] == [(4, 4), (7, 5)]
+    for bits, wider in {4: (7, 5), 7: (8, 8), "fp8": (8, 8)}.items():
+        assert [layer.bits for layer in KVCache(model, bits=bits).batch.memory.pools.paged] == [(bits, bits), wider]
     widened = divergence(model)
     monkeypatch.setattr("tailbite.memory.magnitudes._HARMLESS_SHARPNESS", math.inf)
     assert widened < divergence(model) / 4

@@ -9,7 +9,7 @@ from tiny_models import tiny_model
 
 from tailbite import KVCache
 from tailbite.memory import pools
-from tailbite.memory.needs import PageNeeds
+from tailbite.memory.needs import Needs, PageNeeds
 from tailbite.memory.reach import traded
 
 SLOW = torch.arange(32) % 16 >= 10  # these channels of a tiny model's head turn by less than 1/256 radians a token
@@ -36,9 +36,21 @@ def widths(model, bits):
     return hosted
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "olmo", "apertus"])
 def test_the_layers_of_least_reach_give_their_bits_to_those_of_most(architecture, device):
     assert widths(placed(far_sighted(architecture), device), 3) == WIDTHS
+
+
+def test_a_layer_without_rope_takes_no_part():
+    found = widths(far_sighted("smollm3", no_rope_layers=[0, 1, 1, 1, 1, 1, 1]), 3)
+    assert found[:2] == [(3, 3), (4, 4)]
+
+
+def test_a_device_with_the_wider_layers_holds_more_of_the_cache():
+    devices, reaches = (torch.device("cpu"), torch.device("meta")), (36, 2)
+    layers = [PageNeeds(2, 64, 64, torch.float16, None, reach=reach) for reach in reaches for _ in range(2)]
+    held = pools.Pools([Needs(devices[n // 2], each) for n, each in enumerate(layers)], (3, 3), None, 1)
+    assert [held.share_of(each) for each in devices] == pytest.approx([8 / 14, 1 / 2])
 
 
 def test_a_bias_is_no_reach():

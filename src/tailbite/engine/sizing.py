@@ -1,7 +1,6 @@
 """The size of an engine that has its device to itself."""
 
 from bisect import bisect_left, bisect_right
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -54,11 +53,8 @@ def fitting_size(
         logits = max(batch - _USUAL_BATCH[kind], 0) * decoder.vocabulary * _LOGIT_BYTES
         return logits + sum(memory.bytes_if_fixed(tokens, batch, chunk) for memory in memories)
 
-    with torch.inference_mode():
-        needs = decoder.needs(trials=0)
-    shares = Counter(each.device for each in needs)
-    promised = {model.device: unread_bytes(model)}
-    room = min(room_for_cache(device, promised.get(device, 0)) * len(needs) // n for device, n in shares.items())
+    pools, promised = memories[0].pools, {model.device: unread_bytes(model)}
+    room = int(min(room_for_cache(each, promised.get(each, 0)) / pools.share_of(each) for each in pools.devices))
 
     def is_too_large(batch: int) -> bool:
         wanted = batch * _TOKENS_EACH

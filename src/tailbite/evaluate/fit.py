@@ -91,7 +91,7 @@ class Hollow:
     def cache_bytes(self, bits: Bits, tokens: int) -> int:
         """Of an engine with so many `cache_tokens`, for one request at a time.
 
-        Which layers get wider keys for the size of their offsets only the weights can tell, so none is counted.
+        Which layers get more bits for their offsets or sharpness only the weights can tell, so none is counted.
         """
         if bits not in self._memories:
             model, decoder = self._model, self._decoder

@@ -66,7 +66,9 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, trials: int) 
                 drifts[key] = Drift.of(rates.flatten(), size, context, device, quarter)
         working = _working_dtype(dtype, device)
         pages = PageNeeds(heads, size, size, working, window if kind == "sliding_attention" else None, drifts[key])
-        layers.append(Needs(device, _tried(pages, block, max(trials, 1)) if trials or working != dtype else pages))
+        if trials or working != dtype:
+            pages = _tried(pages, block, torch.empty(0, dtype=dtype, device=device), max(trials, 1))
+        layers.append(Needs(device, pages))
     return layers
 
 
@@ -77,18 +79,19 @@ def _head_shape(config: PreTrainedConfig, layer: int) -> tuple[int, int]:
     return heads, getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
-def _tried(pages: PageNeeds, block: Any, trials: int) -> PageNeeds:
+def _tried(pages: PageNeeds, block: Any, like: Tensor, trials: int) -> PageNeeds:
     """Modules are run through `forward`, since their hooks are not meant to see noise."""
     attention = getattr(block, "self_attn", None) or getattr(block, "attention", None)
     linears = [module for name in _PROJECTIONS if (module := getattr(attention, name, None))]
-    norm: Any = getattr(block, "input_layernorm", None)
-    weight, heads, size, drift = getattr(norm, "weight", None), pages.heads, pages.key_size, pages.drift
+    norm = getattr(block, "input_layernorm", None) or getattr(block, "attention_layernorm", None)
+    heads, size, drift = pages.heads, pages.key_size, pages.drift if getattr(attention, "use_rope", True) else None
     groups, rest = divmod(sum(getattr(linear, "out_features", 0) for linear in linears), heads * size)
-    if weight is None or groups < 3 or rest:
+    if norm is None or groups < 3 or rest:
         return pages
 
+    weight = getattr(norm, "weight", None)
     with torch.no_grad():
-        x = norm.forward(noise_like(weight, linears[0].in_features, trials))
+        x = norm.forward(noise_like(like if weight is None else weight, linears[0].in_features, trials))
         joined = torch.cat([linear.forward(x) for linear in linears], 1)
     if hasattr(attention, "query_key_value"):  # GPT-NeoX puts each key and value behind their query
         joined = joined.unflatten(1, (heads, groups, size)).transpose(1, 2)

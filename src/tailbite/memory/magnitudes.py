@@ -49,14 +49,20 @@ def _lacking(offset: float) -> int:
     return math.ceil(math.log(max(offset / _HARMLESS_OFFSET, 1), 4))
 
 
-def _sharp(sharpness: float) -> int:
-    return math.ceil(math.log2(max(sharpness / _HARMLESS_SHARPNESS, 1)))
-
-
 def _wider(width: Width, more: int) -> Width:
     if not more or width == 16:
         return width
     return 16 if width == "fp8" or width + more > 8 else width + more
+
+
+def _finer(widths: tuple[Width, Width], sharpness: float) -> tuple[Width, Width]:
+    """Each bit halves a key's error. It stops at 8, which are finer than FP8: the next width takes twice the room."""
+    more = math.ceil(math.log2(max(sharpness / _HARMLESS_SHARPNESS, 1)))
+    key, value = (
+        width if not extra or width == 16 else 8 if width == "fp8" else min(width + extra, 8)
+        for width, extra in zip(widths, (more, more // 3), strict=True)
+    )
+    return key, value
 
 
 def layer_widths(
@@ -68,12 +74,12 @@ def layer_widths(
     A latent is both key and value, and takes the wider of the two. The key beside it is short, and is not rounded.
     """
     last = max((n for n, each in enumerate(layers) if _lacking(each.turned_offset) >= _MAGNIFYING), default=0)
-    lacking = [_lacking(each.turned_offset if centred else each.offset) + _sharp(each.sharpness) for each in layers]
+    lacking = [_lacking(each.turned_offset if centred else each.offset) for each in layers]
     widest = max(bits, key=lambda width: 7.5 if width == "fp8" else width)
     return [
         (16, widest)
         if each.latent
-        else (_wider(bits[0], max(more, n < last)), _wider(bits[1], max(more // 3, n < last)))
+        else _finer((_wider(bits[0], max(more, n < last)), _wider(bits[1], max(more // 3, n < last))), each.sharpness)
         for n, (each, more) in enumerate(zip(layers, lacking, strict=True))
     ]
 

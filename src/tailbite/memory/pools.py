@@ -84,6 +84,13 @@ class Pools:
     def page_bytes(self, table: PageTable) -> int:
         return sum(bank.page_bytes for bank in self._all_banks if bank.table is table)
 
+    def share_of(self, device: torch.device) -> float:
+        """The largest share that it holds of the layers, or of the bytes of one kind of page."""
+        own = [bank for bank in self._all_banks if bank.device == device]
+        held = {table: sum(bank.page_bytes for bank in own if bank.table is table) for table in self.tables}
+        layers = sum(layer.device == device for layer in self.layers) / len(self.layers)
+        return max([layers, *(nbytes / self.page_bytes(table) for table, nbytes in held.items())])
+
     def serves(self, needs: Sequence[Needs]) -> bool:
         """Whether layers with these needs can run on what was made for others."""
 

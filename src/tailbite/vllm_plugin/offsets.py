@@ -27,7 +27,7 @@ def _parent(module: Any) -> Any:
 
 @torch.no_grad()
 def key_magnitudes(layer: Any, dtype: torch.dtype) -> Magnitudes:
-    """The same on all ranks, whose pages must have one size."""
+    """The same on all ranks, whose pages must have one size. Only a projection with a bias is tried."""
     attention = _parent(layer)
     projection: Any = getattr(attention, "qkv_proj", None) or getattr(attention, "query_key_value", None)
     if (bias := getattr(projection, "bias", None)) is None:
