@@ -17,7 +17,7 @@ from tailbite.memory.needs import Needs
 class RunningSum:
     ropes = ()
 
-    def needs(self, like, norm, *, packed):
+    def needs(self, like, norm, *, trials):
         return Needs(like.device, recurrent={"sum": (like.shape[1:], like.dtype)}, logged=(1, 1))
 
     def __call__(self, x, step, state, *, norm=None, residual=None):
