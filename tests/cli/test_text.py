@@ -120,3 +120,14 @@ def test_ctrl_c_while_torch_is_imported(tmp_path):
         time.sleep(0.05)
     process.send_signal(signal.SIGINT)
     assert (process.stderr.read(), process.wait()) == (b"", 130)
+
+
+def test_a_command_ends_with_no_report_of_leaks(tmp_path):
+    """Triton 3.9 lists the objects that are still frozen when Python ends."""
+    program = (
+        "import atexit, gc, tailbite.cli; atexit.register(lambda: print(gc.get_freeze_count())); tailbite.cli.main()"
+    )
+    arguments = "generate", write_scripted(tmp_path), "--prompt", "a", "--max-new-tokens", "1"
+    ended = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True, check=True)
+    assert "leaked" not in ended.stderr
+    assert ended.stdout.splitlines()[-1] == "0"

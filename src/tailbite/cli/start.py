@@ -1,5 +1,6 @@
 """What a command does before its work: it imports the large libraries, and takes over their messages."""
 
+import atexit
 import gc
 import logging
 import os
@@ -34,6 +35,7 @@ def _import_libraries() -> None:
         import_module("tailbite.checkpoint.loading")
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton prints each of its types as a leak
         gc.enable()
         if in_main:
             signal.signal(signal.SIGINT, usual)
