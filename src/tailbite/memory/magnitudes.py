@@ -55,14 +55,17 @@ def _wider(width: Width, more: int) -> Width:
     return 16 if width == "fp8" or width + more > 8 else width + more
 
 
-def _finer(widths: tuple[Width, Width], sharpness: float) -> tuple[Width, Width]:
-    """Each bit halves a key's error. It stops at 8, which are finer than FP8: the next width takes twice the room."""
+def _finer(width: Width, more: int) -> Width:
+    """It stops at 8 bits, which are finer than FP8: the next width takes twice the room."""
+    if not more or width == 16:
+        return width
+    return 8 if width == "fp8" else min(width + more, 8)
+
+
+def _for_sharpness(key: Width, value: Width, sharpness: float) -> tuple[Width, Width]:
+    """Each bit halves a key's error."""
     more = math.ceil(math.log2(max(sharpness / _HARMLESS_SHARPNESS, 1)))
-    key, value = (
-        width if not extra or width == 16 else 8 if width == "fp8" else min(width + extra, 8)
-        for width, extra in zip(widths, (more, more // 3), strict=True)
-    )
-    return key, value
+    return _finer(key, more), _finer(value, more // 3)
 
 
 def layer_widths(
@@ -79,7 +82,9 @@ def layer_widths(
     return [
         (16, widest)
         if each.latent
-        else _finer((_wider(bits[0], max(more, n < last)), _wider(bits[1], max(more // 3, n < last))), each.sharpness)
+        else _for_sharpness(
+            _wider(bits[0], max(more, n < last)), _wider(bits[1], max(more // 3, n < last)), each.sharpness
+        )
         for n, (each, more) in enumerate(zip(layers, lacking, strict=True))
     ]
 
