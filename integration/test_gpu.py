@@ -9,8 +9,10 @@ import traceback
 import checkpoints
 import pytest
 import torch
+from exl3_checkpoints import edit_tensors
 from oracle import differences, round_keys_and_values
 from server import log_probabilities, serving
+from tiny_models import write_tiny_model
 
 import tailbite
 from tailbite.vllm_plugin import CACHE_TYPES
@@ -158,6 +160,24 @@ def test_packed_cache_under_preemption_and_drafts(start, tmp_path):
     counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     assert found.max() < 0.06 and found.mean() < 0.01  # rounding to 8 bits costs this model half of that
     assert counts["vllm:num_preemptions"] and counts["vllm:spec_decode_num_draft_tokens"]
+
+
+@forked
+def test_a_large_key_bias_beside_a_window_at_most_doubles_the_error(start, tmp_path):
+    """The biased layer has wider pages than the other, which has the window."""
+    window = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}
+    usual, biased = (
+        write_tiny_model(tmp_path / name, "qwen2", max_position_embeddings=1024, **window) for name in "ab"
+    )
+    edit_tensors(biased, lambda tensors: tensors["model.layers.0.self_attn.k_proj.bias"][15].fill_(100))
+    llm = start(biased, **PACKED, compilation_config=ENGINE["compilation_config"] | {"mode": 0})
+    found, _ = two_rounds(llm, load(biased))
+    ids = torch.tensor(checkpoints.prompts(600), device="cuda")
+    exact, rounded = (
+        model(ids, use_cache=False).logits[0].float().log_softmax(-1)
+        for model in (load(usual), round_keys_and_values(load(usual), 4))
+    )
+    assert found.mean() < 2 * (exact - rounded).gather(1, exact.argmax(1, keepdim=True)).abs().mean()
 
 
 def assert_serves_text(start, folder, options):

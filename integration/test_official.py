@@ -256,6 +256,17 @@ def test_a_key_bias_of_100_at_most_doubles_the_divergence(tmp_path, channel, win
         assert found < 2 * usual
 
 
+def test_a_key_offset_past_the_range_of_fp16_leaves_its_layer_unrounded(tmp_path):
+    def bias(tensors):
+        tensors["model.layers.0.self_attn.k_proj.bias"][15] = 400
+        tensors["model.layers.0.input_layernorm.weight"] *= 0.1
+
+    edit_tensors(write_tiny_model(tmp_path, "qwen2"), bias)
+    with loaded(tmp_path, "--kv-cache-dtype", "tailbite_4bit", "--dtype", "float16") as (_, config):
+        biased, usual = (layer.spec.page_size_bytes for layer in plan_cache(config, 1 << 25)[0].values())
+    assert biased / usual == pytest.approx(16 / 4.5)
+
+
 def test_other_rates_at_the_same_path_are_compiled_anew(tmp_path):
     factors = []
     for rates in ((4, 3), (3, 4)):

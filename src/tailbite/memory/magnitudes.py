@@ -103,7 +103,7 @@ def key_norm_of(attention: nn.Module | None) -> nn.Module | None:
 
 def noise_like(weight: Tensor, width: int, trials: int = 1) -> Tensor:
     """[trials + 1, width]. The first two rows are opposite: a linear layer's mean answer to them is its constant."""
-    rows = torch.randn(trials, width, generator=torch.Generator().manual_seed(0), device="cpu")
+    rows = torch.randn(trials, width, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     return torch.cat([-rows[:1], rows]).to(weight.device, weight.dtype)
 
 

@@ -39,7 +39,7 @@ def key_magnitudes(layer: Any, dtype: torch.dtype) -> Magnitudes:
     joined = projection.quant_method.apply(projection, x, bias).unflatten(1, (-1, layer.head_size))
     answers = joined.split([joined.shape[1] - 2 * heads, heads, heads], 1)
     own = measure(answers, layer.impl.scale, None, normed=key_norm_of(attention) is not None)
-    largest = torch.tensor([own.offset, own.sharpness], device="cpu")
+    largest = torch.tensor([own.offset, own.sharpness], dtype=torch.float64, device="cpu")
     torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, get_tp_group().cpu_group)
     offset, sharpness = largest.tolist()
     return Magnitudes(offset=offset, turned_offset=offset, sharpness=sharpness)
