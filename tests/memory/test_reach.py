@@ -41,6 +41,17 @@ def test_the_layers_of_least_reach_give_their_bits_to_those_of_most(architecture
     assert widths(placed(far_sighted(architecture), device), 3) == WIDTHS
 
 
+@pytest.mark.parametrize("bits", [3, 4])
+def test_norms_across_all_heads_give_both_routes_the_same_widths(bits):
+    rope = {"rope_type": "default", "rope_theta": 1e4}
+    sizes = {"num_hidden_layers": len(REACHES), "num_local_experts": 4, "num_experts_per_tok": 2}
+    model = tiny_model("minimax_m2", rope_parameters=rope, **sizes)
+    for layer, reach in zip(model.model.layers, REACHES, strict=True):
+        layer.self_attn.q_norm.weight *= 8
+        layer.self_attn.k_norm.weight[-32:][SLOW] *= reach**0.5
+    assert widths(model, bits) == (WIDTHS if bits == 3 else [(4, 4)] * len(REACHES))
+
+
 def test_a_layer_without_rope_takes_no_part():
     found = widths(far_sighted("smollm3", no_rope_layers=[0, 1, 1, 1, 1, 1, 1]), 3)
     assert found[:2] == [(3, 3), (4, 4)]

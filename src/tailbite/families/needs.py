@@ -17,9 +17,9 @@ from tailbite.families.parts import NotFused
 from tailbite.families.probes import rms_of
 from tailbite.families.replaced import Replaced
 from tailbite.memory.centring import Drift
-from tailbite.memory.magnitudes import key_norm_of, measure, noise_like
+from tailbite.memory.magnitudes import key_norm_of, noise_like
 from tailbite.memory.needs import Needs, PageNeeds
-from tailbite.memory.reach import reach_of
+from tailbite.memory.trial import tried
 from tailbite.runtime.device import resolve_device
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
@@ -96,11 +96,9 @@ def _tried(pages: PageNeeds, block: Any, like: Tensor, trials: int) -> PageNeeds
     if hasattr(attention, "query_key_value"):  # GPT-NeoX puts each key and value behind their query
         joined = joined.unflatten(1, (heads, groups, size)).transpose(1, 2)
     answers = joined.reshape(len(x), -1, size).split([(groups - 2) * heads, heads, heads], 1)
-    turning = None if drift is None else drift.angles * drift.context
     key_norm = key_norm_of(attention)
-    magnitudes = measure(answers, getattr(attention, "scaling", None), turning, normed=key_norm is not None)
-    reach = reach_of(answers[1], drift, _gains(key_norm, heads, size)) if trials > 1 else 0.0
-    return replace(pages, magnitudes=magnitudes, reach=reach)
+    gains = _gains(key_norm, heads, size) if trials > 1 else None  # finding them runs the norm
+    return tried(pages, answers, getattr(attention, "scaling", None), drift, normed=key_norm is not None, gains=gains)
 
 
 def _gains(norm: Any, heads: int, size: int) -> Tensor | None:

@@ -12,11 +12,11 @@ from tailbite.cache import Rotary
 from tailbite.layers.linear import Columns, Linear, joined
 from tailbite.layers.norm import Norm
 from tailbite.layers.rope import Rope
-from tailbite.memory.magnitudes import Magnitudes, measure, noise_like
+from tailbite.memory.magnitudes import noise_like
 from tailbite.memory.needs import Needs, PageNeeds
-from tailbite.memory.reach import reach_of
 from tailbite.memory.state import LayerState, PagedLayer
 from tailbite.memory.step import Step
+from tailbite.memory.trial import tried
 from tailbite.rowwise.output_gate import gate_heads
 
 # The queries, keys and values, each [rows, heads, size], and what `_gate` takes if the result has a gate.
@@ -48,14 +48,10 @@ class Attention:
 
     def needs(self, like: Tensor, norm: Norm | None, *, trials: int) -> Needs:
         drift = self.rope.drift(self.size, like.device) if self.rope and trials else None
-        magnitudes, reach = Magnitudes(), 0.0
+        pages = PageNeeds(self.key_heads, self.size, self.size, like.dtype, self.options.get("window"), drift)
         if trials and norm:
-            answers = self._project(noise_like(like, like.shape[-1], trials), norm)[:3]
-            turning = None if drift is None else drift.angles * drift.context
-            magnitudes = measure(answers, self.options.get("scale"), turning, normed=bool(self.head_norms))
-            reach = reach_of(answers[1], drift, self._norm_weights.get("key_norm"))
-        window = self.options.get("window")
-        pages = PageNeeds(self.key_heads, self.size, self.size, like.dtype, window, drift, magnitudes, reach)
+            heads, gains = self._before_norms(noise_like(like, like.shape[-1], trials), norm)
+            pages = tried(pages, heads[:3], self.options.get("scale"), drift, normed=gains is not None, gains=gains)
         return Needs(like.device, pages)
 
     def __call__(
@@ -77,6 +73,10 @@ class Attention:
     def _project(self, x: Tensor, norm: Norm | None) -> Heads:
         q, k, v = self._split(self.inputs([x], norm=norm), [self.heads, self.key_heads, self.key_heads])
         return q, k, v, None
+
+    def _before_norms(self, x: Tensor, norm: Norm) -> tuple[Heads, Tensor | None]:
+        """The heads, and what a norm of the keys will multiply their channels by."""
+        return self._project(x, norm), self._norm_weights.get("key_norm")
 
     def _scaled(self, q: Tensor, step: Step) -> Tensor:
         return q

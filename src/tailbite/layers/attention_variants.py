@@ -70,6 +70,9 @@ class WideNormsAttention(Attention):
         q, k, v, _ = super()._project(x, norm)
         return self.wide_norms[0](q.flatten(1)).view(q.shape), self.wide_norms[1](k.flatten(1)).view(k.shape), v, None
 
+    def _before_norms(self, x: Tensor, norm: Norm) -> tuple[Heads, Tensor | None]:
+        return super()._project(x, norm), self.wide_norms[1].module.get_parameter("weight")
+
 
 @dataclass(eq=False, kw_only=True)
 class SharpeningAttention(Attention):
