@@ -45,7 +45,7 @@ def needs_of(model: PreTrainedModel, replaced: Replaced | None, *, trials: int) 
     """Each layer's projections run on `trials` rows of noise."""
     if replaced:
         narrowed = model.dtype == torch.float32 and any(tensor.is_cuda for tensor in model.parameters())
-        return working_needs(replaced.needs(trials=max(trials, narrowed)))
+        return working_needs(replaced.needs(trials=max(trials, int(narrowed))))
     config, decoder = model.config.get_text_config(), model.get_decoder()
     context = getattr(config, "max_position_embeddings", None) or _USUAL_CONTEXT
     window = None if config.model_type in WITHOUT_WINDOWS else getattr(config, "sliding_window", None) or None
