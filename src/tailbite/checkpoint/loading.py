@@ -216,6 +216,7 @@ def _load_unpacked(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedMode
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # newer releases would download kernels from the hub, and run them
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
