@@ -223,6 +223,10 @@ def test_plain_models_load_exactly(tmp_path):
     assert torch.equal(model(TOKENS).logits, tiny_model("gemma3_text")(TOKENS).logits)
 
 
+def test_a_plain_model_gets_no_kernels_from_the_hub(tmp_path):
+    assert not tailbite.load(write_tiny_model(tmp_path), device="cpu").use_kernels
+
+
 @pytest.mark.parametrize(
     ("message", "change"),
     [
