@@ -12,7 +12,6 @@ BARS = [
     ("Generating, 8B, short context", "generate", "llama-3.1-8b, 1 x 256, 16", "ExLlamaV3"),
     ("Generating, 8B, 65536 tokens of context", "generate", "llama-3.1-8b, 1 x 65536, 4", "ExLlamaV3"),
     ("Generating, 8B, batch of 16", "generate", "llama-3.1-8b, 16 x 1024, 16", "ExLlamaV3"),
-    ("Reading a prompt, 8B", "generate", "llama-3.1-8b, prefill", "ExLlamaV3"),
     ("Converting a block, 8B", "convert", "Llama-3.1-8B", "ExLlamaV3"),
     ("Decode attention, 4-bit cache", "decode", "32 x 8192, 4 bits", "FlashInfer fp16"),
     ("Decode attention, fp16 cache", "decode", "32 x 8192, not packed", "FlashInfer fp16"),
