@@ -1,6 +1,7 @@
 """The KL that a packed cache adds in vLLM's model: cache_kl.py MODEL TEXT BITS..., in the official wheel's environment.
 
 It takes the rows of `tailbite eval`, 8 of 1024 tokens, and prefills them in chunks. The reference is transformers.
+It needs `tests` in PYTHONPATH.
 """
 
 import stand_in  # noqa: F401  # isort: skip
